@@ -1,0 +1,145 @@
+// What a batch is, and how it is cut into microbatches.
+//
+// A batch is a tensor; a torch::data::Example; a tuple, pair, array, vector, map or optional of batches; or a type with
+// a member `slice(const Slice&) const` or a free `slice(const T&, const Slice&)`. Numbers and strings in a tuple, pair
+// or map reach every microbatch whole. An empty std::optional means that this replica has run out of data.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <torch/data/example.h>
+
+#include <algorithm>
+#include <concepts>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "pipewright/slice.h"
+#include "pipewright/step.h"
+
+namespace pipewright {
+
+// A batch that is already cut, into pieces of any shapes. Unlike `accumulate`, it keeps the pipeline full.
+template <class Batch>
+struct Microbatches {
+  std::vector<Batch> items;
+};
+
+// The part of any batch that `part` picks: slice_batch(batch, model.replica_slice()).
+template <class Batch>
+Batch slice_batch(const Batch& batch, const Slice& part);
+
+namespace detail {
+
+template <class T, template <class...> class Template>
+inline constexpr bool kIs = false;
+template <template <class...> class Template, class... Arguments>
+inline constexpr bool kIs<Template<Arguments...>, Template> = true;
+
+template <class T>
+concept HasMemberHook = requires(const T& batch, const Slice& part) {
+  { batch.slice(part) } -> std::convertible_to<T>;
+};
+template <class T>
+concept HasFreeHook = requires(const T& batch, const Slice& part) {
+  { slice(batch, part) } -> std::convertible_to<T>;
+};
+template <class T>
+concept Setting = std::is_arithmetic_v<T> || std::is_enum_v<T> || std::is_convertible_v<T, std::string_view>;
+
+template <class T>
+T slice_member(const T& member, const Slice& part) {
+  if constexpr (Setting<T>) {
+    return member;
+  } else {
+    return slice_batch(member, part);
+  }
+}
+
+// A microbatch bound to the step function, which is all that the engine needs to know of either type.
+struct BoundMicrobatch {
+  int64_t rows;
+  std::function<StepOutput()> step;
+};
+// Nothing if this replica has no batch.
+using BoundBatch = std::optional<std::vector<BoundMicrobatch>>;
+
+template <class Batch>
+int64_t count_rows(const Batch& batch) {
+  return Slice::count_rows([&](const Slice& part) { slice_batch(batch, part); });
+}
+
+template <class Batch, class Step>
+BoundMicrobatch bind_microbatch(const Batch& batch, int64_t rows, const Slice& part, Step& step) {
+  const auto [begin, end] = part.range(rows);
+  return {end - begin, [microbatch = slice_batch(batch, part), &step]() mutable {
+            using Result = std::remove_cvref_t<decltype(step(microbatch))>;
+            static_assert(std::same_as<Result, StepOutput> || std::convertible_to<Result, at::Tensor>,
+                          "A step function returns its loss as an at::Tensor, or a pipewright::StepOutput.");
+            return StepOutput{step(microbatch)};
+          }};
+}
+
+template <class Batch, class Step>
+BoundBatch bind_batch(const Batch& batch, int microbatches, Step& step) {
+  if constexpr (kIs<Batch, std::optional>) {
+    return batch ? bind_batch(*batch, microbatches, step) : std::nullopt;
+  } else {
+    std::vector<BoundMicrobatch> bound;
+    if constexpr (kIs<Batch, Microbatches>) {
+      for (const auto& item : batch.items) {
+        if (const int64_t rows = count_rows(item)) bound.push_back(bind_microbatch(item, rows, Slice(0, 1), step));
+      }
+    } else {
+      const int64_t rows = count_rows(batch);
+      const int count = static_cast<int>(std::min<int64_t>(microbatches, rows));
+      bound.reserve(count);
+      for (int i = 0; i < count; ++i) bound.push_back(bind_microbatch(batch, rows, Slice(i, count), step));
+    }
+    return bound;
+  }
+}
+
+}  // namespace detail
+
+template <class Batch>
+Batch slice_batch(const Batch& batch, const Slice& part) {
+  if constexpr (std::same_as<Batch, at::Tensor>) {
+    return part(batch);
+  } else if constexpr (detail::HasMemberHook<Batch>) {
+    return batch.slice(part);
+  } else if constexpr (detail::HasFreeHook<Batch>) {
+    return slice(batch, part);
+  } else if constexpr (detail::kIs<Batch, std::optional>) {
+    return batch ? Batch(detail::slice_member(*batch, part)) : batch;
+  } else if constexpr (detail::kIs<Batch, torch::data::Example>) {
+    if constexpr (requires { batch.target; }) {
+      return Batch(slice_batch(batch.data, part), slice_batch(batch.target, part));
+    } else {
+      return Batch(slice_batch(batch.data, part));
+    }
+  } else if constexpr (requires { std::tuple_size<Batch>::value; }) {
+    return std::apply([&](const auto&... members) { return Batch{detail::slice_member(members, part)...}; }, batch);
+  } else if constexpr (detail::kIs<Batch, std::vector>) {
+    Batch parts;
+    parts.reserve(batch.size());
+    for (const auto& member : batch) parts.push_back(slice_batch(member, part));
+    return parts;
+  } else if constexpr (requires { typename Batch::mapped_type; }) {
+    Batch parts;
+    for (const auto& [key, member] : batch) parts.emplace(key, detail::slice_member(member, part));
+    return parts;
+  } else {
+    static_assert(sizeof(Batch) == 0,
+                  "Pipewright cannot cut this type into microbatches. Give the batch type a member "
+                  "`Batch slice(const pipewright::Slice& s) const { return {s(inputs), s(labels)}; }`, or write a free "
+                  "`Batch slice(const Batch&, const pipewright::Slice&)` in its namespace.");
+  }
+}
+
+}  // namespace pipewright

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace pipewright {
+
+namespace proto {
+class Config;
+}
+
+// How a model is spread over the ranks of a job; docs/config.md lists the fields. It is a handle on a Protobuf
+// message, so that programs need not share Pipewright's Protobuf version. Copies are independent.
+class Config {
+ public:
+  Config();
+  explicit Config(const proto::Config& message);
+
+  Config& set(std::string_view key, std::string_view value);
+  // Text that parse_config reads back.
+  std::string to_string() const;
+
+  const proto::Config& message() const { return *message_; }
+
+ private:
+  std::shared_ptr<const proto::Config> message_;
+};
+
+// From a .txtpb, .json or binary .pb file.
+Config load_config(const std::filesystem::path& file);
+// From "partitions=4,pipeline=interleaved", Protobuf's text format or JSON.
+Config parse_config(std::string_view text);
+
+}  // namespace pipewright

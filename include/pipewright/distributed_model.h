@@ -1,0 +1,76 @@
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/optim/optimizer.h>
+
+#include <functional>
+#include <memory>
+
+#include "pipewright/batch.h"
+#include "pipewright/config.h"
+#include "pipewright/plan.h"
+#include "pipewright/slice.h"
+#include "pipewright/step.h"
+#include "pipewright/world.h"
+
+namespace pipewright {
+
+// A module, spread over the ranks of a world. The first step plans the cuts; from then on each rank keeps only its own
+// parameters. They keep their identity, so an optimizer made from the module's parameters still holds them.
+//
+// The constructor, the steps, clip_grad_norm, update and the gathers are collective: every rank makes them, in the same
+// order. An Error from before any tensor moved reaches every rank, and leaves the model as it was.
+class DistributedModel {
+ public:
+  // Rank 0's parameters, buffers and seed become everyone's.
+  DistributedModel(World world, std::shared_ptr<torch::nn::Module> module, const Config& config);
+  DistributedModel(DistributedModel&&) noexcept;
+  DistributedModel& operator=(DistributedModel&&) noexcept;
+  ~DistributedModel();
+
+  // Computes the loss and its gradients. The ranks of one pipeline pass the same batch; replicas pass different ones.
+  // `step` takes one microbatch and returns its loss or a StepOutput. It runs on every rank, once per microbatch.
+  template <class Batch, class Step>
+  StepResult train_step(const Batch& batch, Step&& step, StepOptions options = {}) {
+    return train([&](int microbatches) { return detail::bind_batch(batch, microbatches, step); }, options);
+  }
+  // The same without gradients. It does not call the module's eval().
+  template <class Batch, class Step>
+  StepResult eval_step(const Batch& batch, Step&& step) {
+    return evaluate([&](int microbatches) { return detail::bind_batch(batch, microbatches, step); });
+  }
+  // Any code that uses the model without gradients, such as generation. Collective within one pipeline only.
+  NamedTensors run(const std::function<NamedTensors()>& code);
+
+  // Scales the gradients so that the whole model's norm is at most `max_norm`. Returns the norm before that.
+  double clip_grad_norm(double max_norm);
+  // Steps the optimizer on this rank's parameters and clears its gradients. Returns whether it stepped.
+  bool update(torch::optim::Optimizer& optimizer);
+
+  int partition() const;
+  int replica() const;
+  int replicas() const;
+  // This replica's rows of a batch that all replicas share.
+  Slice replica_slice() const;
+  // An Error before the first step.
+  Plan plan() const;
+  NamedTensors local_parameters() const;
+
+  // Every replica's rows, joined along axis 0. Their counts may differ; an undefined tensor stands for none.
+  at::Tensor gather_replicas(const at::Tensor& rows);
+  // The whole model under the module's own names, on the CPU of every rank. For tests and small models.
+  NamedTensors gather_state();
+  // The same for gradients. Leaves out parameters that have none.
+  NamedTensors gather_gradients();
+
+ private:
+  struct Impl;
+  using Binder = std::function<detail::BoundBatch(int microbatches)>;
+
+  StepResult train(const Binder& bind, StepOptions options);
+  StepResult evaluate(const Binder& bind);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace pipewright

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace pipewright {
+
+namespace proto {
+class Plan;
+}
+
+// Where a model was cut, and how its stages are scheduled.
+class Plan {
+ public:
+  explicit Plan(const proto::Plan& message);
+
+  // The partitions that hold a copy of the parameter with this name, in rising order.
+  std::vector<int> partitions_of(std::string_view parameter) const;
+  // The table that a person reads.
+  std::string to_string() const;
+  // Writes the plan in Protobuf's text format.
+  void save(const std::filesystem::path& file) const;
+
+ private:
+  std::shared_ptr<const proto::Plan> message_;
+};
+
+}  // namespace pipewright

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <utility>
+#include <vector>
+
+namespace pipewright {
+
+// Picks the rows of part `index` out of `count`. Parts differ by at most one row, and the larger ones come first.
+//
+// A batch type's `slice` hook applies it to each member that has rows. The hook must be pure: the engine also calls it
+// to learn the batch size, and reports members that disagree about it.
+class Slice {
+ public:
+  Slice(int index, int count);
+
+  int index() const { return index_; }
+  int count() const { return count_; }
+
+  // A copy of this part's rows along `axis`, with every axis kept. An undefined tensor stays undefined.
+  at::Tensor operator()(const at::Tensor& tensor, int64_t axis = 0) const;
+
+  template <class T>
+  std::vector<T> rows(const std::vector<T>& one_per_row) const {
+    const auto [begin, end] = range(static_cast<int64_t>(one_per_row.size()));
+    return std::vector<T>(one_per_row.begin() + begin, one_per_row.begin() + end);
+  }
+
+  // This part's rows as [begin, end), for packed or ragged data.
+  std::pair<int64_t, int64_t> range(int64_t batch_size) const;
+
+  // The number of rows in a batch, learnt by calling its `hook` with a slice that only takes notes.
+  static int64_t count_rows(const std::function<void(const Slice&)>& hook);
+
+ private:
+  struct Notes;
+
+  int index_;
+  int count_;
+  Notes* notes_ = nullptr;
+};
+
+}  // namespace pipewright

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace pipewright {
+
+class Job;
+
+// A shared handle on the processes of one job. Several models may use it, at once or in turn, from one thread.
+class World {
+ public:
+  // A world of one unless a launcher started this process. Every call gives the same world. Unless OMP_NUM_THREADS is
+  // set, the first also limits LibTorch's threads to this rank's share of the machine's cores.
+  static World join();
+
+  int rank() const;
+  int local_rank() const;
+  int size() const;
+
+  // Both are collective: every rank calls them, in the same order.
+  void barrier() const;
+  std::vector<std::string> all_gather(std::string_view mine) const;
+
+ private:
+  friend class DistributedModel;
+  explicit World(std::shared_ptr<Job> job);
+
+  std::shared_ptr<Job> job_;
+};
+
+}  // namespace pipewright

@@ -1,0 +1,26 @@
+// Reading a config, and checking it against a job. Every failure is an Error that names the field and the remedy.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "proto/config.pb.h"
+
+namespace pipewright::proto {
+
+// From "key=value,key=value", Protobuf's text format or JSON.
+Config parse_config(std::string_view text);
+// From a file that holds one of those, or the binary message.
+Config load_config(const std::filesystem::path& file);
+void set_field(Config& config, std::string_view key, std::string_view value);
+// Text that parse_config reads back. Equal configs give equal text in every process.
+std::string to_string(const Config& config);
+
+// Checks the config as a whole for a job of `ranks` ranks, and sets every field but `seed` that was left out.
+Config resolve(Config config, int ranks);
+// Advice on a resolved config that is legal but slow.
+std::vector<std::string> warnings(const Config& resolved);
+
+}  // namespace pipewright::proto

@@ -1,0 +1,45 @@
+// A schedule is data: for each rank of a pipeline, what it does, in order.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace pipewright {
+
+struct Action {
+  enum class Kind : uint8_t {
+    kForward,
+    kBackward,  // the gradients of inputs and weights together
+    kSendValues,
+    kReceiveValues,
+    kSendGradients,
+    kReceiveGradients,
+  };
+  Kind kind;
+  int stage;  // on this rank
+  int microbatch;
+  int peer = -1;  // for a send or a receive: the stage at the other end, which is on another rank
+
+  auto operator<=>(const Action&) const = default;
+};
+
+// A stage's forwards come in the order of their microbatches, and so do its backwards. Sends and receives are in an
+// order that is safe on a transport that is tagless, unbuffered and blocking. A receive stands as early as that allows,
+// so a transport that does not block should post it there and wait only at the action that needs it.
+struct Schedule {
+  std::vector<std::vector<Action>> ranks;
+};
+
+// Values go from stage `from` to the later stage `to`, and their gradients come back.
+struct Link {
+  int from;
+  int to;
+
+  auto operator<=>(const Link&) const = default;
+};
+
+std::string to_string(const Action& action);  // "2F0": stage 2 runs the forward of microbatch 0
+
+}  // namespace pipewright

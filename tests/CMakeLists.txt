@@ -1,0 +1,15 @@
+# pipewright_test(<name> [TORCH] SOURCES <file>... [LINKS <target>...]): one GoogleTest program, run in one process.
+function(pipewright_test name)
+  pipewright_program(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE GTest::gmock_main)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 120)
+endfunction()
+
+add_subdirectory(proto)
+add_subdirectory(scheduler)
+add_subdirectory(partitioner)
+add_subdirectory(tracer)
+add_subdirectory(engine)
+add_subdirectory(models)
+add_subdirectory(cli)
