@@ -1,0 +1,1 @@
+pipewright_test(models_test TORCH SOURCES models_test.cc LINKS pipewright_models)
