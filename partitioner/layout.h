@@ -21,6 +21,11 @@ class Layout {
   std::vector<int> pipeline(int replica) const;
   // The ranks of these partitions in every replica, in rising order.
   std::vector<int> ranks_of(const std::vector<int>& partitions) const;
+
+ private:
+  int partitions_;
+  int replicas_;
+  bool spread_;
 };
 
 }  // namespace pipewright

@@ -32,6 +32,18 @@ class Placement {
   // Where an operator that runs at `stage` gets a parameter from: that stage if its partition holds a copy, or else
   // the earlier one that the plan names, from which the parameter travels like an activation.
   int source_of(ParameterUse use, int stage) const;
+
+ private:
+  struct Parameter {
+    std::vector<int> stages;  // by ordinal
+    std::vector<int> holders;
+  };
+
+  Placement() = default;
+  int stage_of(ParameterUse use) const;
+
+  std::vector<int> partitions_;  // by stage
+  std::vector<Parameter> parameters_;
 };
 
 }  // namespace pipewright

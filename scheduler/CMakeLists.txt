@@ -1,0 +1,1 @@
+pipewright_folder(SOURCES generators.cc messages.cc schedule.cc timeline.cc workload.cc)

@@ -1,0 +1,202 @@
+#include "partitioner/cuts.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace pipewright {
+namespace {
+
+constexpr Cost kInfinite = Cost{1} << 62;
+
+// The least cost of a growing stage, over all the groups at which it may have begun.
+//
+// Whatever is added for one beginning is added for all later ones, so a beginning that is no cheaper than an earlier
+// one never will be. The others form a falling staircase, kept as the height of each step. A union-find skips the rest.
+class CheapestBeginning {
+ public:
+  // Forgets all. Groups are then offered one by one, from `first` on.
+  void reset(int first) {
+    first_ = first;
+    least_ = kInfinite;
+    steps_.assign(1, {0, 0});
+  }
+
+  Cost least() const { return least_; }
+
+  void offer(bool may_begin, Cost cost) {
+    const int next = static_cast<int>(steps_.size());
+    if (may_begin && cost < least_) {
+      steps_.back().height = std::exchange(least_, cost) - cost;
+    } else {
+      steps_.back().next = next;
+    }
+    steps_.push_back({0, next});
+  }
+
+  void add(Cost cost) { least_ += cost; }
+
+  // Adds only for beginnings after `group`, which wears down the steps from there on.
+  void add_after(int group, Cost cost) {
+    const int end = static_cast<int>(steps_.size()) - 1;
+    for (int i = find(std::max(group + 1 - first_, 0)); cost > 0 && i < end; i = find(i)) {
+      const Cost worn = std::min(cost, steps_[i].height);
+      cost -= worn;
+      least_ += worn;
+      if ((steps_[i].height -= worn) == 0) steps_[i].next = i + 1;
+    }
+  }
+
+ private:
+  struct Step {
+    Cost height;
+    int next;  // its own index while it is on the staircase
+  };
+
+  int find(int i) {
+    while (steps_[i].next != i) i = steps_[i].next = steps_[steps_[i].next].next;
+    return i;
+  }
+
+  int first_ = 0;
+  Cost least_ = kInfinite;
+  std::vector<Step> steps_;  // by group, from `first_`, and one for the next to be offered
+};
+
+// Boundary `b` is where stage `b` begins: the number of groups before it. Boundary `stages` is the end of the row.
+class Cutter {
+ public:
+  Cutter(std::span<const Group> groups, std::span<const int> in_flight)
+      : groups_(groups),
+        in_flight_(in_flight),
+        size_(static_cast<int>(groups.size())),
+        stages_(static_cast<int>(in_flight.size())),
+        boundaries_(stages_ + 1, {.lowest = 0, .highest = size_, .reached = std::vector<char>(size_ + 1)}),
+        work_before_(size_ + 1),
+        kept_before_(size_ + 1) {
+    boundaries_.front().reached[0] = true;
+    boundaries_.back().lowest = size_;
+    for (int i = 0; i < size_; ++i) {
+      work_before_[i + 1] = work_before_[i] + groups[i].work;
+      kept_before_[i + 1] = kept_before_[i] + groups[i].kept;
+      if (const std::optional<int> pin = groups[i].pin) {
+        boundaries_[*pin].highest = std::min(boundaries_[*pin].highest, i);
+        boundaries_[*pin + 1].lowest = std::max(boundaries_[*pin + 1].lowest, i + 1);
+      }
+    }
+  }
+
+  // No stage costs more.
+  Cost ceiling() const {
+    Cost repeats = 0;
+    Cost widest = 0;
+    for (const Group& group : groups_) {
+      for (const Group::Repeat& repeat : group.repeats) repeats += repeat.cost;
+      widest = std::max(widest, group.cut);
+    }
+    return work_before_.back() + kept_before_.back() * std::ranges::max(in_flight_) + repeats + 2 * widest;
+  }
+
+  // Marks where each boundary can be if no stage costs more than `limit`. Returns whether the last is reached.
+  bool fits(Cost limit) {
+    int first = 0;  // the span of the marks on the current boundary
+    int last = 0;
+    for (int stage = 0; stage < stages_; ++stage) {
+      const std::vector<char>& begins = boundaries_[stage].reached;
+      Boundary& ends = boundaries_[stage + 1];
+      std::ranges::fill(ends.reached, false);
+      const int lowest = std::max(ends.lowest, first_that_leaves_room(stages_ - stage - 1, limit));
+      int first_end = 0;
+      int last_end = 0;
+      cheapest_.reset(first);
+      for (int i = first; i < ends.highest && (i <= last || cheapest_.least() <= limit); ++i) {
+        const Group& group = groups_[i];
+        cheapest_.offer(begins[i], group.cut);
+        cheapest_.add(group.work + group.kept * in_flight_[stage]);
+        for (const Group::Repeat& repeat : group.repeats) cheapest_.add_after(repeat.previous, repeat.cost);
+        if (i + 1 >= lowest && cheapest_.least() + cut(i + 1) <= limit) {
+          ends.reached[last_end = i + 1] = true;
+          if (first_end == 0) first_end = last_end;
+        }
+      }
+      if (last_end == 0) return false;
+      first = first_end;
+      last = last_end;
+    }
+    return true;
+  }
+
+  // After fits(limit): walks back through the marks.
+  std::vector<int> stages_of_groups(Cost limit) const {
+    std::vector<int> stages(size_);
+    for (int stage = stages_ - 1, end = size_; stage > 0; --stage) {
+      const int begin = most_even_beginning(stage, end, limit);
+      std::fill(stages.begin() + begin, stages.begin() + end, stage);
+      end = begin;
+    }
+    return stages;
+  }
+
+ private:
+  struct Boundary {
+    int lowest;  // as the pins allow
+    int highest;
+    std::vector<char> reached;
+  };
+
+  Cost cut(int group) const { return group < size_ ? groups_[group].cut : 0; }
+
+  // Before this group, the work that is left would not fit in `stages` stages however it was cut.
+  int first_that_leaves_room(int stages, Cost limit) const {
+    if (stages == 0) return size_;
+    const auto too_early = [&](Cost before) { return (work_before_.back() - before) / stages > limit; };
+    return static_cast<int>(std::ranges::partition_point(work_before_, too_early) - work_before_.begin());
+  }
+
+  // The marked beginning that best balances this stage against the mean of those before it.
+  int most_even_beginning(int stage, int end, Cost limit) const {
+    std::pair<Cost, int> best = {kInfinite, 0};
+    std::vector<Cost> refunds(end);  // by group: the repeats that are free once the stage takes it
+    Cost inside = 0;
+    for (int i = end - 1; i > 0 && inside <= limit; --i) {
+      inside += groups_[i].work + groups_[i].kept * in_flight_[stage] - refunds[i];
+      for (const Group::Repeat& repeat : groups_[i].repeats) {
+        inside += repeat.cost;
+        refunds[repeat.previous] += repeat.cost;
+      }
+      const Cost cost = cut(i) + inside + cut(end);
+      if (!boundaries_[stage].reached[i] || cost > limit) continue;
+      const Cost before = (work_before_[i] + kept_before_[i] * in_flight_[stage / 2]) / stage + cut(i);
+      best = std::min(best, {std::max(cost, before), i});
+    }
+    return best.second;
+  }
+
+  std::span<const Group> groups_;
+  std::span<const int> in_flight_;
+  int size_;
+  int stages_;
+  std::vector<Boundary> boundaries_;
+  std::vector<Cost> work_before_;
+  std::vector<Cost> kept_before_;
+  CheapestBeginning cheapest_;
+};
+
+}  // namespace
+
+std::optional<Cuts> find_cuts(std::span<const Group> groups, std::span<const int> in_flight) {
+  Cutter cutter(groups, in_flight);
+  Cost low = 0;
+  Cost high = cutter.ceiling();
+  while (low < high) {
+    const Cost middle = low + (high - low) / 2;
+    if (cutter.fits(middle)) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  if (!cutter.fits(high)) return std::nullopt;
+  return Cuts{cutter.stages_of_groups(high), high};
+}
+
+}  // namespace pipewright
