@@ -14,6 +14,7 @@ namespace pipewright::proto {
 Config parse_config(std::string_view text);
 // From a file that holds one of those, or the binary message.
 Config load_config(const std::filesystem::path& file);
+// Replaces the value of a field. "assign" instead adds a pin, written MODULE:PARTITION. An Error changes nothing.
 void set_field(Config& config, std::string_view key, std::string_view value);
 // Text that parse_config reads back. Equal configs give equal text in every process.
 std::string to_string(const Config& config);

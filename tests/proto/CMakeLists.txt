@@ -1,0 +1,1 @@
+pipewright_test(config_test SOURCES config_test.cc LINKS pipewright_proto)

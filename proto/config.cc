@@ -1,0 +1,101 @@
+#include "proto/config.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
+#include <absl/strings/str_cat.h>
+#include <google/protobuf/text_format.h>
+
+#include <cerrno>
+#include <fstream>
+#include <system_error>
+
+#include "pipewright/error.h"
+#include "proto/encoding.h"
+#include "proto/fields.h"
+#include "proto/ranges.h"
+#include "proto/settings.h"
+
+namespace pipewright::proto {
+namespace {
+
+// `source` is what an error calls the text. A line number is added where there is more than one line.
+Config from_text(std::string_view text, std::string_view source) {
+  Config config;
+  int line = 0;
+  try {
+    for (const Setting& setting : read_settings(text)) {
+      line = setting.line;
+      apply(setting, config);
+      check_ranges(config);
+    }
+  } catch (const Error& error) {
+    if (const auto* located = dynamic_cast<const SettingError*>(&error)) line = located->line();
+    throw Error(absl::StrCat(source, absl::StrContains(text, '\n') ? absl::StrCat(":", line) : "", ": ", error.what()));
+  }
+  return config;
+}
+
+std::string read_file(const std::filesystem::path& file) {
+  constexpr size_t kLargest = 1 << 20;
+  std::string bytes(kLargest + 1, '\0');
+  std::ifstream stream(file, std::ios::binary);
+  stream.read(bytes.data(), static_cast<std::streamsize>(bytes.size()));
+  if (!stream.is_open() || stream.bad()) {
+    const std::string reason = std::generic_category().message(errno);
+    throw Error(absl::StrCat("cannot read the config file ", file.string(), ": ", reason, "."));
+  }
+  bytes.resize(stream.gcount());
+  if (bytes.size() > kLargest)
+    throw Error(file.string() + ": over 1 MiB is too large for a config. Is this the right file?");
+  return bytes;
+}
+
+}  // namespace
+
+Config parse_config(std::string_view text) {
+  const std::optional<std::string> decoded = decode_text(text);
+  if (!decoded) throw Error("config: this is not text. Read a binary config from its file, with load_config.");
+  return from_text(*decoded, "config");
+}
+
+Config load_config(const std::filesystem::path& file) {
+  const std::string bytes = read_file(file);
+  const std::optional<std::string> text = decode_text(bytes);
+  // A short binary message can consist of printable bytes, and text is often saved as .pb.
+  const std::string extension = absl::AsciiStrToLower(file.extension().string());
+  Config config;
+  const bool is_message = (!text || extension == ".pb" || extension == ".binpb") && config.ParseFromString(bytes);
+  if (text && !(is_message && config.unknown_fields().empty())) return from_text(*text, file.string());
+  try {
+    if (!is_message)
+      throw Error("this is neither text nor a whole binary config. Save it as UTF-8, or write it again.");
+    check_ranges(config);
+  } catch (const Error& error) {
+    throw Error(absl::StrCat(file.string(), ": ", error.what()));
+  }
+  return config;
+}
+
+void set_field(Config& config, std::string_view key, std::string_view value) {
+  try {
+    Config change;
+    apply({.key = std::string(key), .value = std::string(value)}, change);
+    Config changed = config;
+    changed.MergeFrom(change);
+    check_ranges(changed);
+    config = std::move(changed);
+  } catch (const Error& error) {
+    throw Error(absl::StrCat("config: ", error.what()));
+  }
+}
+
+std::string to_string(const Config& config) {
+  google::protobuf::TextFormat::Printer printer;
+  printer.SetSingleLineMode(true);
+  std::string text;
+  std::ignore = printer.PrintToString(config, &text);  // Writing to a string cannot fail.
+  absl::StripTrailingAsciiWhitespace(&text);
+  return text;
+}
+
+}  // namespace pipewright::proto

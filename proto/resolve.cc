@@ -1,0 +1,107 @@
+#include <absl/log/absl_check.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+
+#include "pipewright/error.h"
+#include "proto/config.h"
+#include "proto/ranges.h"
+#include "proto/settings.h"
+
+namespace pipewright::proto {
+namespace {
+
+Config defaults_for(const Config& given, int ranks) {
+  Config config;
+  config.set_partitions(given.has_partitions() ? given.partitions() : given.ddp() ? 1 : ranks);
+  config.set_ddp(false);
+  config.set_microbatches(1);
+  config.set_pipeline(Config::INTERLEAVED);
+  config.set_active_microbatches(config.partitions() + 2);
+  config.set_placement_strategy(Config::CLUSTER);
+  config.set_optimize(Config::SPEED);
+  config.set_memory_weight(given.optimize() == Config::MEMORY ? 1 : 0);
+  config.set_auto_partition(true);
+  config.set_default_partition(0);
+  config.set_trace_device(Config::CPU);
+  config.set_trace_execution_times(false);
+  config.set_bucket_cap_mb(25);
+  config.set_timeout_seconds(600);
+  config.set_rewrites(true);
+  return config;
+}
+
+void check_ranks(const Config& config, int ranks) {
+  if (!config.has_partitions()) return;
+  const int partitions = config.partitions();
+  if (partitions > ranks) {
+    throw Error(absl::StrFormat(
+        "partitions=%1$d needs %1$d ranks, but the job has %2$d. Start it with `pipewright launch -n %1$d`, or set "
+        "partitions=%2$d.",
+        partitions, ranks));
+  }
+  if (ranks % partitions != 0) {
+    std::vector<int> divisors;
+    for (int divisor = 1; divisor <= ranks; ++divisor) {
+      if (ranks % divisor == 0) divisors.push_back(divisor);
+    }
+    throw Error(
+        absl::StrFormat("partitions=%1$d does not divide the job's %2$d ranks. Set it to one of %3$s, or start a "
+                        "multiple of %1$d ranks.",
+                        partitions, ranks, absl::StrJoin(divisors, ", ")));
+  }
+  if (partitions < ranks && !config.ddp()) {
+    throw Error(absl::StrFormat(
+        "partitions=%1$d uses only %1$d of the job's %2$d ranks. Set ddp=true to train %3$d replicas, or set "
+        "partitions=%2$d.",
+        partitions, ranks, ranks / partitions));
+  }
+}
+
+void check_partition(std::string_view what, int partition, int partitions) {
+  if (partition < partitions) return;
+  throw Error(
+      absl::StrFormat("%s names partition %d, but with partitions=%d the last is %d. Lower it, or add partitions.",
+                      what, partition, partitions, partitions - 1));
+}
+
+}  // namespace
+
+Config resolve(Config config, int ranks) {
+  ABSL_CHECK_GT(ranks, 0);
+  try {
+    check_ranges(config);
+    check_ranks(config, ranks);
+    Config resolved = defaults_for(config, ranks);
+    resolved.MergeFrom(config);
+    check_partition("default_partition", resolved.default_partition(), resolved.partitions());
+    for (const Config::Pin& pin : resolved.assign()) {
+      check_partition("assign of " + quote(pin.module()), pin.partition(), resolved.partitions());
+    }
+    return resolved;
+  } catch (const Error& error) {
+    throw Error(absl::StrCat("config: ", error.what()));
+  }
+}
+
+std::vector<std::string> warnings(const Config& resolved) {
+  const int partitions = resolved.partitions();
+  if (resolved.microbatches() < partitions) {
+    // With equal stages, a rank works for m of the m + p - 1 slots of a step.
+    const auto idle_percent = [&](int microbatches) {
+      return 100.0 * (partitions - 1) / (microbatches + partitions - 1);
+    };
+    const int better = 4 * partitions;
+    return {absl::StrFormat(
+        "microbatches=%d leaves each of %d partitions idle for %.0f%% of a step. microbatches=%d makes that %.0f%%.",
+        resolved.microbatches(), partitions, idle_percent(resolved.microbatches()), better, idle_percent(better))};
+  }
+  if (resolved.pipeline() != Config::SIMPLE && resolved.active_microbatches() < partitions) {
+    return {absl::StrFormat(
+        "active_microbatches=%1$d lets only %1$d of %2$d partitions work at once. Raise it to %2$d if memory allows.",
+        resolved.active_microbatches(), partitions)};
+  }
+  return {};
+}
+
+}  // namespace pipewright::proto

@@ -1,0 +1,136 @@
+#include "proto/vocabulary.h"
+
+#include <absl/strings/match.h>
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_replace.h>
+
+#include "pipewright/error.h"
+#include "proto/settings.h"
+
+namespace pipewright::proto {
+namespace {
+
+constexpr struct {
+  std::string_view alias, field;
+} kKeyAliases[] = {{"pipeline_parallel_degree", "partitions"}};
+
+// SageMaker orders ranks by Data, Pipeline and Tensor. With no tensor parallelism, only the order of D and P counts.
+constexpr struct {
+  std::string_view field, alias, value;
+} kValueAliases[] = {
+    {"placement_strategy", "DPT", "cluster"}, {"placement_strategy", "DTP", "cluster"},
+    {"placement_strategy", "TDP", "cluster"}, {"placement_strategy", "TPD", "spread"},
+    {"placement_strategy", "PTD", "spread"},  {"placement_strategy", "PDT", "spread"},
+};
+
+constexpr std::string_view kAnyValue = "*";
+constexpr std::string_view kCpuOnly = "this build runs on CPUs only";
+constexpr std::string_view kNoTensorParallelism = "there is no tensor parallelism";
+constexpr std::string_view kNoSharding = "replicas do not shard their state";
+constexpr std::string_view kNoMixedPrecision = "there is no mixed precision";
+constexpr std::string_view kNoOffloading = "activations are not offloaded";
+constexpr std::string_view kGlooOnly = "the launcher picks the port, and ranks talk through Gloo";
+constexpr std::string_view kAlwaysRecorded = "every microbatch is recorded afresh";
+
+constexpr struct {
+  std::string_view key, harmless, reason;
+} kMissingFeatures[] = {
+    {"tensor_parallel_degree", "1", kNoTensorParallelism},
+    {"tensor_parallel_seed", "0", kNoTensorParallelism},
+    {"prescaled_batch", "false", kNoTensorParallelism},
+    {"shard_optimizer_state", "false", kNoSharding},
+    {"sharded_data_parallel_degree", "1", kNoSharding},
+    {"sdp_reduce_bucket_size", "5e8", kNoSharding},
+    {"sdp_param_persistence_threshold", "1e6", kNoSharding},
+    {"sdp_max_live_parameters", "1e9", kNoSharding},
+    {"sdp_hierarchical_allgather", "true", kNoSharding},
+    {"sdp_gradient_clipping", "1", kNoSharding},
+    {"fp16", "false", kNoMixedPrecision},
+    {"bf16", "false", kNoMixedPrecision},
+    {"fp16_params", "false", kNoMixedPrecision},
+    {"_fp32_grad_accumulation", "false", kNoMixedPrecision},
+    {"offload_activations", "false", kNoOffloading},
+    {"activation_loading_horizon", "4", kNoOffloading},
+    {"ddp_dist_backend", "auto", kGlooOnly},
+    {"ddp_port", "", kGlooOnly},
+    {"horovod", "false", "replicas come from ddp=true, not from Horovod"},
+    {"contiguous", "true", "partitions are always contiguous"},
+    {"deterministic_server", kAnyValue, "work always runs in a fixed order"},
+    {"skip_tracing", "false", kAlwaysRecorded},
+    {"static_mode", "false", kAlwaysRecorded},
+    {"fast_mode", "false", kAlwaysRecorded},
+    {"delayed_parameter_initialization", "false", "every rank builds the whole model"},
+    {"device", "cpu", kCpuOnly},
+    {"virtual_stages", "1", "each rank runs one stage"},
+    {"recompute", "never", "activations are not recomputed"},
+    {"memory_limit", "", "plans take no memory limit, though optimize=memory gives the lowest peak"},
+    {"plan_file", "", "saved plans are not read back"},
+    {"report_dir", "", "no reports are written"},
+    {"stop_on_signal", "false", "a signal ends the job at once"},
+};
+
+constexpr struct {
+  std::string_view field, value, reason, remedy;
+} kMissingValues[] = {
+    {"trace_device", "gpu", kCpuOnly, "cpu"},
+    {"trace_device", "cuda", kCpuOnly, "cpu"},
+    {"pipeline", "auto", "the schedule is not chosen for you", "interleaved or simple"},
+    {"pipeline", "zero_bubble", "there is no such schedule", "interleaved or simple"},
+};
+
+bool same_value(std::string_view a, std::string_view b) {
+  if (double x = 0, y = 0; absl::SimpleAtod(a, &x) && absl::SimpleAtod(b, &y)) return x == y;
+  if (bool x = false, y = false; absl::SimpleAtob(a, &x) && absl::SimpleAtob(b, &y)) return x == y;
+  return absl::EqualsIgnoreCase(a, b);
+}
+
+}  // namespace
+
+bool same_name(std::string_view a, std::string_view b) {
+  const auto joined = [](std::string_view name) {
+    return absl::StrReplaceAll(name, {{"_", ""}, {"-", ""}, {" ", ""}});
+  };
+  return absl::EqualsIgnoreCase(joined(a), joined(b));
+}
+
+std::string_view unalias_key(std::string_view key) {
+  for (const auto& entry : kKeyAliases) {
+    if (same_name(key, entry.alias)) return entry.field;
+  }
+  return key;
+}
+
+std::string_view unalias_value(std::string_view field, std::string_view value) {
+  for (const auto& entry : kValueAliases) {
+    if (field == entry.field && same_name(value, entry.alias)) return entry.value;
+  }
+  return value;
+}
+
+bool is_unused_feature(std::string_view key, std::string_view value) {
+  for (const auto& entry : kMissingFeatures) {
+    if (!same_name(key, entry.key)) continue;
+    if (entry.harmless == kAnyValue || same_value(value, entry.harmless)) return true;
+    throw Error(absl::StrCat(entry.key, "=", quote(value), " is not supported: ", entry.reason, ". Remove it",
+                             entry.harmless.empty() ? "" : ", or set it to ", entry.harmless, "."));
+  }
+  return false;
+}
+
+void refuse_missing_value(std::string_view field, std::string_view value) {
+  for (const auto& entry : kMissingValues) {
+    if (field != entry.field || !same_name(value, entry.value)) continue;
+    throw Error(
+        absl::StrCat(field, "=", entry.value, " is not supported: ", entry.reason, ". Set it to ", entry.remedy, "."));
+  }
+}
+
+std::vector<std::string> other_keys() {
+  std::vector<std::string> keys;
+  for (const auto& entry : kKeyAliases) keys.emplace_back(entry.alias);
+  for (const auto& entry : kMissingFeatures) keys.emplace_back(entry.key);
+  return keys;
+}
+
+}  // namespace pipewright::proto

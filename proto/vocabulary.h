@@ -1,0 +1,25 @@
+// Names that a config may use although config.proto lacks them. A name that the message has is never looked up here.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace pipewright::proto {
+
+// Ignores case and word breaks: bucket_cap_mb, bucket-cap-mb and bucketCapMb are one name.
+bool same_name(std::string_view a, std::string_view b);
+
+// The field or enum value that an alias stands for, or else the argument.
+std::string_view unalias_key(std::string_view key);
+std::string_view unalias_value(std::string_view field, std::string_view value);
+
+// Whether `key` is for a feature that Pipewright lacks. If so, any `value` that asks for the feature is an Error.
+bool is_unused_feature(std::string_view key, std::string_view value);
+// An Error if this enum value is for a feature that Pipewright lacks.
+void refuse_missing_value(std::string_view field, std::string_view value);
+
+// The aliases, and the keys of missing features.
+std::vector<std::string> other_keys();
+
+}  // namespace pipewright::proto

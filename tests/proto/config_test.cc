@@ -1,0 +1,225 @@
+#include "proto/config.h"
+
+#include <gmock/gmock.h>
+#include <google/protobuf/json/json.h>
+#include <google/protobuf/text_format.h>
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <random>
+
+#include "pipewright/error.h"
+
+namespace pipewright::proto {
+namespace {
+
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+using testing::ThrowsMessage;
+
+template <class... Parts>
+auto FailsWith(Parts... parts) {
+  return ThrowsMessage<Error>(AllOf(HasSubstr(parts)...));
+}
+auto parsing(std::string text) {
+  return [text] { parse_config(text); };
+}
+auto resolving(std::string text, int ranks) {
+  return [=] { resolve(parse_config(text), ranks); };
+}
+std::string canonical(std::string_view text) { return to_string(parse_config(text)); }
+
+Config load(const std::string& name, std::string_view bytes) {
+  struct File {
+    std::filesystem::path path;
+    ~File() { std::filesystem::remove(path); }
+  } file{testing::TempDir() + std::to_string(getpid()) + name};
+  std::ofstream(file.path, std::ios::binary) << bytes;
+  return load_config(file.path);
+}
+
+constexpr char kSample[] =
+    R"(partitions: 4 ddp: true pipeline: SIMPLE memory_weight: 0.25 assign { module: "blocks.0" partition: 1 })";
+
+TEST(ConfigSpelling, AllTextSpellingsGiveTheSameMessage) {
+  for (const char* text : {
+           kSample,
+           "partitions=4,ddp=true,pipeline=simple,memory_weight=0.25,assign=blocks.0:1",
+           "# it's a job\nPartitions = 4\nDDP = yes # why\npipeline='Simple'; "
+           "memory-weight=.25,\nassign=\"blocks.0:1\"",
+           R"({"partitions": 4, "ddp": true, "pipeline": "simple", "memory_weight": 0.25,
+               "assign": [{"module": "blocks.0", "partition": 1}]})",
+           R"(// a job
+              {"pipeline_parallel_degree": 4.0, "ddp": "True", /* why */ "pipeline": 1, "memoryWeight": "0.25",
+               "seed": null, "assign": ["blocks.0:1"]})",
+           R"({'partitions': 4, 'ddp': True, 'pipeline': 'simple', 'memory_weight': 0.25, 'seed': None,
+               'assign': [{'module': 'blocks.0', 'partition': 1},],})",
+           R"(partitions: "4"; ddp: True, pipeline: simple memory_weight: 0.25f
+              assign: [<module: "blocks" ".0" partition: 0x1>]  # a = b)",
+       }) {
+    EXPECT_EQ(canonical(text), kSample) << text;
+  }
+}
+
+TEST(ConfigSpelling, ReadsEveryFieldAsProtobufWritesIt) {
+  Config config = resolve(parse_config(kSample), 8);
+  config.set_seed(UINT64_MAX);
+  config.set_bucket_cap_mb(0.1 + 0.2);
+  config.mutable_assign(0)->set_module("a,b \"c\" #d=é");
+  std::string text, json;
+  ASSERT_TRUE(google::protobuf::TextFormat::PrintToString(config, &text));
+  ASSERT_TRUE(google::protobuf::json::MessageToJsonString(config, &json).ok());
+  const std::string binary = config.SerializeAsString();
+  EXPECT_EQ(load("a.txtpb", text).SerializeAsString(), binary);
+  EXPECT_EQ(load("a.json", json).SerializeAsString(), binary);
+  EXPECT_EQ(load("a.pb", binary).SerializeAsString(), binary);
+  EXPECT_EQ(parse_config(to_string(config)).SerializeAsString(), binary);
+}
+
+TEST(ConfigSpelling, SageMakerSettingsWorkAsTheyStand) {
+  EXPECT_EQ(
+      canonical("ddp=True,microbatches=1,optimize=speed,partitions=4,pipeline=interleaved,placement_strategy=spread"),
+      "partitions: 4 ddp: true microbatches: 1 pipeline: INTERLEAVED placement_strategy: SPREAD optimize: SPEED");
+  EXPECT_EQ(canonical("placement_strategy=DPT"), "placement_strategy: CLUSTER");
+  EXPECT_EQ(canonical("placement_strategy=TPD"), "placement_strategy: SPREAD");
+  EXPECT_EQ(canonical("tensor_parallel_degree=1,horovod=False,sdp_reduce_bucket_size=500000000,device=CPU"), "");
+}
+
+TEST(ConfigFile, ReadsWhatEditorsSave) {
+  EXPECT_EQ(load("a.json", "\xEF\xBB\xBF{\r\n\u201Cpartitions\u201D:\u00A02\r\n}\r\n").partitions(), 2);
+  EXPECT_EQ(load("a.txt", "# comment\rpartitions=2\rddp=true").partitions(), 2);
+  EXPECT_EQ(load("a.txt", std::string_view("\xFF\xFEs\0e\0e\0d\0=\0007\0", 14)).seed(), 7);
+  EXPECT_EQ(load("a.txt", std::string_view("\xFE\xFF\0s\0e\0e\0d\0=\0007", 14)).seed(), 7);
+}
+
+TEST(ConfigFile, TellsTextFromBinaryWhateverTheName) {
+  EXPECT_EQ(to_string(load("text.pb", kSample)), kSample);
+  EXPECT_EQ(to_string(load("binary.conf", parse_config(kSample).SerializeAsString())), kSample);
+  EXPECT_EQ(load("printable.pb", "x*").seed(), 42);
+}
+
+TEST(ConfigFile, ErrorsNameTheFileAndLine) {
+  EXPECT_THAT([] { load("a.txtpb", "# one\npartitions: 2\nmicrobatches: 0\n"); }, FailsWith("a.txtpb:3: microbatches"));
+  EXPECT_THAT([] { load("a.txtpb", "assign {\n module: 'a'\n partiton: 1\n}"); },
+              FailsWith("a.txtpb:3: ", "partition?"));
+  EXPECT_THAT([] { load("a.json", "{\n\"ddp\": true,\n\"seed\": -1\n}"); }, FailsWith("a.json:3: seed"));
+  EXPECT_THAT([] { load("a.json", "{\n\"ddp\": true,\n\"seed\" 1\n}"); }, FailsWith("a.json:3: ", "JSON"));
+  EXPECT_THAT([] { load("a.conf", "ddp=true\r\nseed\r\n"); }, FailsWith("a.conf:2: ", "key=value"));
+}
+
+TEST(ConfigFile, RefusesWhatIsNotAConfig) {
+  EXPECT_THAT([] { load_config("no-such.json"); }, FailsWith("no-such.json", "No such file"));
+  EXPECT_THAT([] { load_config(testing::TempDir()); }, FailsWith("directory"));
+  EXPECT_THAT([] { load("a.json", std::string(2 << 20, ' ')); }, FailsWith("too large"));
+  EXPECT_THAT([] { load("cut.pb", "\x08"); }, FailsWith("cut.pb", "whole binary config"));
+  EXPECT_THAT([] { load("new.pb", "\xA0\x06\x01"); }, FailsWith("field number 100"));
+  EXPECT_THAT([] { load("new.pb", "\x20\x1F"); }, FailsWith("pipeline has no value number 31"));
+}
+
+TEST(ConfigErrors, AnUnknownKeySuggestsTheNearest) {
+  EXPECT_THAT(parsing("microbatchs=2"), FailsWith("\"microbatchs\"", "Did you mean microbatches?"));
+  EXPECT_THAT(parsing("timeout=2"), FailsWith("Did you mean timeout_seconds?"));
+  EXPECT_THAT(parsing("pipeline_paralel_degree=2"), FailsWith("Did you mean pipeline_parallel_degree?"));
+  EXPECT_THAT(parsing("zzz=2"), FailsWith("The keys are partitions, ddp"));
+}
+
+TEST(ConfigErrors, MissingFeaturesAreRefusedByName) {
+  EXPECT_THAT(parsing("tensor_parallel_degree=2"), FailsWith("no tensor parallelism", "set it to 1"));
+  EXPECT_THAT(parsing(R"({"fp16": true})"), FailsWith("fp16", "not supported"));
+  EXPECT_THAT(parsing("memory_limit=12GiB"), FailsWith("memory_limit", "Remove it."));
+  EXPECT_THAT(parsing("trace_device=gpu"), FailsWith("this build runs on CPUs"));
+  EXPECT_THAT(parsing("pipeline=zero_bubble"), FailsWith("not supported", "interleaved or simple"));
+}
+
+TEST(ConfigErrors, BadValuesNameTheFieldAndWhatItTakes) {
+  EXPECT_THAT(parsing("partitions=2.5"), FailsWith("partitions must be a whole number"));
+  EXPECT_THAT(parsing("partitions="), FailsWith("partitions must be a whole number"));
+  EXPECT_THAT(parsing("partitions=4294967298"), FailsWith("at most 2147483647"));
+  EXPECT_THAT(parsing("partitions: -1"), FailsWith("partitions must be 1 or more"));
+  EXPECT_THAT(parsing("partitions { }"), FailsWith("takes one value"));
+  EXPECT_THAT(parsing("ddp=maybe"), FailsWith("true or false"));
+  EXPECT_THAT(parsing("optimize=both"), FailsWith("speed or memory"));
+  EXPECT_THAT(parsing("memory_weight=nan"), FailsWith("memory_weight must be from 0"));
+  EXPECT_THAT(parsing("memory_weight=0,5"), FailsWith("expected key=value"));
+  EXPECT_THAT(parsing("timeout_seconds=inf"), FailsWith("timeout_seconds must be above 0"));
+  EXPECT_THAT(parsing("partitions=2,pipeline_parallel_degree=4"), FailsWith("given twice, as 2 and as 4"));
+  EXPECT_THAT(parsing(R"({"seed": 1, "seed": 2})"), FailsWith("given twice"));
+  EXPECT_THAT(parsing("assign=head"), FailsWith("MODULE:PARTITION"));
+  EXPECT_THAT(parsing("assign=:1"), FailsWith("needs a module"));
+  EXPECT_THAT(parsing("assign { module: 'head' }"), FailsWith("needs a partition"));
+  EXPECT_THAT(parsing("assign=head:0,assign=head:1"), FailsWith("\"head\" is given twice"));
+}
+
+TEST(ConfigErrors, DamagedTextIsReadOrRefusedButNeverCrashes) {
+  constexpr std::string_view kMarks = "{}[]<>:,;=\"'\\#/*-\n 0.e";
+  std::mt19937 random(1);
+  int refused = 0;
+  for (const std::string original :
+       {kSample, R"({"seed": 1e3, "assign": [{"module": "a", "partition": 1}]})", "ddp=true, assign='a:1' /* b */"}) {
+    for (int trial = 0; trial < 2000; ++trial) {
+      std::string text = original;
+      for (int i = 0; i <= trial % 3; ++i) text[random() % text.size()] = kMarks[random() % kMarks.size()];
+      try {
+        parse_config(text.substr(0, trial % 2 ? text.size() : random() % text.size()));
+      } catch (const Error&) {
+        ++refused;
+      }
+    }
+  }
+  EXPECT_GT(refused, 3000);
+  std::string deep;
+  for (int i = 0; i < 100'000; ++i) deep += "\"a\":{";
+  EXPECT_THAT(parsing(deep), FailsWith("nested too deeply"));
+  EXPECT_THAT(parsing("{" + deep), FailsWith("nested too deeply"));
+}
+
+TEST(SetField, ReplacesValuesAddsPinsAndChangesNothingOnError) {
+  Config config = parse_config("partitions=2,ddp=true,assign=a:0");
+  set_field(config, "pipeline_parallel_degree", "4");
+  set_field(config, "ddp", "False");
+  set_field(config, "assign", "b:3");
+  EXPECT_THAT([&] { set_field(config, "assign", "a:1"); }, FailsWith("given twice"));
+  EXPECT_THAT([&] { set_field(config, "partitions", "0"); }, FailsWith("1 or more"));
+  EXPECT_EQ(to_string(config), canonical("partitions=4,ddp=false,assign=a:0,assign=b:3"));
+}
+
+TEST(Resolve, SetsEveryFieldButTheSeed) {
+  const Config resolved = resolve({}, 4);
+  for (int i = 0; i < Config::descriptor()->field_count(); ++i) {
+    const auto* field = Config::descriptor()->field(i);
+    if (field->is_repeated()) continue;
+    EXPECT_EQ(resolved.GetReflection()->HasField(resolved, field), field->name() != "seed") << field->name();
+  }
+  EXPECT_EQ(to_string(resolve(resolved, 4)), to_string(resolved));
+}
+
+TEST(Resolve, DefaultsFollowTheFieldsThatWereGiven) {
+  EXPECT_EQ(resolve({}, 4).partitions(), 4);
+  EXPECT_EQ(resolve(parse_config("ddp=true"), 4).partitions(), 1);
+  EXPECT_EQ(resolve(parse_config("ddp=true,partitions=2"), 8).active_microbatches(), 4);
+  EXPECT_EQ(resolve(parse_config("optimize=memory"), 1).memory_weight(), 1);
+  EXPECT_EQ(resolve(parse_config("optimize=memory,memory_weight=0"), 1).memory_weight(), 0);
+  EXPECT_FALSE(resolve(parse_config("rewrites=false"), 1).rewrites());
+}
+
+TEST(Resolve, RefusesAConfigThatDoesNotFitTheJob) {
+  EXPECT_THAT(resolving("partitions=4", 2), FailsWith("needs 4 ranks", "-n 4"));
+  EXPECT_THAT(resolving("partitions=4,ddp=true", 6), FailsWith("does not divide", "1, 2, 3, 6"));
+  EXPECT_THAT(resolving("partitions=2", 6), FailsWith("ddp=true to train 3 replicas"));
+  EXPECT_THAT(resolving("assign=head:2", 2), FailsWith("\"head\" names partition 2", "the last is 1"));
+  EXPECT_THAT(resolving("default_partition=2", 2), FailsWith("default_partition"));
+}
+
+TEST(Warnings, AnIdlePipelineEarnsOneWithABetterNumber) {
+  const auto advice = [](std::string_view text) { return warnings(resolve(parse_config(text), 4)); };
+  EXPECT_THAT(advice("microbatches=1"), ElementsAre(AllOf(HasSubstr("75%"), HasSubstr("microbatches=16"))));
+  EXPECT_THAT(advice("microbatches=8,active_microbatches=2"), ElementsAre(HasSubstr("Raise it to 4")));
+  EXPECT_THAT(advice("microbatches=8,active_microbatches=2,pipeline=simple"), IsEmpty());
+  EXPECT_THAT(advice("microbatches=4"), IsEmpty());
+}
+
+}  // namespace
+}  // namespace pipewright::proto
