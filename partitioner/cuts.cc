@@ -1,6 +1,7 @@
 #include "partitioner/cuts.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <utility>
 
 namespace pipewright {
@@ -62,7 +63,25 @@ class CheapestBeginning {
   std::vector<Step> steps_;  // by group, from `first_`, and one for the next to be offered
 };
 
-// Boundary `b` is where stage `b` begins: the number of groups before it. Boundary `stages` is the end of the row.
+// Where a stage may begin, as the number of groups before it. One more boundary ends the last stage.
+struct Boundary {
+  int lowest;  // as the pins allow
+  int highest;
+  std::vector<char> marked;  // as the limit allows
+  int first = -1;
+  int last = -1;
+
+  // In rising order.
+  void mark(int position) {
+    marked[last = position] = true;
+    if (first < 0) first = position;
+  }
+  void unmark() {
+    std::ranges::fill(marked, false);
+    first = last = -1;
+  }
+};
+
 class Cutter {
  public:
   Cutter(std::span<const Group> groups, std::span<const int> in_flight)
@@ -70,10 +89,10 @@ class Cutter {
         in_flight_(in_flight),
         size_(static_cast<int>(groups.size())),
         stages_(static_cast<int>(in_flight.size())),
-        boundaries_(stages_ + 1, {.lowest = 0, .highest = size_, .reached = std::vector<char>(size_ + 1)}),
+        boundaries_(stages_ + 1, {.lowest = 0, .highest = size_, .marked = std::vector<char>(size_ + 1)}),
         work_before_(size_ + 1),
         kept_before_(size_ + 1) {
-    boundaries_.front().reached[0] = true;
+    boundaries_.front().mark(0);
     boundaries_.back().lowest = size_;
     for (int i = 0; i < size_; ++i) {
       work_before_[i + 1] = work_before_[i] + groups[i].work;
@@ -96,31 +115,22 @@ class Cutter {
     return work_before_.back() + kept_before_.back() * std::ranges::max(in_flight_) + repeats + 2 * widest;
   }
 
-  // Marks where each boundary can be if no stage costs more than `limit`. Returns whether the last is reached.
+  // Marks where each boundary can be if no stage costs more than `limit`. Returns whether the last has a mark.
   bool fits(Cost limit) {
-    int first = 0;  // the span of the marks on the current boundary
-    int last = 0;
     for (int stage = 0; stage < stages_; ++stage) {
-      const std::vector<char>& begins = boundaries_[stage].reached;
+      const Boundary& begins = boundaries_[stage];
       Boundary& ends = boundaries_[stage + 1];
-      std::ranges::fill(ends.reached, false);
+      ends.unmark();
       const int lowest = std::max(ends.lowest, first_that_leaves_room(stages_ - stage - 1, limit));
-      int first_end = 0;
-      int last_end = 0;
-      cheapest_.reset(first);
-      for (int i = first; i < ends.highest && (i <= last || cheapest_.least() <= limit); ++i) {
+      cheapest_.reset(begins.first);
+      for (int i = begins.first; i < ends.highest && (i <= begins.last || cheapest_.least() <= limit); ++i) {
         const Group& group = groups_[i];
-        cheapest_.offer(begins[i], group.cut);
+        cheapest_.offer(begins.marked[i], group.cut);
         cheapest_.add(group.work + group.kept * in_flight_[stage]);
         for (const Group::Repeat& repeat : group.repeats) cheapest_.add_after(repeat.previous, repeat.cost);
-        if (i + 1 >= lowest && cheapest_.least() + cut(i + 1) <= limit) {
-          ends.reached[last_end = i + 1] = true;
-          if (first_end == 0) first_end = last_end;
-        }
+        if (i + 1 >= lowest && cheapest_.least() + cut(i + 1) <= limit) ends.mark(i + 1);
       }
-      if (last_end == 0) return false;
-      first = first_end;
-      last = last_end;
+      if (ends.last < 0) return false;
     }
     return true;
   }
@@ -137,12 +147,6 @@ class Cutter {
   }
 
  private:
-  struct Boundary {
-    int lowest;  // as the pins allow
-    int highest;
-    std::vector<char> reached;
-  };
-
   Cost cut(int group) const { return group < size_ ? groups_[group].cut : 0; }
 
   // Before this group, the work that is left would not fit in `stages` stages however it was cut.
@@ -152,21 +156,35 @@ class Cutter {
     return static_cast<int>(std::ranges::partition_point(work_before_, too_early) - work_before_.begin());
   }
 
-  // The marked beginning that best balances this stage against the mean of those before it.
+  // Leaves out cuts and repeats.
+  Cost load(int begin, int end, int stage) const {
+    return work_before_[end] - work_before_[begin] + (kept_before_[end] - kept_before_[begin]) * in_flight_[stage];
+  }
+
+  // An even share, for `stage`, of what lies before `end`. Stages that are forced to take more than that are left out.
+  Cost even_share(int stage, int end) const {
+    Cost share = kInfinite;
+    for (int from = 0; from <= stage; ++from) {
+      share = std::min(share, load(boundaries_[from].first, end, (from + stage) / 2) / (stage - from + 1));
+    }
+    return share;
+  }
+
+  // Of the marked beginnings that keep the stage within the limit, one with a narrow cut that gives it an even share.
   int most_even_beginning(int stage, int end, Cost limit) const {
+    const Cost share = even_share(stage, end);
     std::pair<Cost, int> best = {kInfinite, 0};
+    Cost repeats = 0;
     std::vector<Cost> refunds(end);  // by group: the repeats that are free once the stage takes it
-    Cost inside = 0;
-    for (int i = end - 1; i > 0 && inside <= limit; --i) {
-      inside += groups_[i].work + groups_[i].kept * in_flight_[stage] - refunds[i];
+    for (int i = end - 1; i >= boundaries_[stage].first; --i) {
+      repeats -= refunds[i];
       for (const Group::Repeat& repeat : groups_[i].repeats) {
-        inside += repeat.cost;
+        repeats += repeat.cost;
         refunds[repeat.previous] += repeat.cost;
       }
-      const Cost cost = cut(i) + inside + cut(end);
-      if (!boundaries_[stage].reached[i] || cost > limit) continue;
-      const Cost before = (work_before_[i] + kept_before_[i] * in_flight_[stage / 2]) / stage + cut(i);
-      best = std::min(best, {std::max(cost, before), i});
+      if (boundaries_[stage].marked[i] && cut(i) + load(i, end, stage) + repeats + cut(end) <= limit) {
+        best = std::min(best, {std::abs(load(i, end, stage) - share) + cut(i), i});
+      }
     }
     return best.second;
   }

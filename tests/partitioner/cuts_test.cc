@@ -1,0 +1,77 @@
+#include "partitioner/cuts.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <random>
+
+namespace pipewright {
+namespace {
+
+// Straight from the comments on Group. Nothing if the stages are not contiguous, or break a pin, or one is empty.
+std::optional<Cost> bottleneck(const std::vector<Group>& groups, const std::vector<int>& in_flight,
+                               const std::vector<int>& stages) {
+  if (stages.front() != 0 || stages.back() + 1 != std::ssize(in_flight)) return std::nullopt;
+  std::vector<Cost> costs(in_flight.size());
+  for (size_t i = 0; i < groups.size(); ++i) {
+    const int stage = stages[i];
+    if (groups[i].pin.value_or(stage) != stage) return std::nullopt;
+    costs[stage] += groups[i].work + groups[i].kept * in_flight[stage];
+    for (const auto [previous, cost] : groups[i].repeats) costs[stage] += stages[previous] == stage ? 0 : cost;
+    if (i == 0 || stages[i - 1] == stage) continue;
+    if (stages[i - 1] != stage - 1) return std::nullopt;
+    costs[stage - 1] += groups[i].cut;
+    costs[stage] += groups[i].cut;
+  }
+  return std::ranges::max(costs);
+}
+
+std::optional<Cost> exhaustive(const std::vector<Group>& groups, const std::vector<int>& in_flight) {
+  std::optional<Cost> least;
+  std::vector<int> stages(groups.size());
+  for (unsigned cuts = 0; cuts < 1u << (groups.size() - 1); ++cuts) {
+    for (size_t i = 0; i < groups.size(); ++i) stages[i] = std::popcount(cuts & ((1u << i) - 1));
+    if (const auto cost = bottleneck(groups, in_flight, stages)) least = std::min(*cost, least.value_or(*cost));
+  }
+  return least;
+}
+
+TEST(Cuts, EqualExhaustiveSearch) {
+  std::mt19937 random(3);
+  const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
+  int solvable = 0;
+  for (int trial = 0; trial < 20000; ++trial) {
+    std::vector<int> in_flight(1 + below(5));
+    for (int& count : in_flight) count = 1 + below(4);
+    // Each kind of cost is absent, small or dominant.
+    const auto bound = [&] { return std::array{1, 4, 100}[below(3)]; };
+    const int work = bound(), kept = bound(), cut = bound(), repeat = bound();
+    std::vector<Group> groups(1 + below(12));
+    for (int i = 0; i < std::ssize(groups); ++i) {
+      groups[i] = {.work = below(work), .kept = below(kept), .cut = i ? below(cut) : 0};
+      for (int n = i ? below(3) : 0; n > 0; --n) groups[i].repeats.push_back({below(i), below(repeat)});
+      if (below(12) == 0) groups[i].pin = below(in_flight.size());
+    }
+
+    const std::optional<Cost> expected = exhaustive(groups, in_flight);
+    const std::optional<Cuts> cuts = find_cuts(groups, in_flight);
+    ASSERT_EQ(cuts.has_value(), expected.has_value()) << "trial " << trial;
+    if (!cuts) continue;
+    ASSERT_EQ(cuts->bottleneck, expected) << "trial " << trial;
+    ASSERT_EQ(bottleneck(groups, in_flight, cuts->stages), expected) << "trial " << trial;
+    ++solvable;
+  }
+  EXPECT_GT(solvable, 10000);
+}
+
+TEST(Cuts, StagesBesideADominantOneAreEven) {
+  std::vector<Group> groups(7, Group{.work = 1});
+  groups.back().work = 100;
+  EXPECT_THAT(find_cuts(groups, std::vector{1, 1, 1, 1})->stages, testing::ElementsAre(0, 0, 1, 1, 2, 2, 3));
+}
+
+}  // namespace
+}  // namespace pipewright
