@@ -1,0 +1,3 @@
+pipewright_program(race_worker TORCH
+  SOURCES task.cc worker.cc
+  LINKS pipewright pipewright_models absl::flags absl::flags_parse nlohmann_json::nlohmann_json)

@@ -1,0 +1,71 @@
+"""Races Pipewright against torch.distributed.pipelining, DDP and one two-threaded process."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+
+from bench.race import RANKS, report
+from bench.race.contestant import CONTESTANTS, ROOT, Entry, RaceError
+from bench.race.heat import run_heat
+from bench.race.tuning import Tuner
+from bench.race.workload import load_workloads
+
+
+def config_fields(text: str) -> dict[str, str]:
+    try:
+        return dict(field.strip().split("=", 1) for field in text.split(","))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected key=value,key=value, but got {text!r}") from None
+
+
+def parse_arguments(workloads: list[str]) -> argparse.Namespace:
+    allowed_cores = sorted(os.sched_getaffinity(0))
+    parser = argparse.ArgumentParser(prog="python -m bench.race", description=__doc__)
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=workloads, default=workloads)
+    add("--contestants", nargs="+", choices=CONTESTANTS, default=CONTESTANTS)
+    add("--rounds", type=int, default=5, help="turns that each contestant is timed for (default: %(default)s)")
+    add("--config", type=config_fields, action="append", help="Pipewright's config; repeat it to race several")
+    add("--retune", nargs="+", choices=CONTESTANTS[:2], default=[], help="ignore the settings found earlier")
+    add("--cores", nargs=RANKS, type=int, default=allowed_cores[:RANKS], help="default: the first two")
+    add("--build", type=Path, default=ROOT / "build/default", help="the CMake build folder")
+    add("--json", type=Path, default=ROOT / "build/race/results.json", help="where the results are written")
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if len(set(args.cores) & set(allowed_cores)) != RANKS:
+        parser.error(f"the race needs {RANKS} different cores out of {allowed_cores}, but has {args.cores}")
+    return args
+
+
+def main() -> None:
+    workloads = load_workloads()
+    args = parse_arguments(list(workloads))
+    os.sched_setaffinity(0, args.cores)
+    programs = args.build.resolve() / "bin"
+    tuner = Tuner(programs, ROOT / "build/race/tuning", report.describe_machine())
+    entries = [
+        Entry(contestant, settings)
+        for contestant in args.contestants
+        for settings in (args.config if contestant == "pipewright" and args.config else [{}])
+    ]
+
+    args.json.parent.mkdir(parents=True, exist_ok=True)
+    races = {}
+    for name in args.workloads:
+        print(f"Workload {name}", file=sys.stderr)
+        tuned = [tuner.tune(entry, workloads[name], afresh=entry.contestant in args.retune) for entry in entries]
+        print("Racing", file=sys.stderr)
+        races[name] = run_heat(tuned, workloads[name], args.rounds, programs)
+        args.json.write_text(json.dumps(report.to_json(races, workloads), indent=2) + "\n")
+    print(report.to_table(races))
+    print(f"\nEvery round is in {args.json}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except RaceError as error:
+        sys.exit(str(error))

@@ -1,0 +1,62 @@
+"""The race's results, as a Markdown table and as JSON."""
+
+import dataclasses
+import os
+import platform
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.race.heat import Result
+from bench.race.workload import Workload
+
+
+def describe_machine() -> dict[str, Any]:
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "cpu": names[0] if names else platform.machine(),
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "cores": sorted(os.sched_getaffinity(0)),
+        "torch": torch.__version__,
+        "python": platform.python_version(),
+    }
+
+
+def to_table(races: Mapping[str, Sequence[Result]]) -> str:
+    """Each time is also given as a multiple of the time of its workload's first contestant."""
+    rows = [
+        ["workload", "contestant", "s a step", "min to max", "relative", "peak MiB a rank", "last loss", "settings"]
+    ]
+    for name, results in races.items():
+        rows += [
+            [
+                name,
+                result.entry.contestant,
+                f"{result.median:.3f}",
+                f"{min(result.seconds):.3f} to {max(result.seconds):.3f}",
+                f"{result.median / results[0].median:.2f}",
+                ", ".join(str(peak >> 20) for peak in result.peak_bytes),
+                f"{result.losses[-1]:.3f}",
+                result.entry.describe_settings(),
+            ]
+            for result in results
+        ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+
+
+def to_json(races: Mapping[str, Sequence[Result]], workloads: Mapping[str, Workload]) -> dict[str, Any]:
+    return {
+        "machine": describe_machine(),
+        "races": {
+            name: {
+                "workload": dataclasses.asdict(workloads[name]),
+                "results": [dataclasses.asdict(result) | {"median_seconds": result.median} for result in results],
+            }
+            for name, results in races.items()
+        },
+    }

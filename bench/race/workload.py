@@ -1,0 +1,30 @@
+"""What the race trains."""
+
+import dataclasses
+import json
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from bench.race import RANKS
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    model: str
+    batch: int
+    steps_per_turn: int
+    options: dict[str, Any]
+    learning_rate: float = 1e-4
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    def microbatch_counts(self) -> list[int]:
+        """Those that give every rank work and cut the batch evenly, as the peer's pipeline requires."""
+        return [count for count in range(RANKS, self.batch + 1) if self.batch % count == 0]
+
+
+def load_workloads() -> dict[str, Workload]:
+    entries = tomllib.loads(Path(__file__).with_name("workloads.toml").read_text())
+    return {name: Workload(**entry) for name, entry in entries.items()}
