@@ -6,7 +6,7 @@ BUILD := build/default
 export PATH := $(CURDIR)/.deps/env/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-.PHONY: all demo test bench lint install
+.PHONY: all demo test test-bench bench lint install
 .NOTPARALLEL:
 
 all: $(BUILD)/build.ninja
@@ -14,6 +14,29 @@ all: $(BUILD)/build.ninja
 
 test: all
 	ctest --preset default
+
+# ARGS go to the race: make bench ARGS="--workloads deep --rounds 3"
+bench: race-programs
+	python -m bench.race $(ARGS)
+
+test-bench: race-programs
+	python -m unittest discover --start-directory tests/bench
+
+.PHONY: race-programs
+race-programs: .deps/environment-dev.done $(BUILD)/build.ninja
+	cmake --build --preset default --target pipewright_command race_worker
+
+sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard -- $(1)))
+
+# clang-tidy needs the precompiled header and the generated messages, and nothing else built.
+lint: .deps/environment-dev.done $(BUILD)/build.ninja
+	@git rev-parse --is-inside-work-tree >/dev/null
+	@echo clang-format; clang-format --dry-run --Werror $(call sources,'*.h' '*.cc' '*.cuh' '*.cu')
+	ruff format --check
+	ruff check
+	mypy $(call sources,'*.py' ':!tests')
+	cmake --build --preset default --target pipewright_pch pipewright_proto
+	python tools/tidy.py --jobs $(JOBS)
 
 install: $(BUILD)/build.ninja
 	cmake --build --preset default --target pipewright_command
