@@ -63,8 +63,10 @@ Config load_config(const std::filesystem::path& file) {
   const std::optional<std::string> text = decode_text(bytes);
   // A short binary message can consist of printable bytes, and text is often saved as .pb.
   const std::string extension = absl::AsciiStrToLower(file.extension().string());
+  const bool named_binary = extension == ".pb" || extension == ".binpb";
+  if (bytes.empty() && !named_binary) throw Error(file.string() + ": the file is empty. For all defaults, write {}.");
   Config config;
-  const bool is_message = (!text || extension == ".pb" || extension == ".binpb") && config.ParseFromString(bytes);
+  const bool is_message = (!text || named_binary) && config.ParseFromString(bytes);
   if (text && !(is_message && config.unknown_fields().empty())) return from_text(*text, file.string());
   try {
     if (!is_message)

@@ -114,6 +114,7 @@ TEST(ConfigFile, RefusesWhatIsNotAConfig) {
   EXPECT_THAT([] { load_config("no-such.json"); }, FailsWith("no-such.json", "No such file"));
   EXPECT_THAT([] { load_config(testing::TempDir()); }, FailsWith("directory"));
   EXPECT_THAT([] { load("a.json", std::string(2 << 20, ' ')); }, FailsWith("too large"));
+  EXPECT_THAT([] { load("a.json", ""); }, FailsWith("a.json", "empty"));
   EXPECT_THAT([] { load("cut.pb", "\x08"); }, FailsWith("cut.pb", "whole binary config"));
   EXPECT_THAT([] { load("new.pb", "\xA0\x06\x01"); }, FailsWith("field number 100"));
   EXPECT_THAT([] { load("new.pb", "\x20\x1F"); }, FailsWith("pipeline has no value number 31"));
