@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace pipewright {
 
@@ -17,7 +18,10 @@ struct RankEnvironment {
   uint16_t store_port;
 };
 
-// Nothing if no launcher started this process.
+// Nothing if no launcher started this process. An Error if the variables are incomplete or malformed.
 std::optional<RankEnvironment> read_rank_environment();
+
+// This process's environment as NAME=value, changed so that a child reads `rank` from it.
+std::vector<std::string> child_environment(const RankEnvironment& rank);
 
 }  // namespace pipewright
