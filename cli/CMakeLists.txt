@@ -1,0 +1,9 @@
+# What `train` reads and prints. It needs no LibTorch, and is tested on its own.
+add_library(pipewright_cli_io STATIC)
+pipewright_configure(pipewright_cli_io SOURCES npy.cc progress.cc token_file.cc)
+
+pipewright_program(pipewright_command TORCH
+  SOURCES command.cc launch.cc main.cc train.cc training.cc
+  LINKS pipewright pipewright_models pipewright_cli_io absl::flags absl::flags_reflection protobuf::libprotobuf)
+set_target_properties(pipewright_command PROPERTIES OUTPUT_NAME pipewright)
+set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS PIPEWRIGHT_VERSION="${PROJECT_VERSION}")

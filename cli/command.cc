@@ -1,0 +1,71 @@
+#include "cli/command.h"
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_replace.h>
+
+#include <algorithm>
+
+#include "pipewright/error.h"
+#include "proto/nearest.h"
+
+namespace pipewright::cli {
+namespace {
+
+// -n, --batch-size. Abseil's own command line has no dashes in names, no subcommands and no end at the first operand.
+std::string spelling(std::string_view name) {
+  name.remove_prefix(std::min(name.find_first_not_of('-'), name.size()));
+  return absl::StrCat(name.size() == 1 ? "-" : "--", absl::StrReplaceAll(name, {{"_", "-"}}));
+}
+
+void print_help(const Command& command) {
+  absl::PrintF("%s.\n\nUsage: pipewright %s %s\n\n%s\n\nFlags:\n", command.summary, command.name, command.usage,
+               command.details);
+  for (const auto& [flag, placeholder] : command.flags) {
+    const std::string fallback = flag->DefaultValue();
+    absl::PrintF("  %-22s%s%s\n", absl::StrCat(spelling(flag->Name()), " ", placeholder), flag->Help(),
+                 fallback.empty() ? "" : absl::StrCat(" (default: ", fallback, ")"));
+  }
+}
+
+absl::CommandLineFlag& find_flag(const Command& command, const std::string& name) {
+  std::vector<std::string> names;
+  for (const auto& [flag, placeholder] : command.flags) {
+    if (names.emplace_back(spelling(flag->Name())) == name) return *flag;
+  }
+  throw Error(absl::StrCat(command.name, " has no flag ", name, ".", suggestion(name, names), " See `pipewright ",
+                           command.name, " --help`."));
+}
+
+}  // namespace
+
+int run(const Command& command, std::span<const std::string> all) {
+  auto next = all.begin() + 1;
+  while (next != all.end() && next->starts_with('-')) {
+    const std::string& word = *next++;
+    if (word == "--") break;
+    const size_t equals = word.find('=');
+    const std::string name = spelling(word.substr(0, equals));
+    if (name == "--help" || name == "-h") {
+      print_help(command);
+      return 0;
+    }
+    absl::CommandLineFlag& flag = find_flag(command, name);
+    const bool is_joined = equals != std::string::npos;
+    if (!is_joined && (next == all.end() || next->starts_with("--"))) {
+      throw Error(absl::StrCat(name, " needs a value. It is the ", flag.Help(), "."));
+    }
+    const std::string value = is_joined ? word.substr(equals + 1) : *next++;
+    if (std::string reason; value.empty() || !flag.ParseFrom(value, &reason)) {
+      throw Error(absl::StrCat(name, " cannot be \"", value, "\". It is the ", flag.Help(), "."));
+    }
+  }
+  return command.run({.all = {all.begin(), all.end()}, .operands = {next, all.end()}});
+}
+
+std::string suggestion(std::string_view typed, std::span<const std::string> names) {
+  const std::optional<std::string> meant = proto::nearest(typed, names);
+  return meant ? absl::StrCat(" Did you mean ", *meant, "?") : "";
+}
+
+}  // namespace pipewright::cli

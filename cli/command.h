@@ -1,0 +1,48 @@
+// A subcommand of `pipewright`, and the reading of its arguments.
+#pragma once
+
+#include <absl/flags/commandlineflag.h>
+#include <absl/flags/flag.h>
+#include <absl/flags/reflection.h>
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace pipewright::cli {
+
+struct Arguments {
+  std::vector<std::string> all;       // Everything after `pipewright`.
+  std::vector<std::string> operands;  // What follows the flags.
+};
+
+struct Command {
+  struct Flag {
+    template <class T>
+    Flag(const absl::Flag<T>& defined, std::string_view placeholder)
+        : flag(absl::FindCommandLineFlag(absl::GetFlagReflectionHandle(defined).Name())), placeholder(placeholder) {}
+
+    absl::CommandLineFlag* flag;
+    std::string_view placeholder;  // The FILE in --data FILE.
+  };
+
+  std::string_view name;
+  std::string_view summary;
+  std::string_view usage;
+  std::string details;
+  std::vector<Flag> flags;
+  // Returns the exit status.
+  int (*run)(const Arguments&);
+};
+
+Command launch_command();
+Command train_command();
+
+// Sets the command's flags from `all`, and runs it or prints its help.
+int run(const Command& command, std::span<const std::string> all);
+
+// " Did you mean ...?", or nothing.
+std::string suggestion(std::string_view typed, std::span<const std::string> names);
+
+}  // namespace pipewright::cli

@@ -1,0 +1,24 @@
+// The header of NumPy's .npy format, versions 1 to 3.
+#pragma once
+
+#include <cstdint>
+#include <istream>
+#include <string_view>
+
+namespace pipewright::cli {
+
+inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
+
+// Where a file keeps its integers, and in what form.
+struct IntegerArray {
+  int64_t offset = 0;
+  int64_t count = 0;
+  int width = 1;  // In bytes.
+  bool is_signed = false;
+  bool is_big_endian = false;
+};
+
+// An array of several dimensions is taken row after row. An Error unless the file holds exactly one array of integers.
+IntegerArray read_npy_header(std::istream& file, int64_t file_size);
+
+}  // namespace pipewright::cli
