@@ -1,0 +1,31 @@
+// A step in LibTorch's autograd graph whose backward is a closure.
+#pragma once
+
+#include <torch/csrc/autograd/function.h>
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <utility>
+
+namespace pipewright {
+
+using Gradients = torch::autograd::variable_list;
+// A shared_ptr or an intrusive_ptr, depending on LibTorch's version.
+using AutogradNodePtr = decltype(torch::autograd::Edge::function);
+
+template <class T, class Pointer = AutogradNodePtr, class... Arguments>
+Pointer make_autograd_node(Arguments&&... arguments) {
+  if constexpr (std::is_same_v<Pointer, std::shared_ptr<torch::autograd::Node>>) {
+    return std::make_shared<T>(std::forward<Arguments>(arguments)...);
+  } else {
+    return c10::make_intrusive<T>(std::forward<Arguments>(arguments)...);
+  }
+}
+
+// Makes `outputs`, which have no history, a function of `inputs`. `backward` runs at most once, and maps the outputs'
+// gradients to the inputs'; any of either may be undefined. Without inputs it runs as soon as it can.
+void attach_backward(std::span<const at::Tensor> outputs, std::span<const at::Tensor> inputs,
+                     std::function<Gradients(Gradients)> backward);
+
+}  // namespace pipewright

@@ -1,0 +1,117 @@
+// Which value of the graph each of the program's tensors stands for, right now.
+//
+// Tensors that alias each other share a Memory, whose `base` is the value that holds all its current contents. A write
+// gives the memory a new base. A tensor last seen with an older one is stale, and is taken afresh at its next use, as
+// base.as_strided(its sizes, strides and offset).
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "tracer/autograd_marker.h"
+#include "tracer/placeholder.h"
+#include "tracer/recording.h"
+#include "tracer/step_context.h"
+
+namespace pipewright {
+
+struct Binding {
+  ValueId value = kNoValue;
+  int memory = -1;            // none for a known tensor
+  bool detached = false;      // no gradient flows from it to its memory's base
+  bool reinterprets = false;  // as_strided cannot express it
+};
+
+class Bindings {
+ public:
+  Bindings(Recording& recording, StepContext& step);
+
+  // Whether its contents depend on a parameter.
+  bool is_unknown(const at::Tensor& tensor) const;
+  // Whether it is a placeholder of another recording, or a parameter of another model that lives on another rank.
+  bool is_stray(const at::Tensor& tensor) const;
+
+  // For reading. Each call on a parameter is another use of it.
+  Binding resolve(const at::Tensor& tensor);
+  Binding resolve(int handle);
+  // For writing: a known tensor becomes unknown, with all its aliases. The value is the memory's base.
+  Binding resolve_base(const at::Tensor& tensor);
+  // Adds the operators that take a view of a memory as it is now.
+  Binding view(Binding of, const TensorType& type);
+
+  // A placeholder for a result. Without a memory, it is the base of a new one.
+  at::Tensor add_placeholder(Binding binding, const OperatorInfo* op, const at::Tensor& alias = {});
+  // `tensor` was written to, and so its memory has a new base.
+  void advance(const at::Tensor& tensor, int memory, ValueId base);
+  // Makes `tensor` stand for something else, and take its shape.
+  void rebind(const at::Tensor& tensor, Binding binding);
+  // Makes the next use of any tensor in this memory an Error.
+  void forbid(int memory, const char* reason) { memories_[memory].refusal = reason; }
+  // The name of the buffer that this memory is.
+  const std::string* buffer_name(int memory) const;
+
+  // While a torch::autograd::Function's backward is recorded, nothing that it makes may leak into the forward graph.
+  void enter_backward();
+  void leave_backward();
+  bool in_backward() const { return backward_start_.has_value(); }
+
+  // The values that the program can still reach.
+  std::vector<ValueId> live_values();
+  // Refuses hooks, and notes in the graph what is left in each buffer.
+  void finish();
+
+  const at::Tensor& tensor_at(int handle) const { return handles_[handle].tensor; }
+  const AutogradMarker& marker() const { return marker_; }
+
+ private:
+  struct Memory {
+    ValueId base;
+    int first_handle;
+    int buffer = -1;
+    const c10::TensorImpl* root = nullptr;  // of a tensor that was known: the one that autograd would track
+    const char* refusal = nullptr;
+  };
+  struct Handle {
+    at::Tensor tensor;  // undefined once the program has let go of it
+    Binding binding;
+    ValueId base_seen;
+  };
+
+  int add_memory(ValueId base);
+  int add_handle(const at::Tensor& tensor, Binding binding, ValueId base_seen);
+  std::optional<int> handle_of(const at::Tensor& tensor);
+  ValueId add_known(const at::Tensor& tensor);
+  Binding use_parameter(int parameter, const at::Tensor& tensor);
+  void add_state(int buffer);
+  void adopt(const at::Tensor& tensor);
+  ValueId add_view_node(const OperatorInfo& op, std::vector<c10::IValue> arguments, ValueId input, TensorType type);
+
+  Recording& recording_;
+  StepContext& step_;
+  std::shared_ptr<const PlaceholderOwner> owner_;
+  AutogradMarker marker_;
+
+  std::vector<Memory> memories_;
+  std::vector<Handle> handles_;
+  // Handles that may be live, apart from those from `unswept_` on.
+  std::vector<int> live_;
+  int unswept_ = 0;
+  // For tensors that are not placeholders of their own: shallow copies, and real tensors that became unknown.
+  absl::flat_hash_map<const c10::TensorImpl*, int> handle_by_tensor_;
+  absl::flat_hash_map<const c10::StorageImpl*, int> memory_by_storage_;
+  absl::flat_hash_map<uint64_t, ValueId> known_by_digest_;
+  std::vector<int> uses_;  // by parameter
+
+  struct Start {
+    int handle;
+    int memory;
+  };
+  std::optional<Start> backward_start_;
+};
+
+[[noreturn]] void refuse_outside_trainable(const at::Tensor& tensor);
+
+}  // namespace pipewright

@@ -1,0 +1,151 @@
+#include "tracer/costs.h"
+
+#include <ATen/ATen.h>
+#include <absl/container/flat_hash_map.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+
+namespace pipewright {
+namespace {
+
+constexpr double kFlopsPerSecond = 60e9;
+constexpr double kBytesPerSecond = 12e9;
+constexpr double kDispatchSeconds = 3e-6;
+
+double number(int64_t count) { return static_cast<double>(count); }
+
+double product_flops(const Graph& graph, const Node& node) {
+  if (node.op == nullptr || node.is_check() || node.outputs[0] == kNoValue) return 0;
+  const auto input = [&](int i) -> const TensorType& { return graph.type(node.inputs[i]); };
+  const double outputs = number(graph.type(node.outputs[0]).numel());
+  const std::string& name = node.op->builtin;
+  if (name == "linear" || name == "matmul" || name == "mm" || name == "bmm")
+    return 2 * outputs * number(input(0).sizes.back());
+  if (name == "addmm" || name == "baddbmm") return 2 * outputs * number(input(1).sizes.back());
+  if (name.starts_with("conv") && node.inputs.size() > 1) {
+    const double filter = number(input(1).numel()) / number(std::max<int64_t>(input(1).sizes[0], 1));
+    return 2 * filter * (name.starts_with("conv_transpose") ? number(input(0).numel()) : outputs);
+  }
+  if (name == "scaled_dot_product_attention") return 4 * outputs * number(input(1).sizes.end()[-2]);
+  if (name == "lstm" || name == "gru" || name.starts_with("rnn_")) {
+    double weights = 0;
+    for (size_t i = 1; i < node.inputs.size(); ++i) {
+      if (graph.type(node.inputs[i]).sizes.size() == 2) weights += number(graph.type(node.inputs[i]).numel());
+    }
+    return 2 * weights * number(input(0).numel()) / number(std::max<int64_t>(input(0).sizes.back(), 1));
+  }
+  return 0;
+}
+
+int64_t output_bytes(const Graph& graph, const Node& node) {
+  int64_t bytes = 0;
+  for (const ValueId output : node.outputs) bytes += output == kNoValue ? 0 : graph.type(output).bytes();
+  return bytes;
+}
+
+// The attention weights, which its unfused form writes out.
+int64_t score_bytes(const Graph& graph, const Node& node) {
+  if (!node.is("scaled_dot_product_attention") || node.arguments[4].toDouble() == 0) return 0;
+  const TensorType& query = graph.type(node.inputs[0]);
+  return query.bytes() / std::max<int64_t>(query.sizes.back(), 1) * graph.type(node.inputs[1]).sizes.end()[-2];
+}
+
+// The bytes that a plain copy would move in the same time.
+double traffic(const Graph& graph, const Node& node) {
+  static const auto& passes = *new absl::flat_hash_map<std::string_view, double>{
+      {"dropout", 6},   {"gelu", 3}, {"tanh", 2}, {"softmax", 2}, {"log_softmax", 2}, {"cross_entropy_loss", 4},
+      {"batch_norm", 2}};
+  if (node.is_view) return 0;
+  int64_t bytes = output_bytes(graph, node);
+  if (node.is("embedding")) return 2 * number(bytes);
+  for (const ValueId input : node.inputs) bytes += graph.type(input).bytes();
+  const auto found = passes.find(node.op->builtin);
+  return number(bytes) * (found == passes.end() ? 1 : found->second) + 20 * number(score_bytes(graph, node));
+}
+
+bool has_backward(const Graph& graph, const Node& node) {
+  return node.grad_mode && std::ranges::any_of(node.outputs, [&](ValueId output) {
+           return output != kNoValue && graph.type(output).requires_grad;
+         });
+}
+
+template <class Work>
+double seconds_for(Work&& work) {
+  const auto start = std::chrono::steady_clock::now();
+  std::forward<Work>(work)();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+at::Tensor made_up(const Value& value, std::span<const at::Tensor> known) {
+  if (value.source == Value::Source::kKnown) return known[value.index];
+  const TensorType& type = value.type;
+  at::Tensor tensor = type.dense() ? at::empty_strided(type.sizes, type.strides, at::dtype(type.dtype))
+                                   : at::empty(type.sizes, type.dtype);
+  return tensor.fill_(at::isFloatingType(type.dtype) ? 0.5 : 0.0).set_requires_grad(type.requires_grad);
+}
+
+Cost time_once(const Tensors& inputs, const RunTrial& run) {
+  Cost cost;
+  Trial trial;
+  cost.forward_seconds = seconds_for([&] { trial = run(inputs); });
+  std::vector<at::Tensor> outputs;
+  std::vector<at::Tensor> gradients;
+  for (const at::Tensor& output : trial.outputs) {
+    if (!output.defined() || !output.requires_grad()) continue;
+    outputs.push_back(output);
+    gradients.push_back(at::ones_like(output));
+  }
+  if (outputs.empty()) return cost;
+  cost.backward_input_seconds = seconds_for([&] { torch::autograd::backward(outputs, gradients); });
+  cost.backward_weight_seconds = seconds_for(trial.backward_weights);
+  for (const at::Tensor& input : inputs) input.mutable_grad().reset();
+  return cost;
+}
+
+}  // namespace
+
+Cost computed_cost(const Graph& graph, const Node& node) {
+  const double flops = product_flops(graph, node);
+  const double seconds = kDispatchSeconds + flops / kFlopsPerSecond + traffic(graph, node) / kBytesPerSecond;
+  if (!has_backward(graph, node)) return {seconds};
+  if (flops == 0) return {seconds, seconds};
+
+  // A product's backward is one more product for each factor that needs a gradient.
+  const auto needs_gradient = [&](bool parameter) {
+    return std::ranges::any_of(node.inputs, [&](ValueId input) {
+      const Value& value = graph.values[input];
+      return value.type.requires_grad && (value.source == Value::Source::kParameter) == parameter;
+    });
+  };
+  if (!needs_gradient(true)) return {seconds, 2 * seconds};
+  return {seconds, needs_gradient(false) ? seconds : 0, seconds};
+}
+
+Cost timed_cost(const Graph& graph, std::span<const at::Tensor> known, const Node& node, const RunTrial& run) {
+  std::array<Cost, 3> samples;
+  try {
+    Tensors inputs;
+    for (const ValueId input : node.inputs) inputs.push_back(made_up(graph.values[input], known));
+    time_once(inputs, run);
+    for (Cost& sample : samples) sample = time_once(inputs, run);
+  } catch (const std::exception&) {
+    return computed_cost(graph, node);
+  }
+  const auto median = [&](double Cost::* part) {
+    std::ranges::sort(samples, {}, part);
+    return samples[samples.size() / 2].*part;
+  };
+  return {median(&Cost::forward_seconds), median(&Cost::backward_input_seconds),
+          median(&Cost::backward_weight_seconds)};
+}
+
+int64_t kept_bytes(const Graph& graph, const Node& node) {
+  if (node.is_view || !has_backward(graph, node)) return 0;
+  if (node.is("cross_entropy_loss")) return graph.type(node.inputs[0]).bytes();
+  return output_bytes(graph, node) + 3 * score_bytes(graph, node);
+}
+
+}  // namespace pipewright

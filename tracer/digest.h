@@ -1,0 +1,41 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <functional>
+#include <string_view>
+
+namespace pipewright {
+
+// A 64-bit hash that, unlike Abseil's, is the same in every process of a job. It guards against accidents only.
+class Digest {
+ public:
+  Digest() = default;
+  explicit Digest(uint64_t start) : state_(start) {}
+
+  template <class T>
+    requires std::integral<T> || std::is_enum_v<T>
+  Digest& add(T number) {
+    // SplitMix64's finalizer: a bijection in which every input bit reaches every output bit.
+    uint64_t x = (state_ ^ static_cast<uint64_t>(number)) + 0x9e3779b97f4a7c15;
+    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+    x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+    state_ = x ^ (x >> 31);
+    return *this;
+  }
+  Digest& add(std::string_view bytes) { return add(std::hash<std::string_view>()(bytes)); }
+
+  template <class Range>
+  Digest& add_all(const Range& range) {
+    add(range.size());
+    for (const auto& element : range) add(element);
+    return *this;
+  }
+
+  uint64_t value() const { return state_; }
+
+ private:
+  uint64_t state_ = 0;
+};
+
+}  // namespace pipewright

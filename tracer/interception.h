@@ -1,0 +1,36 @@
+// The tracer's hook in LibTorch's dispatcher.
+#pragma once
+
+#include <ATen/core/stack.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include "tracer/operator_info.h"
+
+namespace pipewright {
+
+class Interceptor {
+ public:
+  // Replaces the operator's arguments, at the top of `stack`, by its results. Operators called from here run for real.
+  virtual void intercept(const OperatorInfo& op, torch::jit::Stack& stack) = 0;
+
+ protected:
+  ~Interceptor() = default;
+};
+
+// While it lives, every operator that this thread calls goes to `interceptor`.
+class Interception {
+ public:
+  explicit Interception(Interceptor& interceptor);
+  Interception(const Interception&) = delete;
+  Interception& operator=(const Interception&) = delete;
+  ~Interception();
+
+  // Whether this thread is inside a step function.
+  static bool active();
+
+ private:
+  Interceptor* outer_;
+  c10::impl::ForceDispatchKeyGuard keys_;
+};
+
+}  // namespace pipewright

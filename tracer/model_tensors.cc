@@ -1,0 +1,100 @@
+#include "tracer/model_tensors.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <absl/strings/str_cat.h>
+
+#include "pipewright/error.h"
+#include "tracer/placeholder.h"
+
+namespace pipewright {
+namespace {
+
+std::vector<ModelTensors::Entry> distinct(const torch::OrderedDict<std::string, at::Tensor>& named) {
+  std::vector<ModelTensors::Entry> entries;
+  absl::flat_hash_map<const c10::TensorImpl*, size_t> seen;
+  for (const auto& item : named) {
+    if (!item.value().is_cpu()) {
+      throw Error(absl::StrCat("'", item.key(), "' is on ", item.value().device().str(),
+                               ", and this build of Pipewright runs on CPUs. Build the module on the CPU."));
+    }
+    if (lacks_contents(item.value())) {
+      throw Error(absl::StrCat("'", item.key(),
+                               "' lives on another rank: an earlier DistributedModel has spread this module. Build a "
+                               "new module, and fill it from that model's gather_state()."));
+    }
+    const auto [found, fresh] = seen.try_emplace(item.value().unsafeGetTensorImpl(), entries.size());
+    if (fresh) entries.push_back({item.value(), {}});
+    entries[found->second].names.push_back(item.key());
+  }
+  return entries;
+}
+
+}  // namespace
+
+bool fills_storage(const at::Tensor& tensor) {
+  return tensor.is_non_overlapping_and_dense() && tensor.storage_offset() == 0 &&
+         tensor.storage().nbytes() == tensor.nbytes();
+}
+
+ModelTensors::ModelTensors(const torch::nn::Module& module)
+    : parameters_(distinct(module.named_parameters())), buffers_(distinct(module.named_buffers())) {
+  separate_parameters();
+  index_storages();
+}
+
+void ModelTensors::separate_parameters() {
+  absl::flat_hash_map<const c10::StorageImpl*, std::vector<const Entry*>> sharing;
+  for (const Entry& parameter : parameters_) {
+    if (parameter.tensor.layout() != at::kStrided) {
+      throw Error(absl::StrCat("parameter '", parameter.name(), "' is sparse. Make it dense, or a buffer."));
+    }
+    std::vector<const Entry*>& others = sharing[storage_of(parameter.tensor)];
+    for (const Entry* other : others) {
+      if (at::get_overlap_status(parameter.tensor, other->tensor) == at::MemOverlapStatus::No) continue;
+      throw Error(absl::StrCat("parameters '", other->name(), "' and '", parameter.name(),
+                               "' are different tensors in the same memory. To tie them, use one tensor for both."));
+    }
+    others.push_back(&parameter);
+  }
+  for (const Entry& parameter : parameters_) {
+    if (!fills_storage(parameter.tensor)) parameter.tensor.set_data(parameter.tensor.detach().clone());
+  }
+}
+
+std::vector<bool> ModelTensors::trainable() const {
+  std::vector<bool> result;
+  result.reserve(parameters_.size());
+  for (const Entry& parameter : parameters_) result.push_back(parameter.tensor.requires_grad());
+  return result;
+}
+
+void ModelTensors::index_storages() {
+  const auto index = [](const std::vector<Entry>& entries, Storages& storages) {
+    storages.clear();
+    for (int i = 0; i < std::ssize(entries); ++i) storages.emplace(storage_of(entries[i].tensor), i);
+    storages.erase(nullptr);
+  };
+  index(parameters_, parameter_storages_);
+  index(buffers_, buffer_storages_);
+}
+
+std::optional<int> ModelTensors::find(const Storages& storages, const at::Tensor& tensor) {
+  const auto found = storages.find(storage_of(tensor));
+  return found == storages.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::string ModelTensors::module_of(int parameter) const {
+  if (parameter < 0) return "";
+  const std::string& name = parameters_[parameter].name();
+  const size_t dot = name.rfind('.');
+  return dot == std::string::npos ? "" : name.substr(0, dot);
+}
+
+std::string ModelTensors::describe_place(int parameter) const {
+  if (parameter < 0) return "before the first parameter";
+  const std::string module = module_of(parameter);
+  return module.empty() ? absl::StrCat("at or after parameter '", parameters_[parameter].name(), "'")
+                        : absl::StrCat("in or after module '", module, "'");
+}
+
+}  // namespace pipewright

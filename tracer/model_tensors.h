@@ -1,0 +1,60 @@
+// The parameters and buffers of a module, each once, however many names it has.
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+#include <torch/nn/module.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace pipewright {
+
+class ModelTensors {
+ public:
+  struct Entry {
+    at::Tensor tensor;
+    std::vector<std::string> names;
+
+    const std::string& name() const { return names.front(); }
+  };
+
+  // Gives each parameter a storage of its own, so that it can be freed alone. Throws if two of them overlap.
+  explicit ModelTensors(const torch::nn::Module& module);
+
+  const std::vector<Entry>& parameters() const { return parameters_; }
+  const std::vector<Entry>& buffers() const { return buffers_; }
+  // By parameter: whether it requires a gradient now.
+  std::vector<bool> trainable() const;
+
+  // To be called when storages may have been replaced.
+  void index_storages();
+  // The one that shares its storage with `tensor`.
+  std::optional<int> parameter_in(const at::Tensor& tensor) const { return find(parameter_storages_, tensor); }
+  std::optional<int> buffer_in(const at::Tensor& tensor) const { return find(buffer_storages_, tensor); }
+
+  // The path of the module that a parameter is registered in. Empty for the root, and for -1.
+  std::string module_of(int parameter) const;
+  // For messages: "in or after module 'h.0.attn'".
+  std::string describe_place(int parameter) const;
+
+ private:
+  using Storages = absl::flat_hash_map<const c10::StorageImpl*, int>;
+  static std::optional<int> find(const Storages& storages, const at::Tensor& tensor);
+  void separate_parameters();
+
+  std::vector<Entry> parameters_;
+  std::vector<Entry> buffers_;
+  Storages parameter_storages_;
+  Storages buffer_storages_;
+};
+
+// Null for a tensor that has none, such as a sparse one.
+inline const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
+  return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+}
+
+// Whether `tensor` is all of its storage, with each element once.
+bool fills_storage(const at::Tensor& tensor);
+
+}  // namespace pipewright

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <optional>
+#include <span>
+
+#include "tracer/bindings.h"
+#include "tracer/recording.h"
+#include "tracer/shape_inference.h"
+
+namespace pipewright {
+
+// One call of an operator on unknown tensors, on its way to becoming a node.
+class OperatorCall {
+ public:
+  // Moves from `arguments`.
+  OperatorCall(const OperatorInfo& op, std::span<c10::IValue> arguments, std::optional<int> draw, Recording& recording,
+               Bindings& bindings);
+
+  const Node& node() const { return node_; }
+  std::span<const Operand> operands() const { return operands_; }
+  bool writes() const;
+
+  // Gives contents to the operands that have none.
+  void fill_contents(absl::FunctionRef<at::Tensor(ValueId)> read);
+  // Adds the node, unless the operator only hands back its inputs. Returns what the program gets.
+  torch::jit::Stack finish(const Inferred& inferred);
+
+ private:
+  using OutputTypes = absl::InlinedVector<std::optional<TensorType>, 2>;
+
+  void add_operand(const at::Tensor& tensor, Node::Slot slot, bool written);
+  // Returns whether the tensor leaves its memory for a new one.
+  bool add_write(int operand, const Inferred& inferred, OutputTypes& outputs);
+  at::Tensor result_tensor(const Inferred::Result& result, ValueId value);
+
+  Recording& recording_;
+  Bindings& bindings_;
+  const OperatorInfo& op_;
+  Node node_;
+  // By operand.
+  Tensors tensors_;
+  absl::InlinedVector<Binding, 4> bound_;
+  absl::InlinedVector<Operand, 4> operands_;
+};
+
+// False for most that hold none, such as a list of sizes.
+inline bool may_hold_tensors(const c10::IValue& argument) {
+  return argument.isTensor() ||
+         (argument.isList() && std::ranges::any_of(argument.toListRef(), &c10::IValue::isTensor));
+}
+
+}  // namespace pipewright

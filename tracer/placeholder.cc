@@ -1,0 +1,92 @@
+#include "tracer/placeholder.h"
+
+#include <absl/strings/str_cat.h>
+
+#include "pipewright/error.h"
+
+namespace pipewright {
+namespace {
+
+constexpr c10::DispatchKeySet kKeys({c10::DispatchKey::CPU, kTracerKey});
+
+c10::Storage forbidden_storage(const std::string& message) {
+  c10::Storage storage(c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, at::kCPU));
+  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+  return storage;
+}
+
+const c10::Storage& placeholder_storage() {
+  static const auto& storage = *new c10::Storage(forbidden_storage(
+      "raw access to the memory of an activation (data_ptr, accessor, printing) cannot be recorded: inside a step "
+      "function it has a shape and no contents. Return it in StepOutput::tensors, read one number with item(), or make "
+      "the code that needs the pointer a custom operator (TORCH_LIBRARY)."));
+  return storage;
+}
+
+}  // namespace
+
+Placeholder::Placeholder(const TensorType& type, Origin origin)
+    : TensorImpl(c10::Storage(placeholder_storage()), kKeys, c10::scalarTypeToTypeMeta(type.dtype)),
+      origin_(std::move(origin)) {
+  set_sizes_and_strides(at::IntArrayRef(type.sizes), at::IntArrayRef(type.strides), type.offset);
+}
+
+at::Tensor Placeholder::make(const TensorType& type, Origin origin) {
+  return at::detail::make_tensor<Placeholder>(type, std::move(origin));
+}
+
+const Placeholder* Placeholder::in(const at::Tensor& tensor) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  return typeid(impl) == typeid(Placeholder) ? static_cast<const Placeholder*>(&impl) : nullptr;
+}
+
+c10::intrusive_ptr<c10::TensorImpl> Placeholder::shallow_copy_and_detach(const c10::VariableVersion& version,
+                                                                         bool allow_metadata_change) const {
+  const TensorType type{.dtype = dtype().toScalarType(),
+                        .offset = storage_offset(),
+                        .sizes = at::DimVector(sizes()),
+                        .strides = at::DimVector(strides())};
+  auto copy = c10::make_intrusive<Placeholder>(type, origin_);
+  copy->is_shallow_copy_ = copy->was_copied_ = was_copied_ = true;
+  if (!copy->is_inference()) copy->set_version_counter(version);
+  copy->set_allow_tensor_metadata_change(allow_metadata_change);
+  return copy;
+}
+
+c10::intrusive_ptr<c10::TensorImpl> Placeholder::shallow_copy_and_detach(c10::VariableVersion&& version,
+                                                                         bool allow_metadata_change) const {
+  return shallow_copy_and_detach(version, allow_metadata_change);
+}
+
+void release_contents(const at::Tensor& parameter, const std::string& message) {
+  const at::Tensor empty =
+      at::detail::make_tensor<c10::TensorImpl>(forbidden_storage(message), kKeys, parameter.dtype());
+  empty.unsafeGetTensorImpl()->set_sizes_and_strides(parameter.sizes(), parameter.strides());
+  restore_contents(parameter, empty);
+}
+
+void restore_contents(const at::Tensor& parameter, const at::Tensor& contents) {
+  const c10::impl::ExcludeDispatchKeyGuard untraced(kTracerKey);
+  parameter.mutable_grad().reset();
+  parameter.set_data(contents);
+}
+
+void forbid_access(const at::Tensor& tensor, const std::string& message) {
+  tensor.storage().unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+}
+
+void refuse_stray(const at::Tensor& tensor, const std::string& use) {
+  const Placeholder* placeholder = Placeholder::in(tensor);
+  if (placeholder == nullptr) {
+    const auto& message = tensor.storage().unsafeGetStorageImpl()->get_extra_meta().custom_data_ptr_error_msg_;
+    throw Error(absl::StrCat(use, " a tensor without contents: ", message.value_or("")));
+  }
+  const Placeholder::Origin& origin = placeholder->origin();
+  throw Error(absl::StrCat(
+      use, " an activation outside the call of the step function that made it, or on another thread: ",
+      TensorType::of(tensor).to_string(), origin.op != nullptr ? " from " + origin.op->name : "", " ",
+      origin.owner->model->describe_place(origin.anchor),
+      ". It has no contents there. Return it in StepOutput::tensors, and pass it back in with the next batch."));
+}
+
+}  // namespace pipewright

@@ -1,0 +1,244 @@
+#include "tracer/recorder.h"
+
+#include <ATen/ATen.h>
+#include <absl/strings/str_cat.h>
+
+#include <algorithm>
+
+#include "pipewright/error.h"
+#include "tracer/bindings.h"
+#include "tracer/function_recorder.h"
+#include "tracer/interception.h"
+#include "tracer/loss_terms.h"
+#include "tracer/operator_call.h"
+#include "tracer/replay.h"
+
+namespace pipewright {
+namespace {
+
+using Reads = OperatorInfo::Reads;
+using Role = OperatorInfo::Role;
+using torch::jit::Stack;
+
+// Whether two values are the same operators on the same inputs, as far as `depth` operators back shows.
+bool computed_alike(const Graph& graph, ValueId a, ValueId b, int depth) {
+  if (a == b) return true;
+  const Node* first = graph.producer(a);
+  const Node* second = graph.producer(b);
+  if (first == nullptr || second == nullptr) {
+    return graph.values[a].source == graph.values[b].source && graph.values[a].index == graph.values[b].index;
+  }
+  const auto position = [](const Node* node, ValueId value) {
+    return std::ranges::find(node->outputs, value) - node->outputs.begin();
+  };
+  return depth > 0 && first->signature == second->signature && !first->draw && first->writes.empty() &&
+         position(first, a) == position(second, b) &&
+         std::ranges::equal(first->inputs, second->inputs,
+                            [&](ValueId x, ValueId y) { return computed_alike(graph, x, y, depth - 1); });
+}
+
+class Recorder final : public Interceptor {
+ public:
+  Recorder(StepContext& step, const ReadValue& read, Recording& recording)
+      : step_(step),
+        read_(read),
+        recording_(recording),
+        bindings_(recording, step),
+        functions_(recording, step, bindings_, *this) {}
+
+  void intercept(const OperatorInfo& op, Stack& stack) override {
+    const std::span<c10::IValue> arguments = std::span(stack).last(op.handle.schema().arguments().size());
+    const std::optional<int> draw = op.random ? std::optional(draws_++) : std::nullopt;
+    functions_.before_operator();
+    if (!prepare(op, arguments)) return run_known(op, draw, arguments, stack);
+
+    // Inference mode would make tensors that have no version counter. To the graph it is just no_grad.
+    const bool grad_mode = at::GradMode::is_enabled();
+    std::optional<c10::InferenceMode> ordinary;
+    if (c10::InferenceMode::is_enabled()) ordinary.emplace(false);
+    const at::AutoGradMode same_grad_mode(grad_mode);
+
+    Stack results = record_call(op, draw, arguments);
+    stack.resize(stack.size() - arguments.size());
+    std::ranges::move(results, std::back_inserter(stack));
+  }
+
+  void finish(const StepOutput& output, int64_t rows) {
+    const auto resolve = [&](const at::Tensor& tensor) {
+      if (bindings_.is_stray(tensor)) refuse_stray(tensor, "the step function returned");
+      functions_.before_use(tensor);
+      return bindings_.resolve(tensor).value;
+    };
+    Graph& graph = recording_.graph;
+    if (output.loss.defined()) {
+      const ValueId loss = resolve(output.loss);
+      split_loss(recording_, loss, output.weight, rows, [&](ValueId value) { return read(value); });
+    } else if (step_.training) {
+      throw Error("the step function returned no loss. train_step needs one; eval_step and run do not.");
+    }
+    const at::NoGradGuard detached;
+    for (const auto& [name, tensor] : output.tensors) {
+      if (!tensor.defined()) throw Error(absl::StrCat("output '", name, "' is an undefined tensor. Leave it out."));
+      graph.outputs[name] = resolve(tensor);
+      graph.structure.add(name).add(graph.outputs[name]);
+    }
+    bindings_.finish();
+    graph.structure.add_all(graph.loss_terms).add_all(graph.roots);
+  }
+
+ private:
+  // Replaces the arguments that need not be unknown by known ones. Returns whether any other is left.
+  bool prepare(const OperatorInfo& op, std::span<c10::IValue> arguments) {
+    const Reads reads = op.contents_read(arguments);
+    bool unknown = false;
+    for (int i = 0; i < std::ssize(arguments); ++i) {
+      const auto visit = [&](const at::Tensor& tensor) {
+        if (!tensor.defined() || !bindings_.is_unknown(tensor)) return tensor;
+        if (bindings_.is_stray(tensor)) refuse_stray(tensor, op.name + " was given");
+        if (op.shape_only_argument == i) return at::zeros({}, tensor.options()).expand(tensor.sizes());
+        functions_.before_use(tensor);
+        const bool is_mask = tensor.scalar_type() == at::kBool || tensor.scalar_type() == at::kByte;
+        const bool is_integer = c10::isIntegralType(tensor.scalar_type(), true);
+        const bool needed = i > 0 && ((reads == Reads::kMasks && is_mask) || (reads == Reads::kIntegers && is_integer));
+        // Whole numbers are often equal, so nothing is assumed of them.
+        if (needed || (op.role == Role::kEqual && is_integer)) return read(bindings_.resolve(tensor).value);
+        unknown = true;
+        return tensor;
+      };
+      if (may_hold_tensors(arguments[i])) arguments[i] = map_tensors(arguments[i], visit);
+    }
+    return unknown;
+  }
+
+  void run_known(const OperatorInfo& op, std::optional<int> draw, std::span<const c10::IValue> arguments,
+                 Stack& stack) {
+    for (const int argument : op.written(arguments)) {
+      for (const at::Tensor& tensor : flatten_tensors(arguments.subspan(argument, 1))) {
+        if (const std::optional<int> buffer = step_.model->buffer_in(tensor)) step_.buffers.before_known_write(*buffer);
+      }
+    }
+    note_batch_norm(op, arguments);
+    if (draw) recording_.random.seed_draw(*draw);
+    op.handle.callBoxed(stack);
+    // Whatever happened to be in that memory would differ between ranks.
+    if (op.leaves_memory_unset && stack.back().toTensor().is_cpu()) stack.back().toTensor().zero_();
+  }
+
+  Stack record_call(const OperatorInfo& op, std::optional<int> draw, std::span<c10::IValue> arguments) {
+    switch (op.role) {
+      case Role::kRefused:
+        throw Error(absl::StrCat(op.builtin.starts_with("_has") ? "set_data" : op.name,
+                                 " replaces a tensor's memory, which cannot be recorded where an activation or a "
+                                 "parameter takes part. Use copy_(), or make a new tensor."));
+      case Role::kViewInPlace:
+        return {change_view(op, arguments)};
+      case Role::kAsStrided:
+        return {as_strided(op, arguments)};
+      case Role::kEqual:
+        return {equal(op, arguments)};
+      default:
+        return record_operator(op, draw, arguments);
+    }
+  }
+
+  Stack record_operator(const OperatorInfo& op, std::optional<int> draw, std::span<c10::IValue> arguments) {
+    OperatorCall call(op, arguments, draw, recording_, bindings_);
+    note_batch_norm(op, call.node().arguments);
+    const bool reads_all = op.contents_read(call.node().arguments) == Reads::kAll;
+    std::shared_ptr<const Inferred> inferred = reads_all ? nullptr : step_.shapes.infer(call.node(), call.operands());
+    if (inferred == nullptr) {
+      call.fill_contents([&](ValueId value) { return read(value, call.node().inputs); });
+      if (draw) recording_.random.seed_draw(*draw);
+      Stack real;
+      inferred = std::make_shared<Inferred>(ShapeInference::run(call.node(), call.operands(), real));
+      const bool constant =
+          std::ranges::none_of(flatten_tensors(real), [](const at::Tensor& t) { return t.requires_grad(); });
+      if (constant && !call.writes()) return real;
+    }
+    Stack results = call.finish(*inferred);
+    functions_.after_operator(results);
+    return results;
+  }
+
+  at::Tensor change_view(const OperatorInfo& op, std::span<c10::IValue> arguments) {
+    at::Tensor self = arguments[0].toTensor();
+    if (Placeholder::in(self) == nullptr) {
+      throw Error(absl::StrCat(op.name,
+                               " cannot be recorded on a parameter, a buffer, or a tensor that an activation "
+                               "was written into. Use the form without the underscore."));
+    }
+    const std::string name = op.name.substr(0, op.name.size() - 1);
+    const OperatorInfo& functional = OperatorInfo::named(name.c_str(), op.handle.schema().overload_name().c_str());
+    const Stack results = record_call(functional, std::nullopt, arguments);
+    bindings_.rebind(self, bindings_.resolve(results[0].toTensor()));
+    return self;
+  }
+
+  at::Tensor as_strided(const OperatorInfo& op, std::span<c10::IValue> arguments) {
+    const at::Tensor& self = arguments[0].toTensor();
+    Binding of = bindings_.resolve(self);
+    of.detached |= !at::GradMode::is_enabled();
+    const TensorType type{.dtype = self.scalar_type(),
+                          .offset = arguments[3].isNone() ? self.storage_offset() : arguments[3].toInt(),
+                          .sizes = arguments[1].toDimVector(),
+                          .strides = arguments[2].toDimVector()};
+    at::Tensor result = bindings_.add_placeholder(bindings_.view(of, type), &op, self);
+    functions_.after_operator({result});
+    return result;
+  }
+
+  // LibTorch's own attention asks this of query, key and value, so it must not cost a forward pass.
+  bool equal(const OperatorInfo& op, std::span<c10::IValue> arguments) {
+    const at::Tensor a = arguments[0].toTensor();
+    const at::Tensor b = arguments[1].toTensor();
+    if (a.sizes() != b.sizes()) return false;
+    OperatorCall call(op, arguments, std::nullopt, recording_, bindings_);
+    const ValueIds& inputs = call.node().inputs;
+    constexpr int kDepth = 6;
+    if (a.numel() == 0 || computed_alike(recording_.graph, inputs[0], inputs[1], kDepth)) return true;
+    call.finish({});
+    return false;
+  }
+
+  at::Tensor read(ValueId value, std::span<const ValueId> also_live = {}) {
+    const Value& source = recording_.graph.values[value];
+    if (source.source == Value::Source::kKnown) return recording_.known[source.index];
+    if (bindings_.in_backward()) {
+      throw Error(
+          "a torch::autograd::Function's backward reads the contents of a gradient or an activation (item, "
+          "nonzero, a boolean index), which cannot be recorded. Use torch::where or a product with a mask.");
+    }
+    if (!recording_.first_read) recording_.first_read = source.anchor;
+    std::vector<ValueId> live = bindings_.live_values();
+    live.insert(live.end(), also_live.begin(), also_live.end());
+    return read_(value, live);
+  }
+
+  void note_batch_norm(const OperatorInfo& op, std::span<const c10::IValue> arguments) {
+    if (op.builtin == "batch_norm" && !op.written(arguments).empty() && !recording_.first_batch_norm) {
+      recording_.first_batch_norm = recording_.latest_parameter;
+    }
+  }
+
+  StepContext& step_;
+  const ReadValue& read_;
+  Recording& recording_;
+  Bindings bindings_;
+  FunctionRecorder functions_;
+  int draws_ = 0;
+};
+
+}  // namespace
+
+void record(const std::function<StepOutput()>& step, int64_t rows, StepContext& context, const ReadValue& read,
+            Recording& recording) {
+  Recorder recorder(context, read, recording);
+  const StepOutput output = [&] {
+    const Interception interception(recorder);
+    return step();
+  }();
+  const c10::impl::ExcludeDispatchKeyGuard untraced(kTracerKey);
+  recorder.finish(output, rows);
+}
+
+}  // namespace pipewright

@@ -1,0 +1,160 @@
+#include "tracer/replay.h"
+
+#include <ATen/ATen.h>
+#include <ATen/autocast_mode.h>
+#include <absl/container/flat_hash_map.h>
+#include <absl/strings/str_cat.h>
+
+#include "pipewright/error.h"
+#include "tracer/backward_node.h"
+
+namespace pipewright {
+namespace {
+
+bool laid_out_as(const at::Tensor& tensor, const TensorType& type) {
+  for (int64_t axis = 0; axis < tensor.dim(); ++axis) {
+    if (tensor.size(axis) > 1 && tensor.stride(axis) != type.strides[axis]) return false;
+  }
+  return true;
+}
+
+at::Tensor copy_as(const at::Tensor& tensor, const TensorType& type) {
+  return at::empty_strided(type.sizes, type.strides, tensor.options()).copy_(tensor);
+}
+
+// Strides can differ from the recorded ones: kernels choose their own, and what arrives from another rank is
+// contiguous. Whatever `view` could do with strides that have gaps, it can do with a contiguous tensor.
+at::Tensor conform(const at::Tensor& tensor, const TensorType& type, bool at_start_of_storage) {
+  if (tensor.layout() != at::kStrided) return tensor;
+  if (!type.dense()) return tensor.contiguous();
+  const bool fits = laid_out_as(tensor, type) && (!at_start_of_storage || tensor.storage_offset() == 0);
+  return fits ? tensor : copy_as(tensor, type);
+}
+
+at::Tensor writable(at::Tensor tensor, const TensorType& type) {
+  if (!type.dense()) return tensor.clone();
+  const bool ours = tensor.use_count() == 1 && tensor.storage().use_count() == 1 && !tensor.is_view() &&
+                    !(tensor.is_leaf() && tensor.requires_grad());
+  if (ours && tensor.storage_offset() == 0 && laid_out_as(tensor, type)) return tensor;
+  return copy_as(tensor, type);
+}
+
+void check_results(const Graph& graph, const Node& node, const Tensors& results) {
+  for (size_t i = 0; i < node.outputs.size(); ++i) {
+    if (node.outputs[i] == kNoValue) continue;
+    const TensorType& type = graph.type(node.outputs[i]);
+    const bool present = results.size() == node.outputs.size() && results[i].defined();
+    if (present && results[i].sizes() == at::IntArrayRef(type.sizes) && results[i].scalar_type() == type.dtype)
+      continue;
+    throw Error(absl::StrCat(node.name(), " gave ", present ? TensorType::of(results[i]).to_string() : "other results",
+                             " where ", type.to_string(),
+                             " was recorded. If its results' shapes depend on its inputs' contents, register it with "
+                             "at::Tag::dynamic_output_shape."));
+  }
+}
+
+// Draws come from the keyed default generator, because one that the program passed would differ between ranks.
+void drop_generators(torch::jit::Stack& stack) {
+  for (c10::IValue& argument : stack) {
+    if (argument.isGenerator()) argument = c10::IValue();
+  }
+}
+
+Tensors replay_operator(const Graph& graph, const Node& node, Tensors inputs, RandomKey random) {
+  // A random operator fills its result in the order of memory, so its draws depend on strides too.
+  if (node.op->needs_strides || node.draw) {
+    const bool addresses_storage = node.op->builtin.starts_with("as_strided");
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      inputs[i] = conform(inputs[i], graph.type(node.inputs[i]), addresses_storage);
+    }
+  }
+  Tensors memories;
+  const int first_memory = node.writes.empty() ? 0 : node.writes.front().output;
+  for (const Node::Write& write : node.writes) {
+    if (write.output - first_memory < std::ssize(memories)) continue;
+    memories.push_back(writable(std::move(inputs[write.input]), graph.type(node.inputs[write.input])));
+  }
+
+  const ModeGuard modes(node.grad_mode && at::GradMode::is_enabled(), node.autocast);
+  for (const auto& [input, output, view, detached] : node.writes) {
+    at::Tensor& target = inputs[input];
+    target = detached ? memories[output - first_memory].detach() : memories[output - first_memory];
+    if (view) target = target.as_strided(view->sizes, view->strides, view->offset);
+  }
+  torch::jit::Stack stack = node.bind(inputs);
+  if (node.draw) {
+    drop_generators(stack);
+    random.seed_draw(*node.draw);
+  }
+  node.op->handle.callBoxed(stack);
+
+  if (node.op->role == OperatorInfo::Role::kEqual && stack.front().toBool()) {
+    throw Error(
+        "torch::equal compared two activations that were computed apart, so it answered false, but they turned out "
+        "equal. Pass the same tensor twice (as query and key of nn::MultiheadAttention), or ask for their contents "
+        "with "
+        "(a == b).all().item<bool>().");
+  }
+  Tensors results = flatten_tensors(stack);
+  results.insert(results.end(), memories.begin(), memories.end());
+  check_results(graph, node, results);
+  return results;
+}
+
+Tensors replay_function(const Graph& graph, const Node& node, Tensors inputs, RandomKey random) {
+  const RecordedFunction& function = *node.function;
+  const size_t outputs = node.outputs.size();
+  Tensors results;
+  for (size_t i = 0; i < outputs; ++i) results.push_back(inputs[i].detach());
+  if (!at::GradMode::is_enabled()) return results;
+
+  absl::flat_hash_map<ValueId, at::Tensor> saved;
+  for (size_t i = 0; i < inputs.size(); ++i) saved[node.inputs[i]] = inputs[i].detach();
+  auto backward = [&graph, &function, random, values = std::move(saved)](Gradients gradients) mutable {
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      const TensorType& type = graph.type(function.output_gradients[i]);
+      values[function.output_gradients[i]] = gradients[i].defined() ? gradients[i] : at::zeros(type.sizes, type.dtype);
+    }
+    for (const Node& step : function.backward) {
+      Tensors operands;
+      for (const ValueId input : step.inputs) operands.push_back(values.at(input));
+      Tensors produced = replay_operator(graph, step, std::move(operands), random);
+      for (size_t i = 0; i < step.outputs.size(); ++i) values[step.outputs[i]] = std::move(produced[i]);
+    }
+    Gradients result;
+    for (const ValueId gradient : function.input_gradients) result.push_back(values.at(gradient));
+    return result;
+  };
+  attach_backward(results, std::span(inputs).subspan(outputs, function.input_gradients.size()), std::move(backward));
+  return results;
+}
+
+}  // namespace
+
+Tensors replay(const Graph& graph, const Node& node, Tensors inputs, RandomKey random) {
+  return node.function ? replay_function(graph, node, std::move(inputs), random)
+                       : replay_operator(graph, node, std::move(inputs), random);
+}
+
+ModeGuard::ModeGuard(bool grad_mode, std::optional<at::ScalarType> autocast)
+    : grad_mode_(grad_mode),
+      was_autocast_(at::autocast::is_autocast_enabled(at::kCPU)),
+      was_caching_(at::autocast::is_autocast_cache_enabled()),
+      old_dtype_(at::autocast::get_autocast_dtype(at::kCPU)) {
+  at::autocast::set_autocast_enabled(at::kCPU, autocast.has_value());
+  at::autocast::set_autocast_dtype(at::kCPU, autocast.value_or(old_dtype_));
+  at::autocast::set_autocast_cache_enabled(false);
+}
+
+ModeGuard::~ModeGuard() {
+  at::autocast::set_autocast_enabled(at::kCPU, was_autocast_);
+  at::autocast::set_autocast_dtype(at::kCPU, old_dtype_);
+  at::autocast::set_autocast_cache_enabled(was_caching_);
+}
+
+std::optional<at::ScalarType> ModeGuard::current_autocast() {
+  if (!at::autocast::is_autocast_enabled(at::kCPU)) return std::nullopt;
+  return at::autocast::get_autocast_dtype(at::kCPU);
+}
+
+}  // namespace pipewright

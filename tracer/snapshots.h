@@ -1,0 +1,25 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <absl/container/flat_hash_map.h>
+
+#include <cstdint>
+
+namespace pipewright {
+
+// Copies of the known tensors that recorded operators read. The operators run later, and by then the program may have
+// changed or freed the originals, also through raw pointers. Equal contents are kept once.
+class Snapshots {
+ public:
+  struct Snapshot {
+    at::Tensor tensor;
+    uint64_t digest;  // of its type and contents
+  };
+
+  Snapshot take(const at::Tensor& tensor);
+
+ private:
+  absl::flat_hash_map<uint64_t, at::Tensor> by_digest_;
+};
+
+}  // namespace pipewright

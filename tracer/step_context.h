@@ -1,0 +1,26 @@
+#pragma once
+
+#include <memory>
+
+#include "tracer/buffer_journal.h"
+#include "tracer/model_tensors.h"
+#include "tracer/shape_inference.h"
+#include "tracer/snapshots.h"
+
+namespace pipewright {
+
+// What the recordings of one step's microbatches share.
+struct StepContext {
+  StepContext(const std::shared_ptr<ModelTensors>& model, ShapeInference& shapes, bool training)
+      : model(model), shapes(shapes), training(training), buffers(*model) {
+    model->index_storages();
+  }
+
+  std::shared_ptr<const ModelTensors> model;
+  ShapeInference& shapes;
+  bool training;
+  BufferJournal buffers;
+  Snapshots snapshots;
+};
+
+}  // namespace pipewright
