@@ -1,0 +1,23 @@
+set(subfolders launch transport batch rewrite update execution)
+foreach(subfolder IN LISTS subfolders)
+  add_subdirectory(${subfolder})
+endforeach()
+list(TRANSFORM subfolders PREPEND engine/)
+
+pipewright_folder(TORCH
+  SOURCES
+    config.cc distributed_model.cc gathers.cc gradient_sum.cc model_core.cc plan.cc planning.cc recorded_step.cc
+    step_result.cc step_totals.cc stepper.cc world.cc
+  USES ${subfolders} partitioner proto scheduler tracer)
+
+# Users link one shared library, so Protobuf and Abseil stay out of their builds.
+set(folders engine ${subfolders} partitioner proto scheduler tracer)
+string(REPLACE "/" "_" folders "${folders}")
+list(TRANSFORM folders REPLACE ".+" "$<TARGET_OBJECTS:pipewright_\\0>")
+add_library(pipewright SHARED ${folders})
+add_library(pipewright::pipewright ALIAS pipewright)
+target_link_libraries(pipewright PUBLIC torch PRIVATE pipewright_abseil protobuf::libprotobuf)
+target_link_options(pipewright PRIVATE LINKER:--no-undefined)
+target_compile_features(pipewright PUBLIC cxx_std_20)
+target_include_directories(pipewright PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

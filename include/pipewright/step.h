@@ -34,6 +34,8 @@ class StepResult {
   double weight() const { return weight_; }
   // Whether no replica had a batch.
   bool done() const { return done_; }
+  // What this rank spent before its first stage could start: slicing, recording, and waiting for the others to agree.
+  double overhead_seconds() const { return overhead_seconds_; }
 
   // One of this replica's named outputs: a tensor for each microbatch that returned it.
   const std::vector<at::Tensor>& each(const std::string& name) const;
@@ -45,6 +47,7 @@ class StepResult {
 
   double loss_ = 0;
   double weight_ = 0;
+  double overhead_seconds_ = 0;
   bool done_ = false;
   bool has_rows_ = false;
   std::map<std::string, std::vector<at::Tensor>> tensors_;

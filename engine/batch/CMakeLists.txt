@@ -1,0 +1,1 @@
+pipewright_folder(TORCH SOURCES slice.cc)

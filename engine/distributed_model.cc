@@ -1,0 +1,120 @@
+#include "pipewright/distributed_model.h"
+
+#include <absl/strings/str_cat.h>
+
+#include <bit>
+
+#include "engine/call_scope.h"
+#include "engine/gathers.h"
+#include "engine/model_core.h"
+#include "engine/stepper.h"
+#include "engine/update/clipping.h"
+#include "engine/update/optimizer_step.h"
+#include "tracer/placeholder.h"
+
+namespace pipewright {
+
+struct DistributedModel::Impl {
+  explicit Impl(ModelCore created) : core(std::move(created)), stepper(core) {}
+
+  // Agrees on a call that needs finished gradients. `check` may throw, and may add to the claim.
+  template <class Check>
+  void agree_on_gradients(Call call, Check check) const {
+    Claim claim = core.claim(call);
+    claim.failure = failure_of([&] {
+      if (stepper.accumulating()) {
+        throw Error("the gradients are not finished: the last train_step had `accumulate`. Call it once without.");
+      }
+      check(claim);
+    });
+    agree(core.job(), claim);
+  }
+
+  ModelCore core;
+  Stepper stepper;
+};
+
+DistributedModel::DistributedModel(World world, std::shared_ptr<torch::nn::Module> module, const Config& config) {
+  const CallScope scope;
+  impl_ = std::make_unique<Impl>(ModelCore::create(std::move(world.job_), std::move(module), config.message()));
+}
+
+DistributedModel::DistributedModel(DistributedModel&&) noexcept = default;
+DistributedModel& DistributedModel::operator=(DistributedModel&&) noexcept = default;
+DistributedModel::~DistributedModel() = default;
+
+StepResult DistributedModel::train(const Binder& bind, StepOptions options) {
+  return impl_->stepper.train(bind, options);
+}
+StepResult DistributedModel::evaluate(const Binder& bind) { return impl_->stepper.evaluate(bind); }
+NamedTensors DistributedModel::run(const std::function<NamedTensors()>& code) { return impl_->stepper.run(code); }
+
+double DistributedModel::clip_grad_norm(double max_norm) {
+  const CallScope scope;
+  const ModelCore& core = impl_->core;
+  impl_->agree_on_gradients(Call::kClipGradNorm, [&](Claim& claim) {
+    if (!(max_norm >= 0)) throw Error(absl::StrCat("clip_grad_norm was given ", max_norm, ". A norm is 0 or more."));
+    claim.arguments = std::bit_cast<uint64_t>(max_norm);
+    claim.describe = [=] { return absl::StrCat("max_norm ", max_norm); };
+  });
+  return core.job().or_end(
+      [&] { return clip_gradients(*core.tensors(), core.placement(), core.pipeline(), max_norm); });
+}
+
+bool DistributedModel::update(torch::optim::Optimizer& optimizer) {
+  const CallScope scope;
+  impl_->agree_on_gradients(Call::kUpdate, [&](Claim& claim) {
+    check_optimizer(optimizer);
+    claim.arguments = digest_of(optimizer);
+    claim.arguments_are = "optimizers or learning rates";
+  });
+  impl_->core.job().or_end([&] { step_optimizer(optimizer); });
+  for (auto& group : optimizer.param_groups()) {
+    for (at::Tensor& parameter : group.params()) {
+      parameter.mutable_grad().reset();
+      // Adagrad makes its state when it is constructed, which is before the parameters are spread.
+      if (lacks_contents(parameter) && impl_->stepper.plan_is_final())
+        optimizer.state().erase(parameter.unsafeGetTensorImpl());
+    }
+  }
+  return true;
+}
+
+int DistributedModel::partition() const { return impl_->core.partition(); }
+int DistributedModel::replica() const { return impl_->core.replica(); }
+int DistributedModel::replicas() const { return impl_->core.layout().replicas(); }
+Slice DistributedModel::replica_slice() const { return {replica(), replicas()}; }
+
+Plan DistributedModel::plan() const {
+  const std::optional<proto::Plan>& plan = impl_->core.plan();
+  if (!plan) throw Error("there is no plan yet. The first train_step or eval_step makes it.");
+  return Plan(*plan);
+}
+
+NamedTensors DistributedModel::local_parameters() const {
+  NamedTensors local;
+  for (const auto& [tensor, names] : impl_->core.tensors()->parameters()) {
+    if (!lacks_contents(tensor)) local[names.front()] = tensor;
+  }
+  return local;
+}
+
+at::Tensor DistributedModel::gather_replicas(const at::Tensor& rows) {
+  const CallScope scope;
+  return pipewright::gather_replicas(impl_->core, rows);
+}
+
+NamedTensors DistributedModel::gather_state() {
+  const CallScope scope;
+  ModelCore& core = impl_->core;
+  agree(core.job(), core.claim(Call::kGatherState));
+  return core.job().or_end([&] { return pipewright::gather_state(core); });
+}
+
+NamedTensors DistributedModel::gather_gradients() {
+  const CallScope scope;
+  impl_->agree_on_gradients(Call::kGatherGradients, [](Claim&) {});
+  return impl_->core.job().or_end([&] { return pipewright::gather_gradients(impl_->core); });
+}
+
+}  // namespace pipewright

@@ -1,0 +1,138 @@
+#include "engine/execution/evaluator.h"
+
+#include <ATen/ATen.h>
+#include <absl/container/flat_hash_set.h>
+#include <absl/strings/str_cat.h>
+
+#include <algorithm>
+
+#include "engine/transport/exchange.h"
+#include "engine/transport/job.h"
+#include "pipewright/error.h"
+#include "tracer/replay.h"
+
+namespace pipewright {
+namespace {
+
+// Without gradients, a torch::autograd::Function only hands on its forward's results.
+std::span<const ValueId> forward_inputs(const Node& node) {
+  return std::span(node.inputs).first(node.function ? node.outputs.size() : node.inputs.size());
+}
+
+}  // namespace
+
+void Evaluator::begin(const Recording& recording) {
+  if (!frames_.empty() && frames_.back().recording->graph.states.empty()) frames_.pop_back();
+  frames_.push_back({&recording});
+}
+
+std::vector<at::Tensor> Evaluator::read(std::span<const ValueId> wanted, std::span<const ValueId> live) {
+  const c10::InferenceMode ordinary(false);
+  const ModeGuard modes(false, std::nullopt);
+  std::vector<ValueId> keep(live.begin(), live.end());
+  keep.insert(keep.end(), wanted.begin(), wanted.end());
+  advance(frames_.size() - 1, keep);
+
+  Frame& frame = frames_.back();
+  const Graph& graph = frame.recording->graph;
+  std::vector<Shared> shared;
+  std::vector<at::Tensor> contents;
+  for (const ValueId value : wanted) {
+    const int from = site_.placement.partition_of(place_result(graph, value, site_.placement, frame.stage_of));
+    const at::Tensor mine = bring(frame, value, from);
+    contents.push_back(at::empty(graph.type(value).sizes, graph.type(value).dtype));
+    if (mine.defined()) contents.back().copy_(mine.to_dense());
+    shared.push_back({contents.back(), from});
+  }
+  broadcast_all(site_.pipeline, shared);
+  return contents;
+}
+
+void Evaluator::advance(size_t index, std::span<const ValueId> keep) {
+  Frame& frame = frames_[index];
+  const Graph& graph = frame.recording->graph;
+  const auto first_value = static_cast<ValueId>(frame.stage_of.size());
+  frame.stage_of.resize(graph.values.size(), -1);
+  for (ValueId value = first_value; value < std::ssize(graph.values); ++value) {
+    if (graph.values[value].source == Value::Source::kState) inherit_state(index, value);
+  }
+
+  const std::span<const Node> nodes =
+      std::span(graph.nodes).subspan(std::exchange(frame.next_node, graph.nodes.size()));
+  const absl::flat_hash_set<ValueId> kept(keep.begin(), keep.end());
+  absl::flat_hash_map<ValueId, const Node*> last_user;
+  for (const Node& node : nodes) {
+    for (const ValueId input : forward_inputs(node)) last_user[input] = &node;
+  }
+  for (const Node& node : nodes) {
+    ValueIds last_uses;
+    for (const ValueId input : forward_inputs(node)) {
+      if (last_user[input] == &node && !kept.contains(input)) last_uses.push_back(input);
+    }
+    run(frame, node, last_uses);
+  }
+  absl::erase_if(frame.values, [&](const auto& entry) { return !kept.contains(entry.first); });
+}
+
+void Evaluator::inherit_state(size_t index, ValueId value) {
+  Frame& frame = frames_[index];
+  const int buffer = frame.recording->graph.values[value].index;
+  for (size_t earlier = index; earlier-- > 0;) {
+    const Graph& graph = frames_[earlier].recording->graph;
+    const auto written = graph.states.find(buffer);
+    if (written == graph.states.end()) continue;
+    if (frames_[earlier].next_node < graph.nodes.size()) advance(earlier, graph.results());
+    frame.stage_of[value] = frames_[earlier].stage_of[written->second];
+    frame.values[value] = frames_[earlier].values.at(written->second);
+    return;
+  }
+}
+
+void Evaluator::run(Frame& frame, const Node& node, std::span<const ValueId> last_uses) {
+  const Graph& graph = frame.recording->graph;
+  const int partition = site_.placement.partition_of(place_node(graph, node, site_.placement, frame.stage_of));
+  Tensors inputs;
+  for (const ValueId input : forward_inputs(node)) inputs.push_back(bring(frame, input, partition));
+  for (const ValueId value : last_uses) frame.values.erase(value);
+
+  Tensors outputs(node.outputs.size());
+  if (partition == site_.pipeline.rank()) {
+    try {
+      outputs = replay(graph, node, std::move(inputs), frame.recording->random);
+    } catch (const std::exception&) {
+      throw Error(absl::StrCat(node.name(), ", ", site_.model.describe_place(graph.anchor(node)), ": ",
+                               message_of(std::current_exception())));
+    }
+  }
+  for (size_t i = 0; i < node.outputs.size(); ++i) {
+    if (node.outputs[i] != kNoValue) frame.values[node.outputs[i]] = {std::move(outputs[i]), {partition}};
+  }
+}
+
+at::Tensor Evaluator::bring(Frame& frame, ValueId value, int partition) {
+  const int me = site_.pipeline.rank();
+  const Value& source = frame.recording->graph.values[value];
+  if (!frame.values.contains(value)) {
+    if (source.source == Value::Source::kKnown)
+      return partition == me ? frame.recording->known[source.index] : at::Tensor();
+    if (source.source == Value::Source::kState)
+      return partition == me ? site_.model.buffers()[source.index].tensor : at::Tensor();
+    ABSL_CHECK(source.source == Value::Source::kParameter);
+    const bool here = site_.placement.holds(me, source.index);
+    frame.values[value] = {here ? site_.model.parameters()[source.index].tensor.tensor_data() : at::Tensor(),
+                           site_.placement.holders(source.index)};
+  }
+  Held& held = frame.values.at(value);
+  if (std::ranges::find(held.partitions, partition) == held.partitions.end()) {
+    const int from = held.partitions.front();
+    if (me == from) site_.pipeline.send(for_sending(held.tensor), partition)();
+    if (me == partition) {
+      held.tensor = at::empty(source.type.sizes, source.type.dtype);
+      site_.pipeline.receive(held.tensor, from)();
+    }
+    held.partitions.push_back(partition);
+  }
+  return partition == me ? held.tensor : at::Tensor();
+}
+
+}  // namespace pipewright

@@ -1,0 +1,52 @@
+// Runs graphs while they are still being recorded, for a program that reads an activation.
+//
+// There is no schedule here: all ranks of the pipeline walk the nodes in the same order, each runs its own, and a value
+// is sent when another rank needs it. No gradients are tracked and no buffer changes. Values stay for as long as the
+// program can reach them, so no node runs twice, and generation with a cache costs what it does in one process.
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+
+#include <deque>
+#include <span>
+#include <vector>
+
+#include "engine/execution/executor.h"
+#include "tracer/recording.h"
+
+namespace pipewright {
+
+class Evaluator {
+ public:
+  explicit Evaluator(const Site& site) : site_(site) {}
+
+  // Turns to the next microbatch of the step. The recording must stay where it is.
+  void begin(const Recording& recording);
+  // Collective. Runs what has been recorded since the last call, and returns the contents of `wanted` on every rank.
+  // Only those and `live` may be used by later nodes or calls.
+  std::vector<at::Tensor> read(std::span<const ValueId> wanted, std::span<const ValueId> live);
+
+ private:
+  struct Held {
+    at::Tensor tensor;            // undefined if it is not on this rank
+    std::vector<int> partitions;  // where it is
+  };
+  struct Frame {
+    const Recording* recording;
+    size_t next_node = 0;
+    std::vector<int> stage_of;
+    absl::flat_hash_map<ValueId, Held> values;
+  };
+
+  void advance(size_t frame, std::span<const ValueId> keep);
+  void inherit_state(size_t frame, ValueId value);
+  void run(Frame& frame, const Node& node, std::span<const ValueId> last_uses);
+  // Undefined on other partitions.
+  at::Tensor bring(Frame& frame, ValueId value, int partition);
+
+  const Site& site_;
+  // Earlier microbatches stay if they write to a buffer, which a later one may need.
+  std::deque<Frame> frames_;
+};
+
+}  // namespace pipewright

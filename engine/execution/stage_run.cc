@@ -1,0 +1,191 @@
+#include "engine/execution/stage_run.h"
+
+#include <ATen/ATen.h>
+#include <absl/strings/str_cat.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include "engine/transport/job.h"
+#include "pipewright/error.h"
+#include "tracer/backward_node.h"
+#include "tracer/replay.h"
+
+namespace pipewright {
+namespace {
+
+// An alias of `tensor` whose gradient goes to `take`.
+at::Tensor with_sink(const at::Tensor& tensor, std::function<void(at::Tensor)> take) {
+  at::Tensor alias = tensor.tensor_data();
+  attach_backward({&alias, 1}, {}, [take = std::move(take)](Gradients gradients) {
+    if (gradients[0].defined()) take(std::move(gradients[0]));
+    return Gradients();
+  });
+  return alias;
+}
+
+}  // namespace
+
+StageRun::StageRun(const Microbatch& microbatch, int stage, const ModelTensors& model, GradientBuckets* gradients)
+    : microbatch_(microbatch), program_(*microbatch.program), stage_(stage), model_(model), gradients_(gradients) {}
+
+Messages StageRun::forward(Messages received, int microbatch_index, StepProducts& products) {
+  const ModeGuard modes(gradients_ != nullptr, std::nullopt);
+  states_ = &products.states;
+  for (auto& [link, tensors] : received) accept(program_.crossings.at(link), std::move(tensors));
+  for (const Instruction& instruction : program_.stages[stage_].instructions) execute(instruction);
+
+  Messages sent;
+  for (const auto& [link, crossing] : program_.crossings) {
+    if (link.from != stage_) continue;
+    for (const ValueId value : crossing.values) sent[link].push_back(release(value));
+  }
+  collect(microbatch_index, products);
+  values_.clear();
+  tracked_parameters_.clear();
+  return sent;
+}
+
+Messages StageRun::backward(const Messages& received, std::span<const double> pool_scales) {
+  const Graph& graph = program_.graph;
+  torch::autograd::edge_list roots;
+  Gradients seeds;
+  const auto start_at = [&](ValueId value, at::Tensor gradient) {
+    const auto exit = exits_.find(value);
+    if (exit == exits_.end()) return;
+    roots.push_back(exit->second);
+    seeds.push_back(std::move(gradient));
+  };
+  for (const auto& [link, tensors] : received) {
+    for (size_t i = 0; i < tensors.size(); ++i) start_at(program_.crossings.at(link).gradients[i], tensors[i]);
+  }
+  for (size_t i = 0; i < microbatch_.terms.size(); ++i) {
+    const auto [coefficient, pool, differentiable] = microbatch_.terms[i];
+    const ValueId value = graph.loss_terms[i];
+    if (!differentiable || program_.stage_of[value] != stage_) continue;
+    const double seed = coefficient * microbatch_.pool_weights[pool] * pool_scales[pool];
+    start_at(value, at::full(graph.type(value).sizes, seed, graph.type(value).dtype));
+  }
+  exits_.clear();
+  if (!roots.empty()) {
+    const ModeGuard modes(false, std::nullopt);
+    torch::autograd::Engine::get_default_engine().execute(roots, seeds, /*keep_graph=*/false, /*create_graph=*/false,
+                                                          /*accumulate_grad=*/true);
+  }
+  for (const int parameter : program_.stages[stage_].trained) {
+    const auto due = due_.find(parameter);
+    if (due == due_.end() || due->second > 0) gradients_->complete(parameter);
+  }
+
+  Messages sent;
+  for (const auto& [link, crossing] : program_.crossings) {
+    if (link.to != stage_) continue;
+    for (const ValueId value : crossing.gradients) {
+      const at::Tensor& gradient = entry_gradients_[value];
+      sent[link].push_back(gradient.defined() ? gradient.to_dense()
+                                              : at::zeros(graph.type(value).sizes, graph.type(value).dtype));
+    }
+  }
+  entry_gradients_.clear();
+  return sent;
+}
+
+void StageRun::accept(const Crossing& crossing, Tensors tensors) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const ValueId value = crossing.values[i];
+    const auto keep = [this, value](at::Tensor gradient) { entry_gradients_[value] = std::move(gradient); };
+    const bool tracked = gradients_ != nullptr && program_.has_gradient[value];
+    values_[value] = tracked ? with_sink(tensors[i], keep) : std::move(tensors[i]);
+  }
+}
+
+void StageRun::execute(const Instruction& instruction) {
+  const Graph& graph = program_.graph;
+  const Node& node = *instruction.node;
+  const SplitBackward* split = instruction.split && gradients_ != nullptr ? &*instruction.split : nullptr;
+  const int weight = split != nullptr ? graph.values[node.inputs[split->weight]].index : -1;
+  Tensors inputs;
+  for (int i = 0; i < std::ssize(node.inputs); ++i) {
+    inputs.push_back(split != nullptr && i == split->weight ? parameter(weight, false) : fetch(node.inputs[i]));
+  }
+  // Before the operator runs, so that one which writes in place may find itself the only owner.
+  for (const ValueId value : instruction.last_uses) values_.erase(value);
+
+  Tensors outputs;
+  try {
+    if (split != nullptr) {
+      ++due_[weight];
+      outputs = {
+          split->run(node, std::move(inputs), [this, weight](const AddGradient& add) { add_gradient(weight, add); })};
+    } else {
+      outputs = replay(graph, node, std::move(inputs), microbatch_.random);
+    }
+  } catch (const std::exception&) {
+    throw Error(absl::StrCat(node.name(), ", ", model_.describe_place(graph.anchor(node)), ": ",
+                             message_of(std::current_exception())));
+  }
+  for (size_t i = 0; i < node.outputs.size(); ++i) {
+    const ValueId output = node.outputs[i];
+    const bool needed =
+        output != kNoValue && std::ranges::find(instruction.last_uses, output) == instruction.last_uses.end();
+    if (needed) values_[output] = std::move(outputs[i]);
+  }
+}
+
+at::Tensor StageRun::fetch(ValueId value) {
+  if (const auto found = values_.find(value); found != values_.end()) return found->second;
+  const Value& source = program_.graph.values[value];
+  switch (source.source) {
+    case Value::Source::kKnown:
+      return microbatch_.known[source.index];
+    case Value::Source::kState:
+      return states_->at(source.index);
+    default:
+      ABSL_CHECK(source.source == Value::Source::kParameter);
+      return parameter(source.index, gradients_ != nullptr && program_.has_gradient[value]);
+  }
+}
+
+at::Tensor StageRun::parameter(int index, bool tracked) {
+  const at::Tensor& tensor = model_.parameters()[index].tensor;
+  if (!tracked) return tensor.tensor_data();
+  at::Tensor& alias = tracked_parameters_[index];
+  if (!alias.defined()) {
+    ++due_[index];
+    alias = with_sink(tensor, [this, index](const at::Tensor& gradient) {
+      add_gradient(index, [&](const at::Tensor& sum, bool empty) {
+        if (empty && gradient.is_sparse()) sum.zero_();
+        empty && !gradient.is_sparse() ? sum.copy_(gradient) : sum.add_(gradient);
+      });
+    });
+  }
+  return alias;
+}
+
+at::Tensor StageRun::release(ValueId value) {
+  const at::Tensor tensor = fetch(value);
+  if (tensor.requires_grad()) exits_[value] = torch::autograd::impl::gradient_edge(tensor);
+  return tensor.detach();
+}
+
+void StageRun::collect(int microbatch_index, StepProducts& products) {
+  const Graph& graph = program_.graph;
+  const auto here = [&](ValueId value) { return std::max(program_.stage_of[value], 0) == stage_; };
+  for (size_t i = 0; i < microbatch_.terms.size(); ++i) {
+    if (!here(graph.loss_terms[i])) continue;
+    const LossTerm& term = microbatch_.terms[i];
+    products.loss_sums[term.pool] +=
+        term.coefficient * microbatch_.pool_weights[term.pool] * release(graph.loss_terms[i]).item<double>();
+  }
+  for (const auto& [name, value] : graph.outputs) {
+    if (here(value)) products.outputs[microbatch_index][name] = fetch(value).detach();
+  }
+  for (const auto& [buffer, value] : graph.states) {
+    if (here(value)) products.states[buffer] = fetch(value).detach();
+  }
+}
+
+void StageRun::add_gradient(int parameter, const AddGradient& add) {
+  gradients_->add(parameter, add);
+  if (--due_[parameter] == 0) gradients_->complete(parameter);
+}
+
+}  // namespace pipewright

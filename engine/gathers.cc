@@ -1,0 +1,112 @@
+#include "engine/gathers.h"
+
+#include <ATen/ATen.h>
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
+
+#include "engine/transport/exchange.h"
+#include "pipewright/error.h"
+
+namespace pipewright {
+namespace {
+
+// `pick` gives a parameter or its gradient, on a rank that holds it.
+template <class Pick>
+NamedTensors gather_parameters(const ModelCore& core, Pick pick) {
+  const std::vector<ModelTensors::Entry>& parameters = core.tensors()->parameters();
+  const auto owner = [&](size_t index) { return core.placement().holders(static_cast<int>(index)).front(); };
+  std::string mine(parameters.size(), 0);
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    mine[i] = static_cast<char>(owner(i) == core.partition() && pick(parameters[i].tensor).defined());
+  }
+  const std::vector<std::string> present = all_gather(core.pipeline(), mine);
+
+  NamedTensors result;
+  std::vector<Shared> shared;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    if (present[owner(i)][i] == 0) continue;
+    const auto& [tensor, names] = parameters[i];
+    const at::Tensor copy = at::empty(tensor.sizes(), tensor.options());
+    if (mine[i] != 0) copy.copy_(pick(tensor));
+    shared.push_back({copy, owner(i)});
+    for (const std::string& name : names) result[name] = copy;
+  }
+  broadcast_all(core.pipeline(), shared);
+  return result;
+}
+
+// A dtype and sizes as text, and back. Empty for an undefined tensor.
+std::string encode_type(const at::Tensor& tensor) {
+  return tensor.defined()
+             ? absl::StrCat(static_cast<int>(tensor.scalar_type()), " ", absl::StrJoin(tensor.sizes(), " "))
+             : "";
+}
+
+TensorType decode_type(std::string_view text) {
+  TensorType type;
+  for (const std::string_view word : absl::StrSplit(text, ' '))
+    ABSL_CHECK(absl::SimpleAtoi(word, &type.sizes.emplace_back()));
+  type.dtype = static_cast<at::ScalarType>(type.sizes.front());
+  type.sizes.erase(type.sizes.begin());
+  return type;
+}
+
+}  // namespace
+
+NamedTensors gather_state(ModelCore& core) {
+  core.align_buffers();
+  NamedTensors state = gather_parameters(core, [](const at::Tensor& parameter) { return parameter; });
+  for (const auto& [tensor, names] : core.tensors()->buffers()) {
+    const at::Tensor copy = tensor.clone();
+    for (const std::string& name : names) state[name] = copy;
+  }
+  return state;
+}
+
+NamedTensors gather_gradients(const ModelCore& core) {
+  return gather_parameters(core, [](const at::Tensor& parameter) { return parameter.grad(); });
+}
+
+at::Tensor gather_replicas(const ModelCore& core, const at::Tensor& rows) {
+  Job& job = core.job();
+  Claim claim = core.claim(Call::kGatherReplicas);
+  at::Tensor mine;
+  claim.failure = failure_of([&] {
+    if (!rows.defined()) return;
+    if (rows.dim() == 0)
+      throw Error("gather_replicas joins along axis 0, and was given a tensor that has none. Use unsqueeze(0).");
+    mine = rows.to_dense().to(at::kCPU).clone(at::MemoryFormat::Contiguous);
+  });
+  agree(job, claim);
+
+  // Every rank sees every type, so that all throw or none does.
+  const std::vector<std::string> types = job.or_end([&] { return all_gather(job.world(), encode_type(mine)); });
+  std::optional<std::pair<size_t, TensorType>> first;
+  for (size_t rank = 0; rank < types.size(); ++rank) {
+    if (types[rank].empty()) continue;
+    const TensorType type = decode_type(types[rank]);
+    if (!first) first = {rank, type};
+    if (type.dtype == first->second.dtype &&
+        at::IntArrayRef(type.sizes).slice(1) == at::IntArrayRef(first->second.sizes).slice(1))
+      continue;
+    throw Error(absl::StrCat("gather_replicas was given ", type.to_string(), " on rank ", rank, " and ",
+                             first->second.to_string(), " on rank ", first->first,
+                             ". Only axis 0 may differ: pad the others."));
+  }
+
+  std::vector<at::Tensor> parts;
+  std::vector<Shared> shared;
+  for (int replica = 0; replica < core.layout().replicas(); ++replica) {
+    const std::string& text = types[core.layout().rank_of(core.partition(), replica)];
+    if (text.empty()) continue;
+    const TensorType type = decode_type(text);
+    parts.push_back(replica == core.replica() ? mine : at::empty(type.sizes, type.dtype));
+    shared.push_back({parts.back(), replica});
+  }
+  job.or_end([&] { broadcast_all(core.replicas(), shared); });
+  return parts.empty() ? at::Tensor() : at::cat(parts);
+}
+
+}  // namespace pipewright

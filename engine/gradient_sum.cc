@@ -1,0 +1,50 @@
+#include "engine/gradient_sum.h"
+
+namespace pipewright {
+
+GradientSum::GradientSum(GradientBuckets& buckets, const Site& site)
+    : buckets_(buckets), site_(site), trained_(site.model.parameters().size()) {
+  buckets_.open();
+}
+
+void GradientSum::count(const StepTotals& totals) {
+  weights_.resize(std::max(weights_.size(), totals.weights.size()));
+  for (size_t pool = 0; pool < totals.weights.size(); ++pool) weights_[pool] += totals.weights[pool];
+  for (size_t parameter = 0; parameter < trained_.size(); ++parameter) {
+    if (totals.trained[parameter]) trained_[parameter] = true;
+  }
+}
+
+StepProducts GradientSum::add(const Pass& pass, const StepTotals& totals, const RunPass& run) {
+  count(totals);
+  if (totals.trained_pools.empty()) return run(pass, nullptr);
+  const int pool = *totals.trained_pools.begin();
+  if (totals.trained_pools.size() > 1 || (stand_in_ && stand_in_->pool != pool)) {
+    return run(put_off_.emplace_back(pass), nullptr);
+  }
+  if (!stand_in_) stand_in_ = {pool, weights_[pool]};
+  const Backward backward{buckets_, std::vector<double>(weights_.size(), 1 / stand_in_->weight)};
+  return run(pass, &backward);
+}
+
+StepProducts GradientSum::close(const Pass& pass, const StepTotals& totals, const RunPass& run) {
+  count(totals);
+  if (stand_in_) buckets_.scale(stand_in_->weight / weights_[stand_in_->pool]);
+  Backward backward{buckets_, {}};
+  for (const double weight : weights_) backward.pool_scales.push_back(weight > 0 ? 1 / weight : 0);
+  for (const Pass& earlier : std::exchange(put_off_, {})) run(earlier, &backward);
+
+  std::vector<int> contributions(trained_.size());
+  for (const Microbatch& microbatch : pass.microbatches) {
+    for (int stage = 0; stage < site_.placement.stages(); ++stage) {
+      if (site_.placement.partition_of(stage) != site_.pipeline.rank()) continue;
+      for (const int parameter : microbatch.program->stages[stage].trained) ++contributions[parameter];
+    }
+  }
+  buckets_.expect(trained_, contributions);
+  StepProducts products = run(pass, &backward);
+  buckets_.close();
+  return products;
+}
+
+}  // namespace pipewright

@@ -1,0 +1,137 @@
+#include "engine/model_core.h"
+
+#include <ATen/ATen.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
+
+#include "engine/transport/exchange.h"
+#include "pipewright/error.h"
+#include "proto/config.h"
+#include "tracer/placeholder.h"
+
+namespace pipewright {
+namespace {
+
+uint64_t digest_of(const proto::Config& config, const ModelTensors& tensors) {
+  Digest digest;
+  digest.add(proto::to_string(config));
+  for (const auto* entries : {&tensors.parameters(), &tensors.buffers()}) {
+    for (const auto& [tensor, names] : *entries) TensorType::of(tensor).add_to(digest.add_all(names));
+  }
+  return digest.value();
+}
+
+std::string describe(const proto::Config& config, const ModelTensors& tensors) {
+  int64_t elements = 0;
+  for (const ModelTensors::Entry& parameter : tensors.parameters()) elements += parameter.tensor.numel();
+  const std::string text = absl::StrReplaceAll(absl::StripAsciiWhitespace(proto::to_string(config)), {{"\n", ", "}});
+  return absl::StrCat("the config {", text, "} and ", elements, " weights in ", tensors.parameters().size(),
+                      " parameters");
+}
+
+// A buffer as a transfer can fill it, if it can be filled.
+std::optional<at::Tensor> fillable(const at::Tensor& tensor) {
+  if (tensor.layout() != at::kStrided) return std::nullopt;
+  return without_repeats(tensor.detach());
+}
+
+}  // namespace
+
+ModelCore ModelCore::create(std::shared_ptr<Job> job, std::shared_ptr<torch::nn::Module> module,
+                            const proto::Config& config) {
+  std::shared_ptr<ModelTensors> tensors;
+  proto::Config resolved;
+  Claim claim{.call = Call::kCreateModel, .arguments_are = "configs or modules"};
+  claim.failure = failure_of([&] {
+    if (module == nullptr) throw Error("DistributedModel was given a null module.");
+    resolved = proto::resolve(config, job->size());
+    tensors = std::make_shared<ModelTensors>(*module);
+    claim.arguments = digest_of(resolved, *tensors);
+    claim.describe = [&] { return describe(config, *tensors); };
+  });
+  agree(*job, claim);
+  return {std::move(job), std::move(module), std::move(tensors), std::move(resolved)};
+}
+
+ModelCore::ModelCore(std::shared_ptr<Job> job, std::shared_ptr<torch::nn::Module> module,
+                     std::shared_ptr<ModelTensors> tensors, proto::Config resolved)
+    : job_(std::move(job)),
+      module_(std::move(module)),
+      tensors_(std::move(tensors)),
+      config_(std::move(resolved)),
+      layout_(config_, job_->size()),
+      number_(job_->next_model_number()),
+      placement_(Placement::unplanned(layout_.partitions(), static_cast<int>(tensors_->parameters().size()))) {
+  job_->or_end([&] {
+    pipeline_ = &job_->add_pipeline(layout_.pipeline(replica()));
+    replicas_ = &job_->group(Job::Purpose::kControl, layout_.ranks_of({partition()}));
+    copy_from_rank_zero();
+  });
+  for (const std::string& warning : proto::warnings(config_)) warn_once(warning, warning);
+}
+
+void ModelCore::copy_from_rank_zero() {
+  const uint64_t own_seed = config_.has_seed() ? config_.seed() : at::detail::getDefaultCPUGenerator().current_seed();
+  const at::Tensor seed = at::full({1}, static_cast<int64_t>(own_seed), at::kLong);
+  std::vector<Shared> shared{{seed, 0}};
+  for (const auto* entries : {&tensors_->parameters(), &tensors_->buffers()}) {
+    for (const ModelTensors::Entry& entry : *entries) {
+      if (const auto tensor = fillable(entry.tensor)) shared.push_back({*tensor, 0});
+    }
+  }
+  broadcast_all(job_->world(), shared);
+  config_.set_seed(static_cast<uint64_t>(seed.item<int64_t>()));
+}
+
+Claim ModelCore::claim(Call call) const {
+  const std::chrono::duration<double> timeout(config_.timeout_seconds());
+  job_->set_timeout(std::chrono::ceil<std::chrono::milliseconds>(timeout));
+  return {.call = call, .model = number_, .replica = replica()};
+}
+
+void ModelCore::adopt(proto::Plan plan) {
+  Placement next(plan);
+  const int me = partition();
+  for (int index = 0; index < std::ssize(tensors_->parameters()); ++index) {
+    const ModelTensors::Entry& parameter = tensors_->parameters()[index];
+    const int from = placement_.holders(index).front();
+    for (const int to : next.holders(index)) {
+      if (placement_.holds(to, index)) continue;
+      if (me == from) pipeline_->send(for_sending(parameter.tensor), to)();
+      if (me != to) continue;
+      const TensorType type = TensorType::of(parameter.tensor);
+      const at::Tensor contents = at::empty(type.sizes, type.dtype);
+      pipeline_->receive(contents, from)();
+      restore_contents(parameter.tensor,
+                       at::empty_strided(type.sizes, type.strides, contents.options()).copy_(contents));
+    }
+    if (next.holds(me, index)) continue;
+    release_contents(
+        parameter.tensor,
+        absl::StrCat("parameter '", parameter.name(), "' lives on rank ",
+                     layout_.rank_of(next.holders(index).front(), replica()), ", and this is rank ", job_->rank(),
+                     ". Use the module inside its own model's train_step, eval_step or run; read parameters "
+                     "with local_parameters() or gather_state()."));
+  }
+  placement_ = std::move(next);
+  plan_ = std::move(plan);
+}
+
+void ModelCore::note_changed_buffer(int buffer) {
+  if (layout_.replicas() > 1) differing_buffers_.insert(buffer);
+}
+
+void ModelCore::align_buffers() {
+  std::vector<Shared> shared;
+  for (const int buffer : std::exchange(differing_buffers_, {})) {
+    if (const auto tensor = fillable(tensors_->buffers()[buffer].tensor)) shared.push_back({*tensor, 0});
+  }
+  broadcast_all(*replicas_, shared);
+}
+
+void ModelCore::warn_once(const std::string& topic, const std::string& message) {
+  if (job_->rank() == 0 && warned_.insert(topic).second) TORCH_WARN("Pipewright: ", message);
+}
+
+}  // namespace pipewright

@@ -1,0 +1,80 @@
+// A module as one rank holds it: who is who, and which parameters live here.
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "engine/execution/executor.h"
+#include "engine/transport/agreement.h"
+#include "engine/transport/job.h"
+#include "partitioner/layout.h"
+#include "partitioner/placement.h"
+#include "proto/config.pb.h"
+#include "proto/plan.pb.h"
+#include "tracer/model_tensors.h"
+#include "tracer/random.h"
+
+namespace pipewright {
+
+class ModelCore {
+ public:
+  // Collective. Gives every rank the parameters, buffers and seed of rank 0.
+  static ModelCore create(std::shared_ptr<Job> job, std::shared_ptr<torch::nn::Module> module,
+                          const proto::Config& config);
+
+  Job& job() const { return *job_; }
+  const proto::Config& config() const { return config_; }
+  const Layout& layout() const { return layout_; }
+  int partition() const { return layout_.partition_of(job_->rank()); }
+  int replica() const { return layout_.replica_of(job_->rank()); }
+  RandomKey seed() const { return {config_.seed()}; }
+
+  // This replica's ranks, by partition; and this partition's ranks, by replica.
+  Group& pipeline() const { return *pipeline_; }
+  Group& replicas() const { return *replicas_; }
+
+  const std::shared_ptr<ModelTensors>& tensors() const { return tensors_; }
+  const Placement& placement() const { return placement_; }
+  Site site() const { return {*tensors_, placement_, *pipeline_}; }
+  const std::optional<proto::Plan>& plan() const { return plan_; }
+
+  // The start of this model's claim to make a call. From here on the job's timeout is this model's.
+  Claim claim(Call call) const;
+
+  // Collective. Moves each parameter to the partitions that `plan` names, and frees it elsewhere.
+  void adopt(proto::Plan plan);
+
+  // Replicas change their buffers apart from each other. All ranks must note the same ones.
+  void note_changed_buffer(int buffer);
+  bool buffers_differ() const { return !differing_buffers_.empty(); }
+  // Collective. Gives every replica those of replica 0.
+  void align_buffers();
+
+  // Says it on rank 0, the first time that it is called with this topic.
+  void warn_once(const std::string& topic, const std::string& message);
+
+ private:
+  ModelCore(std::shared_ptr<Job> job, std::shared_ptr<torch::nn::Module> module, std::shared_ptr<ModelTensors> tensors,
+            proto::Config resolved);
+  void copy_from_rank_zero();
+
+  std::shared_ptr<Job> job_;
+  std::shared_ptr<torch::nn::Module> module_;
+  std::shared_ptr<ModelTensors> tensors_;
+  proto::Config config_;
+  Layout layout_;
+  int number_;
+  Group* pipeline_ = nullptr;
+  Group* replicas_ = nullptr;
+
+  Placement placement_;
+  std::optional<proto::Plan> plan_;
+  std::set<int> differing_buffers_;
+  std::set<std::string> warned_;
+};
+
+}  // namespace pipewright

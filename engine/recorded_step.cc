@@ -1,0 +1,160 @@
+#include "engine/recorded_step.h"
+
+#include <absl/container/flat_hash_map.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+
+#include <deque>
+
+#include "engine/execution/evaluator.h"
+#include "tracer/recorder.h"
+
+namespace pipewright {
+namespace {
+
+// The recordings of one collective call, and the reads of activations that happen during them.
+class Session {
+ public:
+  Session(ModelCore& core, StepContext& context, const CallScope& scope, Claim claim)
+      : core_(core),
+        context_(context),
+        scope_(scope),
+        claim_(std::move(claim)),
+        site_(core.site()),
+        evaluator_(site_) {}
+
+  void record(const std::function<StepOutput()>& step, int64_t rows, RandomKey random) {
+    rows_.push_back(rows);
+    Recording& recording = recordings_.emplace_back();
+    recording.random = random;
+    evaluator_.begin(recording);
+    const ModeGuard modes(context_.training && scope_.grad_mode(), scope_.autocast());
+    const ReadValue read = [&](ValueId value, std::span<const ValueId> live) {
+      return this->read({&value, 1}, live).front();
+    };
+    try {
+      pipewright::record(step, rows, context_, read, recording);
+    } catch (...) {
+      if (verdict_) throw;
+      std::throw_with_nested(Error(absl::StrCat(
+          claim_.call == Call::kRun ? "in run, "
+                                    : absl::StrCat("in the step function on microbatch ", rows_.size() - 1, ", "),
+          context_.model->describe_place(recording.latest_parameter), ": ", message_of(std::current_exception()))));
+    }
+  }
+
+  // Every rank of the pipeline must be at the same read.
+  std::vector<at::Tensor> read(std::span<const ValueId> wanted, std::span<const ValueId> live) {
+    rethrow_verdict();
+    Claim claim = current_claim();
+    claim.graph = Digest(claim.graph).add_all(wanted).value();
+    std::vector<at::Tensor> contents;
+    verdict_ = failure_of([&] {
+      agree_within(core_.job(), core_.pipeline(), claim);
+      contents = core_.job().or_end([&] { return evaluator_.read(wanted, live); });
+    });
+    rethrow_verdict();
+    return contents;
+  }
+
+  // Runs `work`, and returns what this rank then has to say. If the ranks have fallen out already, throws that.
+  template <class Work>
+  Claim claim_after(Work&& work) {
+    if (!claim_.failure) claim_.failure = failure_of(std::forward<Work>(work));
+    rethrow_verdict();
+    return current_claim();
+  }
+
+  std::deque<Recording>& recordings() { return recordings_; }
+
+ private:
+  // The step function may have caught it, but the other ranks have moved on.
+  void rethrow_verdict() const {
+    if (verdict_) std::rethrow_exception(verdict_);
+  }
+
+  Claim current_claim() const {
+    Claim claim = claim_;
+    Digest graph;
+    Digest known;
+    size_t operators = 0;
+    for (const Recording& recording : recordings_) {
+      graph.add(recording.graph.structure.value());
+      known.add(recording.known_digest.value());
+      for (const double weight : recording.pool_weights) known.add(std::bit_cast<uint64_t>(weight));
+      for (const LossTerm& term : recording.terms) known.add(std::bit_cast<uint64_t>(term.coefficient));
+      operators += recording.graph.nodes.size();
+    }
+    claim.rows = Digest().add_all(rows_).value();
+    claim.graph = graph.value();
+    claim.known = known.value();
+    claim.describe = [this, operators] {
+      if (rows_.empty()) return std::string("no rows");
+      return absl::StrCat(claim_.call == Call::kRun ? "" : absl::StrCat(absl::StrJoin(rows_, " + "), " rows and "),
+                          operators, " operators");
+    };
+    return claim;
+  }
+
+  ModelCore& core_;
+  StepContext& context_;
+  const CallScope& scope_;
+  Claim claim_;
+  Site site_;
+  Evaluator evaluator_;
+  GeneratorGuard generator_;
+  std::deque<Recording> recordings_;
+  std::vector<int64_t> rows_;
+  std::exception_ptr verdict_;
+};
+
+}  // namespace
+
+RecordedStep record_step(ModelCore& core, StepContext& context, const CallScope& scope, Claim claim, RandomKey random,
+                         const std::function<detail::BoundBatch(int)>& bind) {
+  RecordedStep step;
+  Session session(core, context, scope, std::move(claim));
+  claim = session.claim_after([&] {
+    detail::BoundBatch batch = [&] {
+      // With gradients, so that a slice of a trainable tensor is still seen to be one.
+      const at::AutoGradMode grad_mode(scope.grad_mode());
+      return bind(core.config().microbatches());
+    }();
+    step.has_batch = batch.has_value();
+    for (size_t i = 0; batch && i < batch->size(); ++i) {
+      session.record(std::exchange((*batch)[i].step, nullptr), (*batch)[i].rows, random.child(i));
+    }
+  });
+  claim.rows = Digest(claim.rows).add(step.has_batch).value();
+  agree(core.job(), claim);
+
+  absl::flat_hash_map<uint64_t, std::shared_ptr<Program>> programs;
+  for (Recording& recording : session.recordings()) {
+    std::shared_ptr<Program>& program = programs[recording.graph.structure.value()];
+    if (program == nullptr) program = std::make_shared<Program>(std::move(recording.graph), core.config().rewrites());
+    step.microbatches.push_back({program, std::move(recording.known), recording.random, std::move(recording.terms),
+                                 std::move(recording.pool_weights)});
+    if (!step.first_read) step.first_read = recording.first_read;
+    if (!step.first_batch_norm) step.first_batch_norm = recording.first_batch_norm;
+    step.loss_is_sum |= recording.loss_is_sum;
+  }
+  return step;
+}
+
+NamedTensors record_and_run(ModelCore& core, StepContext& context, const CallScope& scope, RandomKey random,
+                            const std::function<NamedTensors()>& code) {
+  Session session(core, context, scope, core.claim(Call::kRun));
+  const Claim claim =
+      session.claim_after([&] { session.record([&] { return StepOutput{.tensors = code()}; }, 1, random); });
+  if (claim.failure) agree_within(core.job(), core.pipeline(), claim);
+
+  const Graph& graph = session.recordings().front().graph;
+  const std::vector<at::Tensor> contents = session.read(graph.results(), {});
+  auto next = contents.begin();
+  NamedTensors outputs;
+  for (const auto& [name, value] : graph.outputs) outputs[name] = *next++;
+  for (const auto& [buffer, value] : graph.states) context.model->buffers()[buffer].tensor.copy_(*next++);
+  return outputs;
+}
+
+}  // namespace pipewright

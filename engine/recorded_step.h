@@ -1,0 +1,35 @@
+// The first half of a step: this replica's batch is cut and recorded, and all ranks agree on it. Nothing lasting has
+// happened yet, so a failure anywhere here is an Error on every rank after which the job can go on.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "engine/call_scope.h"
+#include "engine/execution/microbatch.h"
+#include "engine/model_core.h"
+#include "pipewright/batch.h"
+#include "tracer/step_context.h"
+
+namespace pipewright {
+
+struct RecordedStep {
+  bool has_batch = false;
+  std::vector<Microbatch> microbatches;
+
+  // What the engine should say once; see Recording.
+  std::optional<int> first_read;
+  std::optional<int> first_batch_norm;
+  bool loss_is_sum = false;
+};
+
+// Collective. `claim` may hold a failure already.
+RecordedStep record_step(ModelCore& core, StepContext& context, const CallScope& scope, Claim claim, RandomKey random,
+                         const std::function<detail::BoundBatch(int)>& bind);
+
+// Collective within one pipeline. Records `code` and runs it as it goes; see Evaluator.
+NamedTensors record_and_run(ModelCore& core, StepContext& context, const CallScope& scope, RandomKey random,
+                            const std::function<NamedTensors()>& code);
+
+}  // namespace pipewright

@@ -1,0 +1,63 @@
+// The small exchange that every collective call begins with. Ranks that are not about to do the same thing, or one that
+// has failed so far, make every rank throw the same Error before any tensor moves. The job can then go on.
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <string>
+
+#include "engine/transport/job.h"
+
+namespace pipewright {
+
+enum class Call : uint8_t {
+  kBarrier,
+  kAllGather,
+  kCreateModel,
+  kTrainStep,
+  kAccumulate,
+  kEvalStep,
+  kRun,  // the only one that concerns one pipeline alone
+  kClipGradNorm,
+  kUpdate,
+  kGatherReplicas,
+  kGatherState,
+  kGatherGradients,
+};
+
+// What one rank is about to do.
+struct Claim {
+  Call call;
+  int model = -1;
+  // A digest that is equal on all ranks, and what it stands for: "configs or models".
+  uint64_t arguments = 0;
+  const char* arguments_are = "arguments";
+  // Digests that are equal on the ranks of one replica.
+  int replica = 0;
+  uint64_t rows = 0;
+  uint64_t graph = 0;
+  uint64_t known = 0;
+
+  std::exception_ptr failure;
+  // This rank's side, in words. Called only if ranks differ.
+  std::function<std::string()> describe;
+};
+
+void agree(Job& job, const Claim& claim);
+// Among the ranks of one pipeline, while other replicas do something else. A failure reaches those too, unless it
+// happens inside `run`.
+void agree_within(Job& job, Group& pipeline, const Claim& claim);
+
+// What `check` throws, if anything.
+template <class Check>
+std::exception_ptr failure_of(Check&& check) {
+  try {
+    std::forward<Check>(check)();
+    return nullptr;
+  } catch (...) {
+    return std::current_exception();
+  }
+}
+
+}  // namespace pipewright

@@ -1,0 +1,27 @@
+// Blocking collectives on things other than one tensor of a size that all members know.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engine/transport/group.h"
+
+namespace pipewright {
+
+std::vector<std::string> all_gather(Group& group, std::string_view mine);
+std::string broadcast(Group& group, std::string_view text, int from);
+
+// A tensor of the same shape on every member, whose contents are right on one.
+struct Shared {
+  at::Tensor tensor;
+  int from;
+};
+// Gives all members the right contents, in place. Small tensors travel together.
+void broadcast_all(Group& group, std::span<const Shared> tensors);
+
+// `tensor` as a Group takes it: contiguous, and outside autograd.
+at::Tensor for_sending(const at::Tensor& tensor);
+
+}  // namespace pipewright

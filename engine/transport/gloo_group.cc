@@ -1,0 +1,139 @@
+#include "engine/transport/gloo_group.h"
+
+#include <ATen/ATen.h>
+#include <absl/log/absl_check.h>
+#include <absl/strings/match.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+
+namespace pipewright {
+namespace {
+
+using Work = c10::intrusive_ptr<c10d::Work>;
+
+// Gloo knows only some dtypes.
+at::Tensor bytes_of(const at::Tensor& tensor) {
+  ABSL_CHECK(tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg());
+  return at::from_blob(tensor.data_ptr(), {static_cast<int64_t>(tensor.nbytes())}, [tensor](void*) {}, at::kByte);
+}
+
+void done() {}
+
+class Alone final : public Group {
+ public:
+  int rank() const override { return 0; }
+  int size() const override { return 1; }
+  Wait send(const at::Tensor& /*tensor*/, int /*to*/) override { throw std::logic_error("no rank to send to"); }
+  Wait receive(const at::Tensor& /*tensor*/, int /*from*/) override {
+    throw std::logic_error("no rank to receive from");
+  }
+  Wait broadcast(const at::Tensor& /*tensor*/, int /*from*/) override { return done; }
+  Wait sum(const at::Tensor& /*tensor*/) override { return done; }
+  Wait gather(const at::Tensor& all, const at::Tensor& mine) override {
+    all.copy_(mine);
+    return done;
+  }
+  void set_timeout(std::chrono::milliseconds /*timeout*/) override {}
+  void abort() override {}
+};
+
+class GlooGroup final : public Group {
+ public:
+  GlooGroup(const c10::intrusive_ptr<c10d::Store>& store, std::vector<int> ranks, int index,
+            std::chrono::milliseconds timeout)
+      : ranks_(std::move(ranks)) {
+    // A device is a thread that serves sockets. Groups share one for as long as any lives.
+    static std::weak_ptr<gloo::transport::Device> shared_device;
+    auto device = shared_device.lock();
+    if (device == nullptr) shared_device = device = c10d::ProcessGroupGloo::createDeviceForHostname("127.0.0.1");
+    auto options = c10d::ProcessGroupGloo::Options::create(timeout);
+    options->devices.push_back(std::move(device));
+    options->threads = 1;
+    translate(kEveryone, [&] { gloo_ = c10::make_intrusive<c10d::ProcessGroupGloo>(store, index, size(), options); });
+  }
+
+  int rank() const override { return gloo_->getRank(); }
+  int size() const override { return static_cast<int>(ranks_.size()); }
+
+  Wait send(const at::Tensor& tensor, int to) override {
+    return start(bytes_of(tensor), to, [&](auto& tensors) { return gloo_->send(tensors, to, kTag); });
+  }
+  Wait receive(const at::Tensor& tensor, int from) override {
+    return start(bytes_of(tensor), from, [&](auto& tensors) { return gloo_->recv(tensors, from, kTag); });
+  }
+  Wait broadcast(const at::Tensor& tensor, int from) override {
+    c10d::BroadcastOptions options;
+    options.rootRank = from;
+    return start(bytes_of(tensor), kEveryone, [&](auto& tensors) { return gloo_->broadcast(tensors, options); });
+  }
+  Wait sum(const at::Tensor& tensor) override {
+    return start(tensor.is_complex() ? at::view_as_real(tensor) : tensor, kEveryone,
+                 [&](auto& tensors) { return gloo_->allreduce(tensors); });
+  }
+  Wait gather(const at::Tensor& all, const at::Tensor& mine) override {
+    return start(bytes_of(mine), kEveryone, [&](auto& tensors) {
+      std::vector<std::vector<at::Tensor>> rows{bytes_of(all).chunk(size())};
+      return gloo_->allgather(rows, tensors);
+    });
+  }
+
+  void set_timeout(std::chrono::milliseconds timeout) override { gloo_->setTimeout(timeout); }
+
+  // Gloo has no call for this, but one timeout closes all of a group's connections. A receive from a peer that is gone
+  // fails before it can time out, so each is tried.
+  void abort() override {
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == rank()) continue;
+      try {
+        std::vector<at::Tensor> never{at::empty({1})};
+        gloo_->recv(never, peer, kTag + 1)->wait(std::chrono::milliseconds(1));
+      } catch (const std::exception&) {
+        continue;
+      }
+    }
+  }
+
+ private:
+  static constexpr int kTag = 0;
+  static constexpr int kEveryone = -1;
+
+  template <class Post>
+  Wait start(const at::Tensor& tensor, int peer, Post post) {
+    if (tensor.numel() == 0) return done;
+    std::vector<at::Tensor> tensors{tensor};
+    Work work;
+    translate(peer, [&] { work = post(tensors); });
+    return [this, peer, work] { translate(peer, [&] { work->wait(); }); };
+  }
+
+  template <class Call>
+  void translate(int peer, Call call) const {
+    try {
+      call();
+    } catch (const std::exception& error) {
+      std::vector<int> others = peer == kEveryone ? ranks_ : std::vector{ranks_[peer]};
+      if (gloo_) std::erase(others, ranks_[rank()]);
+      const std::string who = absl::StrCat(others.size() == 1 ? "rank " : "one of ranks ", absl::StrJoin(others, ", "));
+      if (absl::StrContainsIgnoreCase(error.what(), "timed out") ||
+          absl::StrContainsIgnoreCase(error.what(), "timeout")) {
+        throw LinkError(absl::StrCat("waited too long for ", who,
+                                     ". If that rank is slow rather than stuck, raise timeout_seconds."));
+      }
+      throw LinkError(absl::StrCat("lost its connection to ", who, ", which has exited or crashed."));
+    }
+  }
+
+  std::vector<int> ranks_;
+  c10::intrusive_ptr<c10d::ProcessGroupGloo> gloo_;
+};
+
+}  // namespace
+
+std::unique_ptr<Group> make_gloo_group(const c10::intrusive_ptr<c10d::Store>& store, std::vector<int> ranks, int index,
+                                       std::chrono::milliseconds timeout) {
+  if (ranks.size() == 1) return std::make_unique<Alone>();
+  return std::make_unique<GlooGroup>(store, std::move(ranks), index, timeout);
+}
+
+}  // namespace pipewright

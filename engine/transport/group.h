@@ -1,0 +1,44 @@
+// The one interface through which tensors leave a rank.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <chrono>
+#include <functional>
+#include <stdexcept>
+
+namespace pipewright {
+
+// A peer is gone, or took longer than the timeout.
+class LinkError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// Blocks until a transfer is over, or throws a LinkError. It keeps the tensor alive, and must be called once.
+using Wait = std::function<void()>;
+
+// Some ranks of a job, numbered from 0. Every call starts a transfer and returns at once. Messages have no tags:
+// between two members they match by order alone, and all members start collectives in the same order. Tensors are
+// contiguous.
+class Group {
+ public:
+  virtual ~Group() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+
+  [[nodiscard]] virtual Wait send(const at::Tensor& tensor, int to) = 0;
+  [[nodiscard]] virtual Wait receive(const at::Tensor& tensor, int from) = 0;
+  [[nodiscard]] virtual Wait broadcast(const at::Tensor& tensor, int from) = 0;
+  // In place. Every member ends with the same bits.
+  [[nodiscard]] virtual Wait sum(const at::Tensor& tensor) = 0;
+  // `all` has one more axis than `mine`, in front.
+  [[nodiscard]] virtual Wait gather(const at::Tensor& all, const at::Tensor& mine) = 0;
+
+  virtual void set_timeout(std::chrono::milliseconds timeout) = 0;
+  // Closes every connection, so that each transfer with this rank fails, here and at its other end.
+  virtual void abort() = 0;
+};
+
+}  // namespace pipewright

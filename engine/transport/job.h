@@ -1,0 +1,73 @@
+// This process's part in a job: its rank, its connections, and how they end.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include <chrono>
+#include <exception>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "engine/launch/environment.h"
+#include "engine/transport/group.h"
+
+namespace pipewright {
+
+class Job {
+ public:
+  // Groups with different purposes do not share connections, so their traffic needs no common order.
+  enum class Purpose : uint8_t { kControl, kGradients };
+
+  // A job of one, without an environment.
+  explicit Job(const std::optional<RankEnvironment>& environment);
+
+  int rank() const { return rank_; }
+  int local_rank() const { return local_rank_; }
+  int size() const { return size_; }
+
+  Group& world() { return *world_; }
+  // The first call for a purpose and a set of ranks connects them, so all of them make it together.
+  Group& group(Purpose purpose, const std::vector<int>& ranks);
+  // The control group of a pipeline, which from now on takes part in every agreement.
+  Group& add_pipeline(const std::vector<int>& ranks);
+  const std::vector<Group*>& pipelines() const { return pipelines_; }
+
+  void set_timeout(std::chrono::milliseconds timeout);
+  int next_model_number() { return models_++; }
+
+  // Runs `work`, during which other ranks wait for this one's tensors. If it throws there is no way to go on: the cause
+  // is published through the store, the connections are closed, and every rank throws an Error with the first cause.
+  template <class Work>
+  decltype(auto) or_end(Work&& work) {
+    throw_if_ended();
+    try {
+      return std::forward<Work>(work)();
+    } catch (...) {
+      end(std::current_exception());
+    }
+  }
+
+ private:
+  void throw_if_ended() const;
+  [[noreturn]] void end(const std::exception_ptr& cause);
+
+  int rank_ = 0;
+  int local_rank_ = 0;
+  int size_ = 1;
+  int models_ = 0;
+  std::chrono::milliseconds timeout_ = std::chrono::minutes(10);
+  c10::intrusive_ptr<c10d::Store> store_;
+  std::map<std::pair<Purpose, std::vector<int>>, std::unique_ptr<Group>> groups_;
+  Group* world_ = nullptr;
+  std::vector<Group*> pipelines_;
+  std::optional<std::string> first_cause_;
+};
+
+// An exception's message, without LibTorch's backtrace.
+std::string message_of(const std::exception_ptr& exception);
+
+}  // namespace pipewright

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "engine/transport/group.h"
+#include "partitioner/placement.h"
+#include "tracer/model_tensors.h"
+
+namespace pipewright {
+
+// torch::nn::utils::clip_grad_norm_ over a whole pipeline, with each tied parameter counted once. Replicas have the
+// same gradients, so they need not talk.
+double clip_gradients(const ModelTensors& model, const Placement& placement, Group& pipeline, double max_norm);
+
+}  // namespace pipewright

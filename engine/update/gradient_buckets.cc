@@ -1,0 +1,140 @@
+#include "engine/update/gradient_buckets.h"
+
+#include <ATen/ATen.h>
+#include <absl/log/absl_check.h>
+
+#include <algorithm>
+#include <map>
+#include <ranges>
+#include <tuple>
+
+namespace pipewright {
+namespace {
+
+// Every gradient starts on a cache line, whatever its dtype.
+int64_t padded(int64_t elements) { return (elements + 31) / 32 * 32; }
+
+// The order in which gradients become complete, as near as the plan tells: later stages and later layers first. Tied
+// parameters come last, since their reduction waits for the earliest stage.
+std::vector<int> completion_order(const Placement& placement, const std::vector<bool>& trainable) {
+  std::vector<int> order;
+  for (int parameter = 0; parameter < std::ssize(trainable); ++parameter) {
+    if (trainable[parameter]) order.push_back(parameter);
+  }
+  std::ranges::sort(order, {}, [&](int parameter) {
+    const ParameterUse first_use{parameter, 0};
+    return std::tuple(placement.holders(parameter).size() > 1, -placement.assign({}, {&first_use, 1}), -parameter);
+  });
+  return order;
+}
+
+}  // namespace
+
+GradientBuckets::GradientBuckets(const ModelTensors& model, const Placement& placement, const Layout& layout, Job& job,
+                                 int64_t bucket_bytes)
+    : model_(model), trainable_(model.trainable()), slots_(trainable_.size()) {
+  struct Filling {
+    size_t bucket;
+    int64_t bytes;
+  };
+  std::map<std::pair<std::vector<int>, at::ScalarType>, Filling> filling;
+  for (const int parameter : completion_order(placement, trainable_)) {
+    if (!placement.holds(layout.partition_of(job.rank()), parameter)) continue;
+    const at::Tensor& tensor = model.parameters()[parameter].tensor;
+    const auto bytes = static_cast<int64_t>(tensor.nbytes());
+    const std::vector<int>& holders = placement.holders(parameter);
+    const auto [entry, fresh] = filling.try_emplace({holders, tensor.scalar_type()});
+    if (fresh || entry->second.bytes + bytes > bucket_bytes) {
+      entry->second = {buckets_.size(), 0};
+      buckets_.push_back({.group = &job.group(Job::Purpose::kGradients, layout.ranks_of(holders))});
+    }
+    buckets_[entry->second.bucket].parameters.push_back(parameter);
+    entry->second.bytes += bytes;
+  }
+  for (int i = 0; i < std::ssize(buckets_); ++i) allocate(buckets_[i], i);
+}
+
+void GradientBuckets::allocate(Bucket& bucket, int index) {
+  const auto tensor = [&](int parameter) -> const at::Tensor& { return model_.parameters()[parameter].tensor; };
+  int64_t elements = 0;
+  for (const int parameter : bucket.parameters) elements += padded(tensor(parameter).numel());
+  bucket.flat = at::zeros({elements}, tensor(bucket.parameters.front()).options());
+  for (int64_t offset = 0; const int parameter : bucket.parameters) {
+    const at::Tensor& like = tensor(parameter);
+    slots_[parameter] = {.sum = bucket.flat.as_strided(like.sizes(), like.strides(), offset).tensor_data(),
+                         .bucket = index};
+    offset += padded(like.numel());
+  }
+}
+
+bool GradientBuckets::fits_model() const {
+  return trainable_ == model_.trainable() && std::ranges::all_of(buckets_, [&](const Bucket& bucket) {
+           return model_.parameters()[bucket.parameters.front()].tensor.dtype() == bucket.flat.dtype();
+         });
+}
+
+void GradientBuckets::open() {
+  closing_ = false;
+  for (size_t parameter = 0; parameter < slots_.size(); ++parameter) {
+    Slot& slot = slots_[parameter];
+    slot.empty = true;
+    at::Tensor& gradient = model_.parameters()[parameter].tensor.mutable_grad();
+    if (slot.sum.defined() && gradient.defined()) slot.carried = std::exchange(gradient, {}).clone();
+  }
+}
+
+void GradientBuckets::add(int parameter, absl::FunctionRef<void(const at::Tensor&, bool)> add) {
+  Slot& slot = slots_[parameter];
+  ABSL_CHECK(slot.sum.defined() && (!closing_ || std::cmp_greater_equal(slot.bucket, sent_)));
+  add(slot.sum, std::exchange(slot.empty, false));
+}
+
+void GradientBuckets::scale(double factor) {
+  for (const Slot& slot : slots_) {
+    if (!slot.empty) slot.sum.mul_(factor);
+  }
+}
+
+void GradientBuckets::expect(std::vector<bool> wanted, const std::vector<int>& contributions) {
+  closing_ = true;
+  wanted_ = std::move(wanted);
+  sent_ = 0;
+  reductions_.clear();
+  for (Bucket& bucket : buckets_) {
+    bucket.incomplete = 0;
+    for (const int parameter : bucket.parameters) bucket.incomplete += contributions[parameter];
+  }
+  send_complete_buckets();
+}
+
+void GradientBuckets::complete(int parameter) {
+  if (closing_ && --buckets_[slots_[parameter].bucket].incomplete == 0) send_complete_buckets();
+}
+
+void GradientBuckets::send_complete_buckets() {
+  for (; sent_ < buckets_.size() && buckets_[sent_].incomplete == 0; ++sent_) {
+    const Bucket& bucket = buckets_[sent_];
+    bool any = false;
+    for (const int parameter : bucket.parameters) {
+      if (!wanted_[parameter]) continue;
+      any = true;
+      if (slots_[parameter].empty) slots_[parameter].sum.zero_();
+    }
+    if (any) reductions_.push_back(bucket.group->sum(bucket.flat));
+  }
+}
+
+void GradientBuckets::close() {
+  ABSL_CHECK_EQ(sent_, buckets_.size());
+  for (const Wait& wait : std::exchange(reductions_, {})) wait();
+  for (size_t parameter = 0; parameter < slots_.size(); ++parameter) {
+    Slot& slot = slots_[parameter];
+    if (!slot.sum.defined()) continue;
+    at::Tensor gradient = std::exchange(slot.carried, {});
+    if (wanted_[parameter]) gradient = gradient.defined() ? slot.sum.add_(gradient) : slot.sum;
+    model_.parameters()[parameter].tensor.mutable_grad() = std::move(gradient);
+  }
+  closing_ = false;
+}
+
+}  // namespace pipewright

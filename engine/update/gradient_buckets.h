@@ -1,0 +1,69 @@
+// Where this rank's gradients are summed: over microbatches in place, then over every rank that has a copy of the
+// parameter, be it a replica or another stage of a tied parameter.
+//
+// Gradients are views of flat buckets. A bucket is sent as soon as its last gradient is complete, while backward work
+// goes on, and always in the order of the plan. Nothing is ever zeroed ahead: the first gradient of a step overwrites.
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <vector>
+
+#include "engine/transport/job.h"
+#include "partitioner/layout.h"
+#include "partitioner/placement.h"
+#include "tracer/model_tensors.h"
+
+namespace pipewright {
+
+class GradientBuckets {
+ public:
+  // Collective. Holds the parameters that require a gradient now.
+  GradientBuckets(const ModelTensors& model, const Placement& placement, const Layout& layout, Job& job,
+                  int64_t bucket_bytes);
+
+  // Whether those are still the ones that require a gradient.
+  bool fits_model() const;
+
+  // Starts a sum. Gradients that the parameters have now are added to it at the end, as backward() would.
+  void open();
+  // `add` gets the parameter's sum so far, and whether that is empty and to be overwritten.
+  void add(int parameter, absl::FunctionRef<void(const at::Tensor& sum, bool empty)> add);
+  void scale(double factor);
+
+  // Announces the end of the sum. By parameter: whether any rank has a gradient for it, and how many calls of
+  // `complete` are to come on this one.
+  void expect(std::vector<bool> wanted, const std::vector<int>& contributions);
+  void complete(int parameter);
+  // Waits for the reductions, and gives each wanted parameter its gradient.
+  void close();
+
+ private:
+  struct Slot {
+    at::Tensor sum;  // undefined if the parameter is frozen or lives elsewhere
+    at::Tensor carried;
+    int bucket = -1;
+    bool empty = true;
+  };
+  struct Bucket {
+    std::vector<int> parameters;
+    at::Tensor flat;
+    Group* group = nullptr;
+    int incomplete = 0;
+  };
+
+  void allocate(Bucket& bucket, int index);
+  void send_complete_buckets();
+
+  const ModelTensors& model_;
+  std::vector<bool> trainable_;
+  std::vector<Slot> slots_;  // by parameter
+  std::vector<Bucket> buckets_;
+
+  bool closing_ = false;
+  std::vector<bool> wanted_;
+  size_t sent_ = 0;
+  std::vector<Wait> reductions_;
+};
+
+}  // namespace pipewright
