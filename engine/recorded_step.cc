@@ -23,31 +23,20 @@ class Session {
         site_(core.site()),
         evaluator_(site_) {}
 
-  void record(const std::function<StepOutput()>& step, int64_t rows, RandomKey random) {
-    rows_.push_back(rows);
-    Recording& recording = recordings_.emplace_back();
-    recording.random = random;
-    evaluator_.begin(recording);
-    const ModeGuard modes(context_.training && scope_.grad_mode(), scope_.autocast());
-    const ReadValue read = [&](ValueId value, std::span<const ValueId> live) {
-      return this->read({&value, 1}, live).front();
-    };
-    try {
-      pipewright::record(step, rows, context_, read, recording);
-    } catch (...) {
-      if (verdict_) throw;
-      std::throw_with_nested(Error(absl::StrCat(
-          claim_.call == Call::kRun ? "in run, "
-                                    : absl::StrCat("in the step function on microbatch ", rows_.size() - 1, ", "),
-          context_.model->describe_place(recording.latest_parameter), ": ", message_of(std::current_exception()))));
-    }
+  void record(std::vector<detail::BoundMicrobatch> batch, RandomKey random) {
+    has_batch_ = true;
+    for (const detail::BoundMicrobatch& microbatch : batch) rows_.push_back(microbatch.rows);
+    for (size_t i = 0; i < batch.size(); ++i)
+      record_one(std::exchange(batch[i].step, nullptr), rows_[i], random.child(i));
   }
+  bool has_batch() const { return has_batch_; }
 
   // Every rank of the pipeline must be at the same read.
   std::vector<at::Tensor> read(std::span<const ValueId> wanted, std::span<const ValueId> live) {
     rethrow_verdict();
     Claim claim = current_claim();
     claim.graph = Digest(claim.graph).add_all(wanted).value();
+    claim.describe = [rest = claim.describe] { return rest() + " so far, and reads an activation"; };
     std::vector<at::Tensor> contents;
     verdict_ = failure_of([&] {
       agree_within(core_.job(), core_.pipeline(), claim);
@@ -68,6 +57,25 @@ class Session {
   std::deque<Recording>& recordings() { return recordings_; }
 
  private:
+  void record_one(const std::function<StepOutput()>& step, int64_t rows, RandomKey random) {
+    Recording& recording = recordings_.emplace_back();
+    recording.random = random;
+    evaluator_.begin(recording);
+    const ModeGuard modes(context_.training && scope_.grad_mode(), scope_.autocast());
+    const ReadValue read = [&](ValueId value, std::span<const ValueId> live) {
+      return this->read({&value, 1}, live).front();
+    };
+    try {
+      pipewright::record(step, rows, context_, read, recording);
+    } catch (...) {
+      if (verdict_) throw;
+      std::throw_with_nested(Error(absl::StrCat(
+          claim_.call == Call::kRun ? "in run, "
+                                    : absl::StrCat("in the step function on microbatch ", recordings_.size() - 1, ", "),
+          context_.model->describe_place(recording.latest_parameter), ": ", message_of(std::current_exception()))));
+    }
+  }
+
   // The step function may have caught it, but the other ranks have moved on.
   void rethrow_verdict() const {
     if (verdict_) std::rethrow_exception(verdict_);
@@ -85,7 +93,7 @@ class Session {
       for (const LossTerm& term : recording.terms) known.add(std::bit_cast<uint64_t>(term.coefficient));
       operators += recording.graph.nodes.size();
     }
-    claim.rows = Digest().add_all(rows_).value();
+    claim.rows = Digest().add(has_batch_).add_all(rows_).value();
     claim.graph = graph.value();
     claim.known = known.value();
     claim.describe = [this, operators] {
@@ -104,6 +112,7 @@ class Session {
   Evaluator evaluator_;
   GeneratorGuard generator_;
   std::deque<Recording> recordings_;
+  bool has_batch_ = false;
   std::vector<int64_t> rows_;
   std::exception_ptr verdict_;
 };
@@ -120,13 +129,10 @@ RecordedStep record_step(ModelCore& core, StepContext& context, const CallScope&
       const at::AutoGradMode grad_mode(scope.grad_mode());
       return bind(core.config().microbatches());
     }();
-    step.has_batch = batch.has_value();
-    for (size_t i = 0; batch && i < batch->size(); ++i) {
-      session.record(std::exchange((*batch)[i].step, nullptr), (*batch)[i].rows, random.child(i));
-    }
+    if (batch) session.record(std::move(*batch), random);
   });
-  claim.rows = Digest(claim.rows).add(step.has_batch).value();
   agree(core.job(), claim);
+  step.has_batch = session.has_batch();
 
   absl::flat_hash_map<uint64_t, std::shared_ptr<Program>> programs;
   for (Recording& recording : session.recordings()) {
@@ -145,7 +151,7 @@ NamedTensors record_and_run(ModelCore& core, StepContext& context, const CallSco
                             const std::function<NamedTensors()>& code) {
   Session session(core, context, scope, core.claim(Call::kRun));
   const Claim claim =
-      session.claim_after([&] { session.record([&] { return StepOutput{.tensors = code()}; }, 1, random); });
+      session.claim_after([&] { session.record({{1, [&] { return StepOutput{.tensors = code()}; }}}, random); });
   if (claim.failure) agree_within(core.job(), core.pipeline(), claim);
 
   const Graph& graph = session.recordings().front().graph;

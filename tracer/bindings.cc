@@ -81,14 +81,15 @@ Binding Bindings::resolve_base(const at::Tensor& tensor) {
   return binding;
 }
 
-Binding Bindings::view(Binding of, const TensorType& type) {
+Binding Bindings::view(Binding of, const TensorType& type, const TensorType* through) {
   of.value = memories_[of.memory].base;
   TensorType base = recording_.graph.type(of.value);
   if (of.detached && base.requires_grad) {
     base.requires_grad = false;
     of.value = add_view_node(OperatorInfo::named("aten::detach"), {{}}, of.value, base);
   }
-  if (type.same_view(base) && !of.reinterprets) return of;
+  if (through != nullptr && through->same_view(base)) through = nullptr;
+  if (type.same_view(base) && !of.reinterprets && through == nullptr) return of;
   if (of.reinterprets || type.dtype != base.dtype || !base.dense()) {
     throw Error(
         "an alias that is conjugated, broadcast or of another dtype is used after a write to its memory, or "
@@ -100,10 +101,15 @@ Binding Bindings::view(Binding of, const TensorType& type) {
        std::cmp_greater(at::detail::computeStorageNbytes(type.sizes, type.strides, 1, offset), base.numel()))) {
     throw Error(absl::StrCat("as_strided reaches outside the memory of its input, ", base.to_string(), "."));
   }
-  TensorType result = type;
-  result.requires_grad = base.requires_grad;
-  of.value = add_view_node(OperatorInfo::named("aten::as_strided"),
-                           {{}, at::IntArrayRef(type.sizes), at::IntArrayRef(type.strides), offset}, of.value, result);
+  const auto take = [&](TensorType part) {
+    part.requires_grad = base.requires_grad;
+    of.value = add_view_node(
+        OperatorInfo::named("aten::as_strided"),
+        {{}, at::IntArrayRef(part.sizes), at::IntArrayRef(part.strides), part.offset - base.offset}, of.value, part);
+  };
+  if (through != nullptr) take(*through);
+  take(type);
+  recording_.graph.nodes.back().reaches_through = through != nullptr;
   return of;
 }
 

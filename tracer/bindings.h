@@ -39,8 +39,9 @@ class Bindings {
   Binding resolve(int handle);
   // For writing: a known tensor becomes unknown, with all its aliases. The value is the memory's base.
   Binding resolve_base(const at::Tensor& tensor);
-  // Adds the operators that take a view of a memory as it is now.
-  Binding view(Binding of, const TensorType& type);
+  // Adds the operators that take a view of a memory as it is now. If it is taken `through` another view, then as in
+  // LibTorch only the elements that both share get a gradient.
+  Binding view(Binding of, const TensorType& type, const TensorType* through = nullptr);
 
   // A placeholder for a result. Without a memory, it is the base of a new one.
   at::Tensor add_placeholder(Binding binding, const OperatorInfo* op, const at::Tensor& alias = {});

@@ -71,6 +71,8 @@ struct Node {
 
   bool grad_mode = false;
   bool is_view = false;
+  // Its input is a view that the node before has just taken, and it reaches through that to the memory.
+  bool reaches_through = false;
   std::optional<at::ScalarType> autocast;
   // Its number among the microbatch's random operators.
   std::optional<int32_t> draw;

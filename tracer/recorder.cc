@@ -168,7 +168,8 @@ class Recorder final : public Interceptor {
                                "was written into. Use the form without the underscore."));
     }
     const std::string name = op.name.substr(0, op.name.size() - 1);
-    const OperatorInfo& functional = OperatorInfo::named(name.c_str(), op.handle.schema().overload_name().c_str());
+    const std::string overload = op.builtin == "transpose_" ? "int" : op.handle.schema().overload_name();
+    const OperatorInfo& functional = OperatorInfo::named(name.c_str(), overload.c_str());
     const Stack results = record_call(functional, std::nullopt, arguments);
     bindings_.rebind(self, bindings_.resolve(results[0].toTensor()));
     return self;
@@ -182,7 +183,8 @@ class Recorder final : public Interceptor {
                           .offset = arguments[3].isNone() ? self.storage_offset() : arguments[3].toInt(),
                           .sizes = arguments[1].toDimVector(),
                           .strides = arguments[2].toDimVector()};
-    at::Tensor result = bindings_.add_placeholder(bindings_.view(of, type), &op, self);
+    const TensorType through = TensorType::of(self);
+    at::Tensor result = bindings_.add_placeholder(bindings_.view(of, type, &through), &op, self);
     functions_.after_operator({result});
     return result;
   }

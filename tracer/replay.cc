@@ -62,7 +62,7 @@ void drop_generators(torch::jit::Stack& stack) {
 
 Tensors replay_operator(const Graph& graph, const Node& node, Tensors inputs, RandomKey random) {
   // A random operator fills its result in the order of memory, so its draws depend on strides too.
-  if (node.op->needs_strides || node.draw) {
+  if ((node.op->needs_strides && !node.reaches_through) || node.draw) {
     const bool addresses_storage = node.op->builtin.starts_with("as_strided");
     for (size_t i = 0; i < inputs.size(); ++i) {
       inputs[i] = conform(inputs[i], graph.type(node.inputs[i]), addresses_storage);

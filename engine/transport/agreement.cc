@@ -135,6 +135,17 @@ std::string explain(const Dispute& dispute, std::span<const Record> records, std
       "or on random numbers that are not LibTorch's.");
 }
 
+// What the program itself threw, without the Error that says where.
+std::exception_ptr original(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const std::nested_exception& wrapper) {
+    return wrapper.nested_ptr() ? wrapper.nested_ptr() : failure;
+  } catch (...) {
+    return failure;
+  }
+}
+
 void judge(Job& job, Group& group, std::span<const Record> records, const Claim& claim) {
   const std::optional<Dispute> dispute = find_dispute(records);
   if (!dispute) return;
@@ -147,7 +158,7 @@ void judge(Job& job, Group& group, std::span<const Record> records, const Claim&
   const std::string message = explain(*dispute, records, job.or_end([&] { return all_gather(group, detail); }), claim);
   if (!claim.failure) throw Error(message);
   try {
-    std::rethrow_exception(claim.failure);
+    std::rethrow_exception(original(claim.failure));
   } catch (...) {
     std::throw_with_nested(Error(message));
   }
@@ -173,9 +184,10 @@ void agree_with_world(Job& job, const Claim& claim, const Group* told) {
 void agree(Job& job, const Claim& claim) { agree_with_world(job, claim, nullptr); }
 
 void agree_within(Job& job, Group& pipeline, const Claim& claim) {
+  if (&pipeline == &job.world()) return agree(job, claim);
   const std::vector<Record> records = job.or_end([&] { return Exchange(pipeline, record_of(job, claim)).finish(); });
   const auto in_run = [](const Record& record) { return record.call == static_cast<int64_t>(Call::kRun); };
-  if (&pipeline != &job.world() && !std::ranges::all_of(records, in_run) && find_dispute(records)) {
+  if (!std::ranges::all_of(records, in_run) && find_dispute(records)) {
     agree_with_world(job, claim, &pipeline);
   }
   judge(job, pipeline, records, claim);

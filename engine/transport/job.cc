@@ -6,6 +6,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include <algorithm>
+#include <csignal>
 #include <numeric>
 
 #include "engine/transport/gloo_group.h"
@@ -20,6 +21,16 @@ class Ended : public Error {
   using Error::Error;
 };
 
+// Writing to a peer that has died raises SIGPIPE, which would end this rank before it could say why.
+void survive_broken_pipes() {
+  struct sigaction action{};
+  if (sigaction(SIGPIPE, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) return;
+  // Unlike SIG_IGN, a handler is not passed on to the programs that this one starts.
+  action.sa_handler = [](int) {};
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGPIPE, &action, nullptr);
+}
+
 }  // namespace
 
 Job::Job(const std::optional<RankEnvironment>& environment) {
@@ -29,6 +40,7 @@ Job::Job(const std::optional<RankEnvironment>& environment) {
     size_ = environment->size;
   }
   if (environment && size_ > 1) {
+    survive_broken_pipes();
     c10d::TCPStoreOptions options;
     options.port = environment->store_port;
     options.timeout = timeout_;

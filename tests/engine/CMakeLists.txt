@@ -1,14 +1,22 @@
-# pipewright_launched_test(<name> <program> <ranks> <filter>): real processes, over real Gloo.
-function(pipewright_launched_test name program ranks filter)
-  add_test(NAME ${name} COMMAND pipewright_command launch -n ${ranks} -- $<TARGET_FILE:${program}> --gtest_filter=${filter})
+pipewright_program(engine_test TORCH
+  SOURCES
+    agreement_test.cc batch_test.cc ending_test.cc equality_test.cc function_test.cc main.cc reading_test.cc
+    recording_test.cc refusal_test.cc state_test.cc toy.cc twins.cc update_test.cc
+  LINKS pipewright pipewright_models GTest::gmock)
+
+# Runs the tests that `filter` picks in real processes, over real Gloo.
+function(launch_engine_test name ranks filter)
+  add_test(NAME ${name}
+    COMMAND pipewright_command launch -n ${ranks} -- $<TARGET_FILE:engine_test> --gtest_filter=${filter})
   set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endfunction()
 
-pipewright_program(engine_test TORCH
-  SOURCES equality_test.cc main.cc toy.cc twins.cc update_test.cc
-  LINKS pipewright pipewright_models GTest::gmock)
-
-foreach(ranks 1 2 4)
-  pipewright_launched_test(engine_test_on_${ranks} engine_test ${ranks} "-EightRanks.*")
+launch_engine_test(engine_test_on_1 1 "-EightRanks.*:Ending.*:Agreement.*")
+launch_engine_test(engine_test_on_2 2 "-EightRanks.*:Ending.*")
+launch_engine_test(engine_test_on_4 4 "-EightRanks.*:Ending.*")
+launch_engine_test(engine_test_on_8 8 "EightRanks.*:Equality.*")
+foreach(test
+    AFailingOperatorReachesEveryRankWithItsPlace ARankThatExitsIsNoticed ARankThatIsStuckRunsIntoTheTimeout
+    ActivationsThatTurnOutEqualAreReported)
+  launch_engine_test(Ending.${test} 4 Ending.${test})
 endforeach()
-pipewright_launched_test(engine_test_on_8 engine_test 8 "EightRanks.*:Equality.*")
