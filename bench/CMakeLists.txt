@@ -1,1 +1,2 @@
 add_subdirectory(race)
+add_subdirectory(parts)

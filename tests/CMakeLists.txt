@@ -14,3 +14,9 @@ add_subdirectory(engine)
 add_subdirectory(models)
 add_subdirectory(cli)
 add_subdirectory(install)
+
+# Each example must end with a loss below 0.1.
+foreach(example carried_state custom_slice)
+  add_test(NAME example_${example} COMMAND pipewright_command launch -n 2 -- $<TARGET_FILE:example_${example}>)
+  set_tests_properties(example_${example} PROPERTIES TIMEOUT 120 PASS_REGULAR_EXPRESSION "step 40: loss 0\\.0")
+endforeach()

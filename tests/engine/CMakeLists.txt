@@ -1,6 +1,7 @@
 pipewright_program(engine_test TORCH
   SOURCES
-    agreement_test.cc batch_test.cc ending_test.cc equality_test.cc function_test.cc main.cc reading_test.cc
+    agreement_test.cc batch_test.cc ending_test.cc equality_test.cc function_test.cc main.cc property_test.cc
+    random_model.cc reading_test.cc
     recording_test.cc refusal_test.cc state_test.cc toy.cc twins.cc update_test.cc
   LINKS pipewright pipewright_models GTest::gmock)
 
@@ -11,10 +12,11 @@ function(launch_engine_test name ranks filter)
   set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endfunction()
 
-launch_engine_test(engine_test_on_1 1 "-EightRanks.*:Ending.*:Agreement.*")
-launch_engine_test(engine_test_on_2 2 "-EightRanks.*:Ending.*")
-launch_engine_test(engine_test_on_4 4 "-EightRanks.*:Ending.*")
+launch_engine_test(engine_test_on_1 1 "-EightRanks.*:Ending.*:Property.*:Agreement.*")
+launch_engine_test(engine_test_on_2 2 "-EightRanks.*:Ending.*:Property.*")
+launch_engine_test(engine_test_on_4 4 "-EightRanks.*:Ending.*:Property.*")
 launch_engine_test(engine_test_on_8 8 "EightRanks.*:Equality.*")
+launch_engine_test(property_test 4 "Property.*")
 foreach(test
     AFailingOperatorReachesEveryRankWithItsPlace ARankThatExitsIsNoticed ARankThatIsStuckRunsIntoTheTimeout
     ActivationsThatTurnOutEqualAreReported)

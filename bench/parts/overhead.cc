@@ -1,0 +1,91 @@
+// What recording every microbatch afresh costs a real job: its share of a step, and memory over many steps.
+#include <absl/strings/str_format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <fstream>
+
+#include "models/gpt2.h"
+#include "models/token_loss.h"
+#include "pipewright/pipewright.h"
+
+namespace {
+
+namespace models = pipewright::models;
+
+class Training {
+ public:
+  Training(const models::Gpt2Options& options, const char* config)
+      : net_(options),
+        optimizer_(net_->parameters()),
+        model_(pw::World::join(), net_.ptr(), pw::parse_config(config)) {}
+
+  // Returns the share of the step that went to slicing, recording and agreeing.
+  double step(int64_t rows, int64_t length) {
+    const at::Tensor ids = at::randint(256, {rows, length}, generator_, at::kLong);
+    pw::World::join().barrier();
+    const auto start = std::chrono::steady_clock::now();
+    const pw::StepResult result =
+        model_.train_step(ids, [&](const at::Tensor& b) { return models::token_loss(net_(b), b); });
+    model_.update(optimizer_);
+    return result.overhead_seconds() / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+
+ private:
+  models::Gpt2 net_;
+  torch::optim::AdamW optimizer_;
+  pw::DistributedModel model_;
+  at::Generator generator_ = at::detail::createCPUGenerator(0);
+};
+
+void report(const std::string& label, const std::string& mine) {
+  const std::vector<std::string> all = pw::World::join().all_gather(mine);
+  if (pw::World::join().rank() == 0) absl::PrintF("%-52s %s\n", label, absl::StrJoin(all, "   "));
+}
+
+// The race's `deep` workload. Steps of length 64 alternate with steps of a length that none had before.
+void measure_share() {
+  Training training({256, 80, 128, 12, 4, 0.1}, "microbatches=8");
+  for (int i = 0; i < 2; ++i) training.step(32, 64);
+  std::vector<double> same;
+  std::vector<double> fresh;
+  for (int64_t length = 56; length <= 71; ++length) {
+    if (length == 64) continue;
+    same.push_back(training.step(32, 64));
+    fresh.push_back(training.step(32, length));
+  }
+  const auto summary = [](std::vector<double> shares) {
+    std::ranges::sort(shares);
+    return absl::StrFormat("%.1f%% (%.1f to %.1f)", 100 * shares[shares.size() / 2], 100 * shares.front(),
+                           100 * shares.back());
+  };
+  report("recording and agreeing, same length, by rank", summary(same));
+  report("recording and agreeing, new length, by rank", summary(fresh));
+}
+
+double resident_mebibytes() {
+  int64_t mapped = 0;
+  int64_t resident = 0;
+  std::ifstream("/proc/self/statm") >> mapped >> resident;
+  return static_cast<double>(resident * sysconf(_SC_PAGESIZE)) / (1 << 20);
+}
+
+// A small model, so that a leak is large beside it. Each of its 2,000 steps has a shape of its own.
+void measure_memory() {
+  Training training({256, 128, 8, 2, 1, 0.1}, "microbatches=2");
+  for (int step = 1; step <= 2000; ++step) {
+    const int shape = step * 1237 % 2000;
+    training.step(2 + shape / 125, 2 + shape % 125);
+    if (step % 500 == 0)
+      report(absl::StrFormat("resident after %d steps of new shapes, by rank", step),
+             absl::StrFormat("%.1f MiB", resident_mebibytes()));
+  }
+}
+
+}  // namespace
+
+int main() {
+  measure_memory();
+  measure_share();
+}

@@ -1,0 +1,42 @@
+// Random models, batches and layouts, as data that can be printed and made smaller.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "tests/engine/twins.h"
+
+namespace pipewright::testing {
+
+// Each statement reads earlier tensors, all [rows, width], and adds one or writes to one. None mixes rows.
+struct Statement {
+  int kind;
+  // Both count back from the latest tensor, and wrap, so any statement can be left out.
+  int first;
+  int second;
+  int layer;
+};
+
+struct RandomCase {
+  static RandomCase from_seed(uint64_t seed, int ranks);
+
+  Subject make_subject() const;
+  Batch make_batch(int step) const;
+  std::string config() const;
+  std::string to_string() const;
+  // Cases that are one step simpler than this.
+  std::vector<RandomCase> simpler() const;
+
+  uint64_t seed;
+  std::vector<Statement> statements;
+  uint32_t frozen;        // a bit for each parameter
+  std::vector<int> rows;  // of each step
+  int partitions;
+  int microbatches;
+  std::vector<std::string> settings;
+};
+
+std::string name_of(const Statement& statement);
+
+}  // namespace pipewright::testing

@@ -1,0 +1,148 @@
+// The tracer alone, in one process. What its graphs compute is tested through the engine.
+#include <gmock/gmock.h>
+
+#include <functional>
+
+#include "models/encoder_decoder.h"
+#include "models/gpt2.h"
+#include "models/lstm_language_model.h"
+#include "models/token_loss.h"
+#include "models/unet.h"
+#include "tracer/recorder.h"
+#include "tracer/trace.h"
+
+namespace pipewright {
+namespace {
+
+using ::testing::ElementsAre;
+
+class Tracer {
+ public:
+  explicit Tracer(const torch::nn::Module& module) : model(std::make_shared<ModelTensors>(module)) {}
+
+  Recording record(const std::function<at::Tensor()>& loss) {
+    StepContext context(model, shapes, /*training=*/true);
+    Recording recording;
+    const ReadValue no_reads = [](ValueId, std::span<const ValueId>) -> at::Tensor {
+      throw std::logic_error("a read");
+    };
+    pipewright::record([&] { return StepOutput{loss()}; }, 1, context, no_reads, recording);
+    return recording;
+  }
+
+  std::shared_ptr<ModelTensors> model;
+  ShapeInference shapes;
+};
+
+at::Tensor ids(int64_t rows, int64_t length) { return at::zeros({rows, length}, at::kLong); }
+
+TEST(ShapeRules, LeaveNoRealWorkInTheReferenceModels) {
+  const auto real_runs = [](const torch::nn::Module& module, const std::function<at::Tensor(int64_t)>& loss) {
+    Tracer tracer(module);
+    for (const int64_t length : {8, 12}) tracer.record([&] { return loss(length); });
+    return tracer.shapes.real_runs();
+  };
+  models::Gpt2 gpt2(models::Gpt2Options{11, 16, 8, 1, 2, 0.1});
+  EXPECT_EQ(real_runs(*gpt2, [&](int64_t n) { return models::token_loss(gpt2(ids(2, n)), ids(2, n)); }), 0);
+
+  models::EncoderDecoder translator(models::EncoderDecoderOptions{11, 16, 8, 1, 2, 0.1});
+  EXPECT_EQ(real_runs(*translator,
+                      [&](int64_t n) {
+                        return models::token_loss(translator(ids(2, n), ids(2, n).eq(0), ids(2, n), ids(2, n).eq(0)),
+                                                  ids(2, n));
+                      }),
+            0);
+
+  models::UNet unet(models::UNetOptions{1, 3, 2, 2});
+  EXPECT_EQ(real_runs(*unet, [&](int64_t n) { return unet(at::zeros({2, 1, n, n})).mean(); }), 0);
+
+  models::LstmLanguageModel lstm(models::LstmOptions{11, 8, 2, 0.1});
+  EXPECT_EQ(real_runs(*lstm, [&](int64_t n) { return lstm->forward(ids(n, 2), {}).first.mean(); }), 0);
+
+  torch::nn::Transformer stock(torch::nn::TransformerOptions(8, 2, 1, 1).dim_feedforward(16));
+  EXPECT_EQ(real_runs(*stock, [&](int64_t n) { return stock(at::zeros({n, 2, 8}), at::ones({n, 2, 8})).mean(); }), 0);
+}
+
+// `forward` gives the same shapes when recorded as for real, and no kernel runs to find them.
+template <class Module, class Forward>
+void expect_true_shapes(Module module, Forward forward) {
+  SCOPED_TRACE(c10::str(*module));
+  const std::vector<at::Tensor> real = forward(module);
+  Tracer tracer(*module);
+  tracer.record([&] {
+    const std::vector<at::Tensor> recorded = forward(module);
+    for (size_t i = 0; i < real.size(); ++i) {
+      EXPECT_EQ(recorded[i].sizes(), real[i].sizes());
+      EXPECT_EQ(recorded[i].requires_grad(), real[i].requires_grad());
+    }
+    return recorded[0].mean();
+  });
+  EXPECT_EQ(tracer.shapes.real_runs(), 0);
+}
+
+TEST(ShapeRules, AgreeWithTheKernels) {
+  namespace nn = torch::nn;
+  const auto on = [](const std::vector<int64_t>& sizes) {
+    return [=](auto& module) { return std::vector{module->forward(at::ones(sizes))}; };
+  };
+  expect_true_shapes(nn::Conv1d(nn::Conv1dOptions(4, 6, 3).stride(2).padding(2).dilation(2).groups(2)), on({2, 4, 11}));
+  expect_true_shapes(nn::Conv2d(nn::Conv2dOptions(3, 5, {3, 5}).padding(torch::kSame)), on({2, 3, 7, 9}));
+  expect_true_shapes(nn::Conv3d(nn::Conv3dOptions(2, 3, 2).padding(torch::kValid).bias(false)), on({1, 2, 3, 4, 5}));
+  expect_true_shapes(
+      nn::ConvTranspose2d(
+          nn::ConvTranspose2dOptions(4, 6, 3).stride({2, 3}).padding(1).output_padding(1).groups(2).dilation(2)),
+      on({2, 4, 5, 6}));
+  expect_true_shapes(nn::GroupNorm(2, 4), on({2, 4, 5}));
+  expect_true_shapes(nn::InstanceNorm1d(nn::InstanceNorm1dOptions(4).affine(true)), on({2, 4, 5}));
+  expect_true_shapes(nn::LayerNorm(nn::LayerNormOptions({4, 5})), on({2, 4, 5}));
+  expect_true_shapes(nn::GRU(nn::GRUOptions(3, 4).num_layers(2).batch_first(true).bidirectional(true)),
+                     [](nn::GRU& gru) {
+                       const auto [output, hidden] = gru(at::ones({2, 5, 3}));
+                       return std::vector{output, hidden};
+                     });
+  expect_true_shapes(nn::LSTM(nn::LSTMOptions(3, 4).proj_size(2)), [](nn::LSTM& lstm) {
+    const auto [output, state] = lstm(at::ones({5, 2, 3}));
+    return std::vector{output, std::get<0>(state), std::get<1>(state)};
+  });
+}
+
+TEST(Graph, HasOneStructureForBatchesThatDifferOnlyInContents) {
+  torch::nn::Linear net(3, 3);
+  Tracer tracer(*net);
+  const auto record = [&](const at::Tensor& x) { return tracer.record([&] { return net(x.sin()).mean(); }); };
+  const Recording first = record(at::zeros({2, 3}));
+  const Recording other = record(at::ones({2, 3}));
+  EXPECT_EQ(first.graph.nodes.size(), 2);
+  EXPECT_EQ(first.graph.structure.value(), other.graph.structure.value());
+  EXPECT_NE(first.known_digest.value(), other.known_digest.value());
+  EXPECT_NE(first.graph.structure.value(), record(at::zeros({4, 3})).graph.structure.value());
+}
+
+TEST(Trace, NamesEachOperatorsModuleAndCostsAProductByItsSize) {
+  torch::nn::Sequential net(
+      {{"small", torch::nn::Linear(512, 512)}, {"relu", torch::nn::ReLU()}, {"large", torch::nn::Linear(512, 2048)}});
+  Tracer tracer(*net);
+  const Graph graph = tracer.record([&] { return net->forward(at::ones({256, 512})).mean(); }).graph;
+  const proto::Trace trace = make_trace(graph, std::vector{0, 1, 2}, *tracer.model,
+                                        [&](const Node& node) { return computed_cost(graph, node); });
+
+  std::vector<std::string> places;
+  for (const auto& op : trace.operators()) places.push_back(op.name() + " in " + op.module());
+  EXPECT_THAT(places, ElementsAre("aten::linear in small", "aten::relu in small", "aten::linear in large"));
+  EXPECT_NEAR(trace.operators(2).forward_seconds() / trace.operators(0).forward_seconds(), 4, 0.2);
+  EXPECT_EQ(trace.operators(0).backward_input_seconds(), 0);
+  EXPECT_GT(trace.operators(0).backward_weight_seconds(), 0);
+  EXPECT_EQ(trace.values(trace.operators(2).outputs(0)).bytes(), 256 * 2048 * 4);
+}
+
+TEST(ModelTensors, RefusesTwoParametersInOneMemory) {
+  torch::nn::Module module;
+  const at::Tensor flat = at::zeros({8});
+  module.register_parameter("a", flat.slice(0, 0, 5).detach());
+  module.register_parameter("b", flat.slice(0, 3).detach());
+  EXPECT_THAT([&] { ModelTensors{module}; },
+              ::testing::ThrowsMessage<std::exception>(::testing::HasSubstr("'a' and 'b'")));
+}
+
+}  // namespace
+}  // namespace pipewright
