@@ -3,6 +3,7 @@
 #include <absl/strings/str_cat.h>
 
 #include <bit>
+#include <set>
 
 #include "engine/call_scope.h"
 #include "engine/gathers.h"
@@ -30,8 +31,25 @@ struct DistributedModel::Impl {
     agree(core.job(), claim);
   }
 
+  // An optimizer that was made from local_parameters() would never see what a later plan brought here.
+  void check_follows_plan(const torch::optim::Optimizer& optimizer) const {
+    std::set<const c10::TensorImpl*> held;
+    for (const auto& group : optimizer.param_groups()) {
+      for (const at::Tensor& parameter : group.params()) held.insert(parameter.unsafeGetTensorImpl());
+    }
+    if (!handed_out.contains(held)) return;
+    for (const ModelTensors::Entry& parameter : core.tensors()->parameters()) {
+      if (!parameter.tensor.grad().defined() || held.contains(parameter.tensor.unsafeGetTensorImpl())) continue;
+      throw Error(absl::StrCat("the optimizer was made from local_parameters() under an earlier plan, and '",
+                               parameter.name(),
+                               "' has moved to this rank since. Make it from the module's parameters()."));
+    }
+  }
+
   ModelCore core;
   Stepper stepper;
+  // What local_parameters() has returned.
+  std::set<std::set<const c10::TensorImpl*>> handed_out;
 };
 
 DistributedModel::DistributedModel(World world, std::shared_ptr<torch::nn::Module> module, const Config& config) {
@@ -65,6 +83,7 @@ bool DistributedModel::update(torch::optim::Optimizer& optimizer) {
   const CallScope scope;
   impl_->agree_on_gradients(Call::kUpdate, [&](Claim& claim) {
     check_optimizer(optimizer);
+    impl_->check_follows_plan(optimizer);
     claim.arguments = digest_of(optimizer);
     claim.arguments_are = "optimizers or learning rates";
   });
@@ -93,9 +112,13 @@ Plan DistributedModel::plan() const {
 
 NamedTensors DistributedModel::local_parameters() const {
   NamedTensors local;
+  std::set<const c10::TensorImpl*> tensors;
   for (const auto& [tensor, names] : impl_->core.tensors()->parameters()) {
-    if (!lacks_contents(tensor)) local[names.front()] = tensor;
+    if (lacks_contents(tensor)) continue;
+    local[names.front()] = tensor;
+    tensors.insert(tensor.unsafeGetTensorImpl());
   }
+  impl_->handed_out.insert(std::move(tensors));
   return local;
 }
 

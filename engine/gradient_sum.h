@@ -34,6 +34,9 @@ class GradientSum {
   StepProducts add(const Pass& pass, const StepTotals& totals, const RunPass& run);
   StepProducts close(const Pass& pass, const StepTotals& totals, const RunPass& run);
 
+  // Of the batches so far.
+  int pools() const { return static_cast<int>(weights_.size()); }
+
  private:
   void count(const StepTotals& totals);
 

@@ -17,6 +17,7 @@ proto::StepSummary summarize(const RecordedStep& step, const std::set<int>& chan
   summary.mutable_changed_buffers()->Assign(changed_buffers.begin(), changed_buffers.end());
   absl::flat_hash_set<const Program*> programs;
   for (const Microbatch& microbatch : step.microbatches) {
+    if (!microbatch.pool_weights.empty()) summary.add_pool_counts(static_cast<int>(microbatch.pool_weights.size()));
     while (summary.weights_size() < std::ssize(microbatch.pool_weights)) summary.add_weights(0);
     for (int pool = 0; pool < std::ssize(microbatch.pool_weights); ++pool) {
       summary.set_weights(pool, summary.weights(pool) + microbatch.pool_weights[pool]);
@@ -64,6 +65,7 @@ StepTotals total_over_replicas(const ModelCore& core, const RecordedStep& step, 
     totals.microbatches += summary.microbatches();
     totals.weights.resize(std::max<size_t>(totals.weights.size(), summary.weights_size()));
     for (int pool = 0; pool < summary.weights_size(); ++pool) totals.weights[pool] += summary.weights(pool);
+    totals.pool_counts.insert(summary.pool_counts().begin(), summary.pool_counts().end());
     totals.trained_pools.insert(summary.trained_pools().begin(), summary.trained_pools().end());
     totals.changed_buffers.insert(summary.changed_buffers().begin(), summary.changed_buffers().end());
     for (const int parameter : summary.trained_parameters()) totals.trained[parameter] = true;

@@ -14,6 +14,8 @@ struct StepTotals {
   bool any_term = false;
   // By pool (see LossTerm).
   std::vector<double> weights;
+  // Equal in all microbatches that have a loss, or their terms cannot be matched.
+  std::set<int> pool_counts;
   // The pools that gradients start from.
   std::set<int> trained_pools;
   // By parameter: whether it gets a gradient.

@@ -32,15 +32,13 @@ Pass prepare_pass(const ModelCore& core, std::vector<Microbatch> microbatches, c
 StepResult Stepper::train(const Binder& bind, StepOptions options) {
   const CallScope scope;
   Claim claim = core_.claim(options.accumulate ? Call::kAccumulate : Call::kTrainStep);
-  claim.arguments = Digest().add_all(core_.tensors()->trainable()).value();
+  const std::vector<bool> trainable = core_.tensors()->trainable();
+  claim.arguments = Digest().add_all(trainable).value();
   claim.arguments_are = "parameters frozen";
-  if (accumulating() && !buckets_->fits_model()) {
-    claim.failure = std::make_exception_ptr(
-        Error("parameters were frozen or unfrozen between accumulated batches. Do that after the closing train_step."));
-  }
-  StepResult result =
-      step(scope, claim, key_for(Call::kTrainStep, train_steps_), bind,
-           [&](const Pass& pass, const StepTotals& totals) { return train_pass(pass, totals, !options.accumulate); });
+  StepResult result = step(scope, claim, key_for(Call::kTrainStep, train_steps_), bind,
+                           [&](const Pass& pass, const StepTotals& totals) {
+                             return train_pass(pass, totals, trainable, !options.accumulate);
+                           });
   ++train_steps_;
   return result;
 }
@@ -75,11 +73,7 @@ StepResult Stepper::step(const CallScope& scope, const Claim& claim, RandomKey r
   StepContext context(core_.tensors(), shapes_, training);
   RecordedStep recorded = record_step(core_, context, scope, claim, random, bind);
   const StepTotals totals = job.or_end([&] { return total_over_replicas(core_, recorded, context.buffers.changed()); });
-  if (training && totals.any_term && totals.trained_pools.empty()) {
-    throw Error(
-        "the loss depends on no parameter that requires a gradient, on any replica. Check for a torch::NoGradGuard, a "
-        "detach() or a model that is all frozen; to run without gradients, use eval_step.");
-  }
+  check(totals, training);
 
   StepResult result;
   result.done_ = !totals.any_batch;
@@ -103,11 +97,37 @@ StepResult Stepper::step(const CallScope& scope, const Claim& claim, RandomKey r
   return result;
 }
 
-StepProducts Stepper::train_pass(const Pass& pass, const StepTotals& totals, bool closing) {
+// Every rank has the same totals, so all throw or none does.
+void Stepper::check(const StepTotals& totals, bool training) const {
+  if (training && totals.any_term && totals.trained_pools.empty()) {
+    throw Error(
+        "the loss depends on no parameter that requires a gradient, on any replica. Check for a torch::NoGradGuard, a "
+        "detach() or a model that is all frozen; to run without gradients, use eval_step.");
+  }
+  const bool continues = training && sum_;
+  std::set<int> pools = totals.pool_counts;
+  if (continues && sum_->pools() > 0) pools.insert(sum_->pools());
+  if (pools.size() > 1) {
+    throw Error(absl::StrCat("the loss has ", *pools.begin() - 1,
+                             " cross-entropies or masked means in one microbatch and ", *pools.rbegin() - 1,
+                             " in another, so their weights cannot be matched. Compute every term in every microbatch "
+                             "(one without labels is dropped), or return StepOutput::weight."));
+  }
+  for (int parameter = 0; continues && parameter < std::ssize(totals.trained); ++parameter) {
+    if (!totals.trained[parameter] || buckets_.value().holds(parameter)) continue;
+    throw Error(absl::StrCat("parameter '", core_.tensors()->parameters()[parameter].name(),
+                             "' was unfrozen between accumulated batches. Do that after the closing train_step."));
+  }
+}
+
+StepProducts Stepper::train_pass(const Pass& pass, const StepTotals& totals, std::vector<bool> trainable,
+                                 bool closing) {
   if (!sum_) {
-    if (!buckets_ || !buckets_->fits_model()) {
+    // A step function may unfreeze a parameter for a while.
+    for (size_t i = 0; i < trainable.size(); ++i) trainable[i] = trainable[i] || totals.trained[i];
+    if (!buckets_ || !buckets_->fits(trainable)) {
       const auto bytes = static_cast<int64_t>(core_.config().bucket_cap_mb() * (1 << 20));
-      buckets_.emplace(*core_.tensors(), core_.placement(), core_.layout(), core_.job(), bytes);
+      buckets_.emplace(*core_.tensors(), core_.placement(), core_.layout(), core_.job(), bytes, std::move(trainable));
     }
     sum_.emplace(*buckets_, core_.site());
   }

@@ -33,7 +33,8 @@ class Stepper {
 
   StepResult step(const CallScope& scope, const Claim& claim, RandomKey random, const Binder& bind,
                   const Execute& execute);
-  StepProducts train_pass(const Pass& pass, const StepTotals& totals, bool closing);
+  void check(const StepTotals& totals, bool training) const;
+  StepProducts train_pass(const Pass& pass, const StepTotals& totals, std::vector<bool> trainable, bool closing);
   StepProducts run_pass(const Pass& pass, const Backward* backward);
   void share(const Pass& pass, StepProducts products, const StepTotals& totals, StepResult& result);
   void advise(const RecordedStep& step, const StepTotals& totals);

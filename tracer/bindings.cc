@@ -159,6 +159,15 @@ const std::string* Bindings::buffer_name(int memory) const {
   return buffer < 0 ? nullptr : &step_.model->buffers()[buffer].name();
 }
 
+std::optional<int> Bindings::handle_at(const torch::autograd::Edge& edge) const {
+  if (const std::optional<int> marked = marker_.handle_at(edge)) return marked;
+  for (const auto& [impl, handle] : handle_by_tensor_) {
+    const at::Tensor& tensor = handles_[handle].tensor;
+    if (tensor.defined() && tensor.is_view() && marker_.foreign_history(tensor) == edge.function.get()) return handle;
+  }
+  return std::nullopt;
+}
+
 void Bindings::enter_backward() {
   backward_start_ = {static_cast<int>(handles_.size()), static_cast<int>(memories_.size())};
 }

@@ -64,6 +64,8 @@ class Bindings {
   // Refuses hooks, and notes in the graph what is left in each buffer.
   void finish();
 
+  // The tensor that `edge` was taken from: a marked one, or a real view, whose grad_fn is of LibTorch's own making.
+  std::optional<int> handle_at(const torch::autograd::Edge& edge) const;
   const at::Tensor& tensor_at(int handle) const { return handles_[handle].tensor; }
   const AutogradMarker& marker() const { return marker_; }
 

@@ -20,11 +20,16 @@ class BufferJournal {
   BufferJournal& operator=(const BufferJournal&) = delete;
   // Undoes the writes unless they were kept.
   ~BufferJournal() {
-    for (const auto& [buffer, before] : originals_) contents(buffer).copy_(before);
+    for (const auto& [buffer, before] : originals_) {
+      model_.buffers()[buffer].tensor.set_data(before.view);
+      without_repeats(before.view).copy_(before.contents);
+    }
   }
 
   void before_known_write(int buffer) {
-    if (!originals_.contains(buffer)) originals_[buffer] = contents(buffer).clone();
+    if (originals_.contains(buffer)) return;
+    const at::Tensor view = model_.buffers()[buffer].tensor.tensor_data();
+    originals_[buffer] = {view, without_repeats(view).clone()};
   }
   void make_state(int buffer) { states_.insert(buffer); }
   const std::set<int>& states() const { return states_; }
@@ -38,10 +43,13 @@ class BufferJournal {
   void keep() { originals_.clear(); }
 
  private:
-  at::Tensor contents(int buffer) const { return without_repeats(model_.buffers()[buffer].tensor.detach()); }
+  struct Original {
+    at::Tensor view;  // a write may change the buffer's shape too
+    at::Tensor contents;
+  };
 
   const ModelTensors& model_;
-  std::map<int, at::Tensor> originals_;
+  std::map<int, Original> originals_;
   std::set<int> states_;
 };
 

@@ -135,7 +135,7 @@ void FunctionRecorder::settle(const AutogradNodePtr& function) {
 
 ValueId FunctionRecorder::input_at(const torch::autograd::Edge& edge, const std::string& name) {
   if (!edge.is_valid()) return kNoValue;
-  if (const std::optional<int> handle = bindings_.marker().handle_at(edge)) return bindings_.resolve(*handle).value;
+  if (const std::optional<int> handle = bindings_.handle_at(edge)) return bindings_.resolve(*handle).value;
   if (const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(edge.function.get())) {
     if (!bindings_.is_unknown(leaf->variable) || bindings_.is_stray(leaf->variable))
       refuse_outside_trainable(leaf->variable);

@@ -23,6 +23,7 @@ torch::jit::Stack Node::bind(std::span<const at::Tensor> tensors) const {
     if (i == 0 || slots[i - 1].argument != argument) stack[argument] = stack[argument].toList().copy();
     stack[argument].toList().set(element, tensors[i]);
   }
+  if (draw) std::ranges::replace_if(stack, &c10::IValue::isGenerator, c10::IValue());
   return stack;
 }
 

@@ -85,7 +85,8 @@ struct Node {
   const std::string& name() const;
   // The position in `inputs` of the tensor given for an argument.
   std::optional<int> input_for(int argument) const;
-  // The arguments with `tensors` in their slots.
+  // The arguments with `tensors` in their slots. Generators are left out, because the program's own would differ
+  // between ranks; draws come from the keyed default one.
   torch::jit::Stack bind(std::span<const at::Tensor> tensors) const;
 };
 

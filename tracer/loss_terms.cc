@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/core/Reduction.h>
+#include <absl/container/flat_hash_set.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/strip.h>
 
@@ -17,13 +18,22 @@ namespace {
 using Read = absl::FunctionRef<at::Tensor(ValueId)>;
 
 struct Part {
-  ValueId value;
+  ValueId value;  // kNoValue stands for the number 1
   double coefficient;
 };
 
 std::optional<int64_t> reduction_of(const Node& node) {
   const std::optional<int> index = node.op->handle.schema().argumentIndexWithName("reduction");
   return index && node.arguments[*index].isInt() ? std::optional(node.arguments[*index].toInt()) : std::nullopt;
+}
+
+bool divides(const Node& node) { return node.is("div") || node.is("div_"); }
+
+bool keeps_rows(const Node& node) {
+  static const auto& names = *new absl::flat_hash_set<std::string_view>{
+      "addmm", "dropout", "gelu", "layer_norm", "linear", "log_softmax", "softmax", "squeeze", "to", "unsqueeze"};
+  return node.op->handle.hasTag(at::Tag::pointwise) || names.contains(node.op->builtin) ||
+         reduction_of(node) == at::Reduction::None;
 }
 
 class Splitter {
@@ -35,52 +45,52 @@ class Splitter {
     return node != nullptr && (node->is("sum") || reduction_of(*node) == at::Reduction::Sum);
   }
 
+  bool is_quotient(ValueId value) const {
+    const Node* node = operator_of(value);
+    return node != nullptr && divides(*node) && divisor_of_sum(value);
+  }
+
   // What `value` is a mean over, if that can be seen.
   std::optional<double> denominator(ValueId value) const {
     const Node* node = operator_of(value);
     if (node == nullptr) return std::nullopt;
-    if (node->is("cross_entropy_loss") || node->is("nll_loss_nd") || node->is("nll_loss") || node->is("nll_loss2d")) {
-      return reduction_of(*node) == at::Reduction::Mean ? std::optional(count_labels(*node)) : std::nullopt;
-    }
-    if (is_sum_over_count(*node)) return constant(*node, 1);
-    if (node->is("mean") && is_selection(node->inputs[0]))
-      return static_cast<double>(graph_.type(node->inputs[0]).numel());
-    return std::nullopt;
+    if (divides(*node)) return divisor_of_sum(value);
+    if (!node->is("mean") && reduction_of(*node) != at::Reduction::Mean) return std::nullopt;
+    if (counts_labels(*node->op)) return count_labels(*node);
+    if (!is_selection(node->inputs[0])) return std::nullopt;
+    return static_cast<double>(graph_.type(node->inputs[0]).numel());
   }
 
   // `value` as a weighted sum of other numbers. Empty if it is none.
   std::vector<Part> parts(ValueId value) const {
     const Node* node = operator_of(value);
-    if (node == nullptr || is_sum_over_count(*node)) return {};
+    if (node == nullptr) return {};
     if (std::ranges::any_of(node->writes, [](const Node::Write& write) { return write.view || write.detached; }))
       return {};
     const std::string_view name = absl::StripSuffix(node->op->builtin, "_");
     const ValueIds& inputs = node->inputs;
-
-    if (const Node* list = operator_of(inputs[0]);
-        (name == "sum" || name == "mean") && list != nullptr && list->is("stack") && all_numbers(*list)) {
-      std::vector<Part> result;
-      for (const ValueId input : list->inputs)
-        result.push_back({input, name == "sum" ? 1 : 1.0 / static_cast<double>(list->inputs.size())});
-      return result;
-    }
+    if (name == "sum" || name == "mean") return reduced_parts(inputs[0], name == "mean");
     if (!all_numbers(*node)) return {};
-    if ((name == "add" || name == "sub") && inputs.size() == 2 && node->arguments.size() == 3) {
-      return {{inputs[0], 1}, {inputs[1], node->arguments[2].toScalar().toDouble() * (name == "add" ? 1 : -1)}};
+
+    if ((name == "add" || name == "sub" || name == "rsub") && node->arguments.size() == 3) {
+      const Part second = inputs.size() == 2 ? Part{inputs[1], 1} : Part{kNoValue, constant(*node, 1).value()};
+      const double alpha = node->arguments[2].toScalar().toDouble();
+      if (name == "rsub") return {{inputs[0], -alpha}, second};
+      return {{inputs[0], 1}, {second.value, second.coefficient * (name == "add" ? alpha : -alpha)}};
     }
     if ((name == "mul" || name == "div") && node->arguments.size() == 2) {
       if (const auto factor = constant(*node, 1)) return {{inputs[0], name == "mul" ? *factor : 1 / *factor}};
       if (const auto factor = constant(*node, 0); factor && name == "mul") return {{inputs[1], *factor}};
     }
     if (name == "neg") return {{inputs[0], -1}};
-    const bool keeps_number = node->is_view || name == "to" || name == "clone" || name == "sum" || name == "mean";
+    const bool keeps_number = node->is_view || name == "to" || name == "clone";
     if (keeps_number && at::isFloatingType(graph_.type(value).dtype)) return {{inputs[0], 1}};
     return {};
   }
 
  private:
   const Node* operator_of(ValueId value) const {
-    const Node* node = graph_.producer(value);
+    const Node* node = value == kNoValue ? nullptr : graph_.producer(value);
     return node != nullptr && node->op != nullptr ? node : nullptr;
   }
 
@@ -99,17 +109,42 @@ class Splitter {
     return recording_.known[value.index].item<double>();
   }
 
-  // (losses * mask).sum() / mask.sum()
-  bool is_sum_over_count(const Node& node) const {
-    return node.is("div") && node.inputs.size() == 2 && node.arguments.size() == 2 && all_numbers(node) &&
-           is_sum(node.inputs[0]) && constant(node, 1).value_or(-1) >= 0;
+  // An axis of one element does not make a number: it may be the rows of a small microbatch.
+  std::vector<Part> reduced_parts(ValueId input, bool mean) const {
+    if (graph_.type(input).sizes.empty()) return {{input, 1}};
+    const Node* list = operator_of(input);
+    if (list == nullptr || !list->is("stack")) return {};
+    std::vector<Part> result;
+    for (const ValueId element : list->inputs) {
+      if (!graph_.type(element).sizes.empty()) return {};
+      result.push_back({element, mean ? 1.0 / static_cast<double>(list->inputs.size()) : 1});
+    }
+    return result;
   }
 
-  // losses.index({mask})
+  // For -0.5 * (losses * mask).sum() / mask.sum() and its kin: all that the sum is divided by.
+  std::optional<double> divisor_of_sum(ValueId value) const {
+    double divisor = 1;
+    for (std::vector<Part> inner = parts(value); inner.size() == 1; inner = parts(value)) {
+      if (divides(*operator_of(value))) divisor *= std::abs(constant(*operator_of(value), 1).value());
+      value = inner.front().value;
+    }
+    return is_sum(value) ? std::optional(divisor) : std::nullopt;
+  }
+
+  // Whether its rows are those that a mask picked, as in (hidden.index({mask}) - targets).square().
   bool is_selection(ValueId value) const {
-    const Node* node = operator_of(value);
-    return node != nullptr && (node->is("masked_select") || node->is("index")) &&
-           graph_.type(node->inputs.back()).dtype == at::kBool;
+    absl::flat_hash_set<ValueId> seen;
+    for (std::vector<ValueId> pending{value}; !pending.empty();) {
+      const ValueId next = pending.back();
+      pending.pop_back();
+      const Node* node = operator_of(next);
+      if (node == nullptr || !seen.insert(next).second) continue;
+      if ((node->is("masked_select") || node->is("index")) && graph_.type(node->inputs.back()).dtype == at::kBool)
+        return true;
+      if (keeps_rows(*node)) pending.insert(pending.end(), node->inputs.begin(), node->inputs.end());
+    }
+    return false;
   }
 
   // (input, target, class weights, reduction, ignore_index, ...)
@@ -131,6 +166,12 @@ class Splitter {
   Read read_;
 };
 
+ValueId add_one(Recording& recording) {
+  recording.known.push_back(at::ones({}, at::kDouble));
+  const auto index = static_cast<int>(recording.known.size() - 1);
+  return recording.add_source(Value::Source::kKnown, index, TensorType::of(recording.known.back()));
+}
+
 void add_term(Recording& recording, ValueId value, LossTerm term) {
   if (recording.pool_weights[term.pool] == 0) return;
   term.differentiable &= recording.graph.type(value).requires_grad;
@@ -140,6 +181,11 @@ void add_term(Recording& recording, ValueId value, LossTerm term) {
 }
 
 }  // namespace
+
+bool counts_labels(const OperatorInfo& op) {
+  return op.builtin == "cross_entropy_loss" || op.builtin == "nll_loss_nd" || op.builtin == "nll_loss" ||
+         op.builtin == "nll_loss2d";
+}
 
 void split_loss(Recording& recording, ValueId loss, std::optional<double> weight, int64_t rows, Read read) {
   const TensorType& type = recording.graph.type(loss);
@@ -162,9 +208,9 @@ void split_loss(Recording& recording, ValueId loss, std::optional<double> weight
   while (!pending.empty()) {
     auto entry = pending.extract(std::prev(pending.end()));
     const auto [value, differentiable] = entry.key();
-    const std::vector<Part> parts = splitter.parts(value);
-    const Node* node = recording.graph.producer(value);
-    const bool flows = !parts.empty() && differentiable && node->grad_mode && recording.graph.type(value).requires_grad;
+    const std::vector<Part> parts = splitter.is_quotient(value) ? std::vector<Part>() : splitter.parts(value);
+    const bool flows = !parts.empty() && differentiable && recording.graph.producer(value)->grad_mode &&
+                       recording.graph.type(value).requires_grad;
     for (const Part& part : parts) pending[{part.value, flows}] += entry.mapped() * part.coefficient;
     if (parts.empty()) terms.insert(std::move(entry));
   }
@@ -176,7 +222,7 @@ void split_loss(Recording& recording, ValueId loss, std::optional<double> weight
     const std::optional<double> denominator = splitter.denominator(key.first);
     if (denominator) recording.pool_weights.push_back(*denominator);
     const int pool = denominator ? static_cast<int>(recording.pool_weights.size() - 1) : 0;
-    add_term(recording, key.first, {coefficient, pool, key.second});
+    add_term(recording, key.first == kNoValue ? add_one(recording) : key.first, {coefficient, pool, key.second});
   }
 }
 

@@ -14,6 +14,9 @@
 
 namespace pipewright {
 
+// Whether it is a cross-entropy or NLL, whose inputs after the first `split_loss` may read.
+bool counts_labels(const OperatorInfo& op);
+
 // Sets the recording's terms and pool weights, and its graph's loss terms and roots. A `weight` that is given is used
 // for the loss as a whole. `read` gives the contents of a value.
 void split_loss(Recording& recording, ValueId loss, std::optional<double> weight, int64_t rows,

@@ -141,7 +141,7 @@ bool OperatorCall::add_write(int operand, const Inferred& inferred, OutputTypes&
   contents.requires_grad |= gains_gradient;
 
   const auto earlier = std::ranges::find_if(
-      node_.writes, [&](const Node::Write& other) { return node_.inputs[other.input] == node_.inputs[operand]; });
+      node_.writes, [&](const Node::Write& other) { return bound_[other.input].memory == binding.memory; });
   if (earlier != node_.writes.end()) {
     write.output = earlier->output;
   } else {

@@ -37,6 +37,8 @@ bool computed_alike(const Graph& graph, ValueId a, ValueId b, int depth) {
                             [&](ValueId x, ValueId y) { return computed_alike(graph, x, y, depth - 1); });
 }
 
+std::string public_name(const OperatorInfo& op) { return op.builtin.starts_with("_has") ? "set_data" : op.name; }
+
 class Recorder final : public Interceptor {
  public:
   Recorder(StepContext& step, const ReadValue& read, Recording& recording)
@@ -49,6 +51,7 @@ class Recorder final : public Interceptor {
   void intercept(const OperatorInfo& op, Stack& stack) override {
     const std::span<c10::IValue> arguments = std::span(stack).last(op.handle.schema().arguments().size());
     const std::optional<int> draw = op.random ? std::optional(draws_++) : std::nullopt;
+    if (op.role != Role::kEqual) add_checks(!is_attention_projection(arguments));
     functions_.before_operator();
     if (!prepare(op, arguments)) return run_known(op, draw, arguments, stack);
 
@@ -69,6 +72,7 @@ class Recorder final : public Interceptor {
       functions_.before_use(tensor);
       return bindings_.resolve(tensor).value;
     };
+    add_checks(true);
     Graph& graph = recording_.graph;
     if (output.loss.defined()) {
       const ValueId loss = resolve(output.loss);
@@ -117,6 +121,13 @@ class Recorder final : public Interceptor {
         if (const std::optional<int> buffer = step_.model->buffer_in(tensor)) step_.buffers.before_known_write(*buffer);
       }
     }
+    if (op.role == Role::kRefused && arguments[0].isTensor()) {
+      if (const std::optional<int> buffer = step_.model->buffer_in(arguments[0].toTensor())) {
+        throw Error(absl::StrCat(public_name(op), " replaces the memory of buffer '",
+                                 step_.model->buffers()[*buffer].name(),
+                                 "', which cannot be recorded. Use copy_(), or do it between steps."));
+      }
+    }
     note_batch_norm(op, arguments);
     if (draw) recording_.random.seed_draw(*draw);
     op.handle.callBoxed(stack);
@@ -127,7 +138,7 @@ class Recorder final : public Interceptor {
   Stack record_call(const OperatorInfo& op, std::optional<int> draw, std::span<c10::IValue> arguments) {
     switch (op.role) {
       case Role::kRefused:
-        throw Error(absl::StrCat(op.builtin.starts_with("_has") ? "set_data" : op.name,
+        throw Error(absl::StrCat(public_name(op),
                                  " replaces a tensor's memory, which cannot be recorded where an activation or a "
                                  "parameter takes part. Use copy_(), or make a new tensor."));
       case Role::kViewInPlace:
@@ -144,6 +155,7 @@ class Recorder final : public Interceptor {
   Stack record_operator(const OperatorInfo& op, std::optional<int> draw, std::span<c10::IValue> arguments) {
     OperatorCall call(op, arguments, draw, recording_, bindings_);
     note_batch_norm(op, call.node().arguments);
+    if (counts_labels(op)) labels_.insert(labels_.end(), call.node().inputs.begin() + 1, call.node().inputs.end());
     const bool reads_all = op.contents_read(call.node().arguments) == Reads::kAll;
     std::shared_ptr<const Inferred> inferred = reads_all ? nullptr : step_.shapes.infer(call.node(), call.operands());
     if (inferred == nullptr) {
@@ -198,8 +210,21 @@ class Recorder final : public Interceptor {
     const ValueIds& inputs = call.node().inputs;
     constexpr int kDepth = 6;
     if (a.numel() == 0 || computed_alike(recording_.graph, inputs[0], inputs[1], kDepth)) return true;
-    call.finish({});
+    checks_.push_back(std::move(call));
+    if (bindings_.in_backward()) add_checks(true);
     return false;
+  }
+
+  // nn::MultiheadAttention only asks in order to take a short cut, so the answer false is always safe.
+  bool is_attention_projection(std::span<const c10::IValue> arguments) const {
+    if (checks_.empty() || arguments.empty() || !arguments[0].isTensor()) return false;
+    const std::optional<int> parameter = step_.model->parameter_in(arguments[0].toTensor());
+    return parameter && step_.model->parameters()[*parameter].name().ends_with("in_proj_weight");
+  }
+
+  void add_checks(bool needed) {
+    if (needed) std::ranges::for_each(checks_, [](OperatorCall& call) { call.finish({}); });
+    checks_.clear();
   }
 
   at::Tensor read(ValueId value, std::span<const ValueId> also_live = {}) {
@@ -211,7 +236,9 @@ class Recorder final : public Interceptor {
           "nonzero, a boolean index), which cannot be recorded. Use torch::where or a product with a mask.");
     }
     if (!recording_.first_read) recording_.first_read = source.anchor;
+    add_checks(true);
     std::vector<ValueId> live = bindings_.live_values();
+    live.insert(live.end(), labels_.begin(), labels_.end());
     live.insert(live.end(), also_live.begin(), also_live.end());
     return read_(value, live);
   }
@@ -228,6 +255,8 @@ class Recorder final : public Interceptor {
   Bindings bindings_;
   FunctionRecorder functions_;
   int draws_ = 0;
+  std::vector<OperatorCall> checks_;  // calls of `equal` since the last other operator
+  std::vector<ValueId> labels_;
 };
 
 }  // namespace

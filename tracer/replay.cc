@@ -53,13 +53,6 @@ void check_results(const Graph& graph, const Node& node, const Tensors& results)
   }
 }
 
-// Draws come from the keyed default generator, because one that the program passed would differ between ranks.
-void drop_generators(torch::jit::Stack& stack) {
-  for (c10::IValue& argument : stack) {
-    if (argument.isGenerator()) argument = c10::IValue();
-  }
-}
-
 Tensors replay_operator(const Graph& graph, const Node& node, Tensors inputs, RandomKey random) {
   // A random operator fills its result in the order of memory, so its draws depend on strides too.
   if ((node.op->needs_strides && !node.reaches_through) || node.draw) {
@@ -82,10 +75,7 @@ Tensors replay_operator(const Graph& graph, const Node& node, Tensors inputs, Ra
     if (view) target = target.as_strided(view->sizes, view->strides, view->offset);
   }
   torch::jit::Stack stack = node.bind(inputs);
-  if (node.draw) {
-    drop_generators(stack);
-    random.seed_draw(*node.draw);
-  }
+  if (node.draw) random.seed_draw(*node.draw);
   node.op->handle.callBoxed(stack);
 
   if (node.op->role == OperatorInfo::Role::kEqual && stack.front().toBool()) {

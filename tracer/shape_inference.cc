@@ -96,7 +96,6 @@ Inferred run_on(at::Device device, const Node& node, std::span<const Operand> op
   for (const Operand& operand : operands) inputs.push_back(scratch(operand, device));
   stack = node.bind(inputs);
   for (c10::IValue& argument : stack) {
-    if (argument.isGenerator()) argument = c10::IValue();
     if (argument.isDevice() && argument.toDevice().is_cpu()) argument = device;
   }
   if (!device.is_meta() || !apply_shape_rule(*node.op, stack)) node.op->handle.callBoxed(stack);

@@ -28,14 +28,23 @@ std::optional<ValueId> transposed_parameter(const Graph& graph, ValueId value) {
 void fold_transposed_weights(Graph& graph) {
   const OperatorInfo& linear = OperatorInfo::named("aten::linear");
   for (Node& node : graph.nodes) {
-    if (!(node.is("matmul") || node.is("mm")) || node.inputs.size() != 2) continue;
-    const std::optional<ValueId> weight = transposed_parameter(graph, node.inputs[1]);
-    if (!weight || graph.type(node.inputs[0]).strides.empty()) continue;
+    const bool plain = (node.is("matmul") || node.is("mm")) && node.inputs.size() == 2;
+    if (!plain && !is_product_with_bias(graph, node)) continue;
+    const ValueId input = node.inputs.end()[-2];
+    const std::optional<ValueId> weight = transposed_parameter(graph, node.inputs.back());
+    if (!weight || graph.type(input).strides.empty()) continue;
     node.op = &linear;
-    node.inputs[1] = *weight;
-    node.arguments.resize(3);
+    node.inputs = plain ? ValueIds{input, *weight} : ValueIds{input, *weight, node.inputs[0]};
+    node.arguments.assign(3, {});
     node.signature = Digest(node.signature).add(linear.digest).value();
   }
+}
+
+bool is_product_with_bias(const Graph& graph, const Node& node) {
+  if (!node.is("addmm") || node.arguments.size() != 5) return false;
+  const auto is_one = [&](int argument) { return node.arguments[argument].toScalar().equal(1); };
+  return is_one(3) && is_one(4) &&
+         graph.type(node.inputs[0]).sizes == at::DimVector{graph.type(node.outputs[0]).sizes[1]};
 }
 
 std::vector<int> live_nodes(const Graph& graph) {

@@ -7,8 +7,12 @@
 
 namespace pipewright {
 
-// Turns matmul(x, weight.t()), the usual way to write a tied head, into linear(x, weight).
+// Turns matmul(x, weight.t()), the usual way to write a tied head, into linear(x, weight). So too addmm(bias, x,
+// weight.t()), which is what nn::Linear makes of an input with two axes.
 void fold_transposed_weights(Graph& graph);
+
+// Whether the node is addmm(bias, x, w) with a bias for each column and no factors.
+bool is_product_with_bias(const Graph& graph, const Node& node);
 
 // The indices of the nodes that the loss, an output, a buffer or a check depends on, in order.
 std::vector<int> live_nodes(const Graph& graph);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "engine/rewrite/passes.h"
 #include "tracer/backward_node.h"
 
 namespace pipewright {
@@ -102,15 +103,14 @@ std::optional<SplitBackward> match(const Graph& graph, const Node& node) {
   const auto axes = [&](size_t input) {
     return input < node.inputs.size() ? graph.type(node.inputs[input]).sizes.size() : 0;
   };
-  const auto is_one = [&](int argument) { return node.arguments[argument].toScalar().equal(1); };
+
   const auto is_bias = [&](size_t input) {
     return axes(input) == 1 && graph.type(node.inputs[input]).sizes[0] == graph.type(node.outputs[0]).sizes.back();
   };
   if (node.is("linear") && axes(1) == 2 && (node.inputs.size() == 2 || is_bias(2)))
     return {{1, product<0, 1, 2, true>}};
   if ((node.is("matmul") || node.is("mm")) && axes(1) == 2) return {{1, product<0, 1, 2, false>}};
-  if (node.is("addmm") && node.arguments.size() == 5 && is_bias(0) && is_one(3) && is_one(4))
-    return {{2, product<1, 2, 0, false>}};
+  if (is_product_with_bias(graph, node)) return {{2, product<1, 2, 0, false>}};
   if (node.is("embedding") && !node.arguments[3].toBool()) return {{0, embedding}};
   if (axes(0) != axes(1) || node.arguments.size() < 7 || node.arguments[4].isString()) return std::nullopt;
   if (node.is("conv1d") || node.is("conv2d") || node.is("conv3d")) return {{1, convolution<false>}};

@@ -31,8 +31,8 @@ std::vector<int> completion_order(const Placement& placement, const std::vector<
 }  // namespace
 
 GradientBuckets::GradientBuckets(const ModelTensors& model, const Placement& placement, const Layout& layout, Job& job,
-                                 int64_t bucket_bytes)
-    : model_(model), trainable_(model.trainable()), slots_(trainable_.size()) {
+                                 int64_t bucket_bytes, std::vector<bool> trainable)
+    : model_(model), trainable_(std::move(trainable)), slots_(trainable_.size()) {
   struct Filling {
     size_t bucket;
     int64_t bytes;
@@ -67,8 +67,8 @@ void GradientBuckets::allocate(Bucket& bucket, int index) {
   }
 }
 
-bool GradientBuckets::fits_model() const {
-  return trainable_ == model_.trainable() && std::ranges::all_of(buckets_, [&](const Bucket& bucket) {
+bool GradientBuckets::fits(const std::vector<bool>& trainable) const {
+  return trainable_ == trainable && std::ranges::all_of(buckets_, [&](const Bucket& bucket) {
            return model_.parameters()[bucket.parameters.front()].tensor.dtype() == bucket.flat.dtype();
          });
 }

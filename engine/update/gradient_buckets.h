@@ -18,12 +18,13 @@ namespace pipewright {
 
 class GradientBuckets {
  public:
-  // Collective. Holds the parameters that require a gradient now.
+  // Collective. Holds the parameters that are `trainable`.
   GradientBuckets(const ModelTensors& model, const Placement& placement, const Layout& layout, Job& job,
-                  int64_t bucket_bytes);
+                  int64_t bucket_bytes, std::vector<bool> trainable);
 
-  // Whether those are still the ones that require a gradient.
-  bool fits_model() const;
+  bool holds(int parameter) const { return trainable_[parameter]; }
+  // Whether it holds just these, in the dtypes that they have now.
+  bool fits(const std::vector<bool>& trainable) const;
 
   // Starts a sum. Gradients that the parameters have now are added to it at the end, as backward() would.
   void open();

@@ -1,8 +1,8 @@
 pipewright_program(engine_test TORCH
   SOURCES
-    agreement_test.cc batch_test.cc ending_test.cc equality_test.cc function_test.cc main.cc property_test.cc
-    random_model.cc reading_test.cc
-    recording_test.cc refusal_test.cc state_test.cc toy.cc twins.cc update_test.cc
+    agreement_test.cc batch_test.cc ending_test.cc equality_test.cc function_test.cc loss_test.cc main.cc
+    property_test.cc random_model.cc reading_test.cc recording_test.cc refusal_test.cc state_test.cc toy.cc twins.cc
+    update_test.cc
   LINKS pipewright pipewright_models GTest::gmock)
 
 # Runs the tests that `filter` picks in real processes, over real Gloo.

@@ -129,7 +129,8 @@ Subject RandomCase::make_subject() const {
               tensors.push_back(
                   kKinds[kind].run({back(first), back(second), layers->at<torch::nn::LinearImpl>(layer), batch}));
             }
-            at::Tensor loss = at::cross_entropy_loss(tensors.back(), batch.at("y"));
+            const at::Tensor logits = tensors.back() + layers->at<torch::nn::LinearImpl>(0).bias;
+            at::Tensor loss = at::cross_entropy_loss(logits, batch.at("y"));
             for (size_t i = 1; i < tensors.size(); i += 2) loss = loss + 0.1 * tensors[i].sin().mean();
             return loss;
           }};

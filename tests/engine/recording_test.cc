@@ -263,5 +263,31 @@ TEST(CustomOperators, AreRecordedLikeAnyOther) {
   });
 }
 
+TEST(Recording, KnownTensorsWithEqualContentsAreWrittenApart) {
+  expect_trains_as_plain([](Toy& net, const Batch& b) {
+    const at::Tensor h = net.through(0, 4, b.at("x"));
+    at::Tensor low = at::zeros({h.size(0)});
+    at::Tensor high = at::zeros({h.size(0)});
+    at::aminmax_out(low, high, h.detach(), 1);
+    return ((high - low) * h.sum(1)).mean();
+  });
+}
+
+TEST(Recording, StockAttentionMayBeGivenEqualActivations) {
+  // Plain LibTorch would use the query in place of the equal value, so its positions are not quite zero.
+  const auto make = [start = 1e-13]() mutable -> Subject {
+    auto root = std::make_shared<torch::nn::Module>();
+    auto input = root->register_module("input", torch::nn::Linear(kWidth, kWidth));
+    const at::Tensor positions = root->register_parameter("positions", at::full({kWidth}, std::exchange(start, 0)));
+    auto attention = root->register_module("attention", torch::nn::MultiheadAttention(kWidth, 2));
+    return {root, [=](const Batch& b) {
+              const at::Tensor h = input->forward(at::stack({b.at("x"), b.at("x").sin()}));
+              const at::Tensor query = h + positions;
+              return std::get<0>(attention->forward(query, query, h)).square().mean();
+            }};
+  };
+  Twins(make, pipeline("microbatches=2")).expect_same_step(toy_batch(8));
+}
+
 }  // namespace
 }  // namespace pipewright::testing

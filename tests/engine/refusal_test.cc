@@ -174,5 +174,19 @@ TEST(Refusal, OfMorePartitionsThanTheModelCanFill) {
   twins.expect_same_state();
 }
 
+TEST(Refusal, OfNewMemoryForABuffer) {
+  EXPECT_THAT(refusal([](Toy& net, Activation h) { return net.count.set_data(net.count + 1), h; }),
+              HasSubstr("set_data replaces the memory of buffer 'count'"));
+  EXPECT_THAT(refusal([](Toy& net, Activation h) { return net.total.resize_({8}), h; }), HasSubstr("buffer 'total'"));
+}
+
+TEST(Refusal, LeavesABufferInTheShapeThatItHad) {
+  EXPECT_THAT(refusal([](Toy& net, Activation) -> at::Tensor {
+                net.total.unsqueeze_(0).fill_(1);
+                throw std::runtime_error("second thoughts");
+              }),
+              HasSubstr("second thoughts"));
+}
+
 }  // namespace
 }  // namespace pipewright::testing

@@ -55,8 +55,10 @@ std::string difference(const NamedTensors& actual, const NamedTensors& expected,
     if (found.sizes() != tensor.sizes() || found.dtype() != tensor.dtype())
       return absl::StrCat(name, " has another type");
     if (at::allclose(found, tensor, tolerance, tolerance)) continue;
-    return absl::StrCat(name, " is off by ",
-                        (found.to(at::kDouble) - tensor.to(at::kDouble)).abs().max().item<double>());
+    return absl::StrCat(
+        name, " is off by ",
+        found.numel() == 1 ? absl::StrCat(found.item<double>(), " - ", tensor.item<double>(), " = ") : "",
+        (found.to(at::kDouble) - tensor.to(at::kDouble)).abs().max().item<double>());
   }
   return "";
 }

@@ -139,5 +139,45 @@ TEST(Update, LeavesTheGradientsOfAnotherOptimizer) {
   }
 }
 
+TEST(Freezing, MayChangeInsideAStep) {
+  const auto adversarial = [](Toy& net, const Batch& b) {
+    const at::Tensor made = net.through(0, 3, b.at("x"));
+    net.layers[3]->weight.requires_grad_(true);
+    const at::Tensor judged = net.layer(3, made.detach()).square().mean();
+    net.layers[3]->weight.requires_grad_(false);
+    return judged - net.layer(3, made).mean();
+  };
+  Twins twins(toy(adversarial), pipeline("microbatches=2"));
+  for (int step = 0; step < 2; ++step) {
+    const double loss = twins.model.train_step(toy_batch(8), twins.spread.loss).loss();
+    const at::Tensor plain = twins.plain.loss(toy_batch(8));
+    // Plain LibTorch asks again during backward().
+    static_cast<Toy&>(*twins.plain.module).layers[3]->weight.requires_grad_(true);
+    twins.expect_as_plain(plain, loss);
+    twins.expect_same_update();
+  }
+}
+
+TEST(Freezing, MayNotEndBetweenAccumulatedBatches) {
+  Twins twins(toy(toy_loss), pipeline("microbatches=2"));
+  const at::Tensor weight = twins.spread.module->named_parameters()["l2.weight"].requires_grad_(false);
+  twins.model.train_step(toy_batch(8), twins.spread.loss, {.accumulate = true});
+  weight.requires_grad_(true);
+  EXPECT_THAT(error_of([&] { twins.model.train_step(toy_batch(8), twins.spread.loss); }),
+              ::testing::HasSubstr("'l2.weight' was unfrozen"));
+}
+
+TEST(Update, RefusesAnOptimizerThatALaterPlanHasLeftBehind) {
+  if (World::join().size() != 2) GTEST_SKIP() << "the cuts are those of two partitions";
+  Twins twins(toy(toy_loss), pipeline("microbatches=2"));
+  auto& net = static_cast<Toy&>(*twins.spread.module);
+  twins.model.eval_step(toy_batch(8), [&](const Batch& b) { return net.through(0, 2, b.at("x")).mean(); });
+  std::vector<at::Tensor> local;
+  for (const auto& [name, parameter] : twins.model.local_parameters()) local.push_back(parameter);
+  torch::optim::SGD optimizer(local, 0.1);
+  twins.model.train_step(toy_batch(8), twins.spread.loss);
+  EXPECT_THAT(error_of([&] { twins.model.update(optimizer); }), ::testing::HasSubstr("under an earlier plan"));
+}
+
 }  // namespace
 }  // namespace pipewright::testing
