@@ -6,7 +6,7 @@ BUILD := build/default
 export PATH := $(CURDIR)/.deps/env/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-.PHONY: all demo test test-bench bench lint install
+.PHONY: all demo test test-bench bench bench-parts lint install
 .NOTPARALLEL:
 
 all: $(BUILD)/build.ninja
@@ -24,6 +24,10 @@ test: all
 # ARGS go to the race: make bench ARGS="--workloads deep --rounds 3"
 bench: race-programs
 	python -m bench.race $(ARGS)
+
+bench-parts: all
+	$(BUILD)/bin/bench_parts $(ARGS)
+	$(BUILD)/bin/pipewright launch -n 2 -- $(BUILD)/bin/bench_overhead
 
 test-bench: race-programs
 	python -m unittest discover --start-directory tests/bench

@@ -1,4 +1,4 @@
-// What recording every microbatch afresh costs a real job: its share of a step, and memory over many steps.
+// What recording and agreeing cost a real job: their share of a step, memory over many steps, and the time to an error.
 #include <absl/strings/str_format.h>
 #include <unistd.h>
 
@@ -14,6 +14,10 @@ namespace {
 
 namespace models = pipewright::models;
 
+double seconds_since(std::chrono::steady_clock::time_point start) {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
 class Training {
  public:
   Training(const models::Gpt2Options& options, const char* config)
@@ -24,13 +28,20 @@ class Training {
   // Returns the share of the step that went to slicing, recording and agreeing.
   double step(int64_t rows, int64_t length) {
     const at::Tensor ids = at::randint(256, {rows, length}, generator_, at::kLong);
-    pw::World::join().barrier();
     const auto start = std::chrono::steady_clock::now();
     const pw::StepResult result =
         model_.train_step(ids, [&](const at::Tensor& b) { return models::token_loss(net_(b), b); });
     model_.update(optimizer_);
-    return result.overhead_seconds() / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    return result.overhead_seconds() / seconds_since(start);
   }
+
+  // Steps in which one rank, the `odd` one, is at fault.
+  void other_batch(bool odd) { step(odd ? 31 : 32, 64); }
+  void other_call(bool odd) { odd ? void(model_.update(optimizer_)) : void(step(32, 64)); }
+  void other_config(bool odd) {
+    pw::DistributedModel(pw::World::join(), torch::nn::Linear(2, 2).ptr(), pw::parse_config(odd ? "seed=1" : "seed=2"));
+  }
+  void exception(bool odd) { step(32, odd ? 1000 : 64); }
 
  private:
   models::Gpt2 net_;
@@ -64,6 +75,23 @@ void measure_share() {
   report("recording and agreeing, new length, by rank", summary(fresh));
 }
 
+void measure_errors() {
+  Training training({256, 80, 128, 12, 4, 0.1}, "microbatches=8");
+  for (const auto& [name, fault] : {std::pair("batch", &Training::other_batch),
+                                    {"call", &Training::other_call},
+                                    {"config", &Training::other_config},
+                                    {"exception", &Training::exception}}) {
+    training.step(32, 64);
+    const auto start = std::chrono::steady_clock::now();
+    try {
+      (training.*fault)(pw::World::join().rank() == 1);
+    } catch (const pw::Error&) {
+      report(absl::StrFormat("from one rank's odd %s to the error, by rank", name),
+             absl::StrFormat("%.1f ms", 1e3 * seconds_since(start)));
+    }
+  }
+}
+
 double resident_mebibytes() {
   int64_t mapped = 0;
   int64_t resident = 0;
@@ -88,4 +116,5 @@ void measure_memory() {
 int main() {
   measure_memory();
   measure_share();
+  measure_errors();
 }

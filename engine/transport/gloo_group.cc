@@ -1,10 +1,12 @@
 #include "engine/transport/gloo_group.h"
 
 #include <ATen/ATen.h>
+#include <absl/cleanup/cleanup.h>
 #include <absl/log/absl_check.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
+#include <sched.h>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 namespace pipewright {
@@ -19,6 +21,17 @@ at::Tensor bytes_of(const at::Tensor& tensor) {
 }
 
 void done() {}
+
+// A device is a thread that serves sockets. It spins while a sender holds a connection's lock, so it must not take that
+// sender's core when it wakes. Under SCHED_BATCH, which it inherits, it does not.
+std::shared_ptr<gloo::transport::Device> start_device() {
+  const sched_param priority{};
+  const bool changed = sched_getscheduler(0) == SCHED_OTHER && sched_setscheduler(0, SCHED_BATCH, &priority) == 0;
+  const absl::Cleanup restore = [&] {
+    if (changed) sched_setscheduler(0, SCHED_OTHER, &priority);
+  };
+  return c10d::ProcessGroupGloo::createDeviceForHostname("127.0.0.1");
+}
 
 class Alone final : public Group {
  public:
@@ -43,10 +56,10 @@ class GlooGroup final : public Group {
   GlooGroup(const c10::intrusive_ptr<c10d::Store>& store, std::vector<int> ranks, int index,
             std::chrono::milliseconds timeout)
       : ranks_(std::move(ranks)) {
-    // A device is a thread that serves sockets. Groups share one for as long as any lives.
+    // Groups share one device for as long as any lives.
     static std::weak_ptr<gloo::transport::Device> shared_device;
     auto device = shared_device.lock();
-    if (device == nullptr) shared_device = device = c10d::ProcessGroupGloo::createDeviceForHostname("127.0.0.1");
+    if (device == nullptr) shared_device = device = start_device();
     auto options = c10d::ProcessGroupGloo::Options::create(timeout);
     options->devices.push_back(std::move(device));
     options->threads = 1;

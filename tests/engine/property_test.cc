@@ -22,7 +22,7 @@ struct Outcome {
 };
 
 // Documented refusals that a random model can run into.
-constexpr const char* kRefusals[] = {"`partitions`", "through a detached alias", "broadcast"};
+constexpr const char* kRefusals[] = {"more than the model can fill", "through a detached alias", "broadcast"};
 
 Outcome compare(const RandomCase& test) {
   Twins twins([&] { return test.make_subject(); }, test.config());

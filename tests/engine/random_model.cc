@@ -76,7 +76,7 @@ constexpr Kind kKinds[] = {
     {"layer norm", [](O o) { return at::layer_norm(o.a.clone(), {kWidth}, {}, {}, 0.1); }},
     {"custom backward", [](O o) { return Scale::apply(o.a, o.b); }},
     {"alias", [](O o) { return o.a.unsqueeze(0).transpose(1, 2).squeeze(0).t(); }},
-    {"reshape", [](O o) { return o.a.t().contiguous().view({-1}).view({kWidth, -1}).t(); }},
+    {"reshape", [](O o) { return o.a.t().clone(at::MemoryFormat::Contiguous).view({-1}).view({kWidth, -1}).t(); }},
     {"expand", [](O o) { return o.a.slice(1, 1, 2).expand({-1, kWidth}); }},
     {"detach", [](O o) { return o.a.detach(); }},
     {"fill a known tensor", fill_known},
