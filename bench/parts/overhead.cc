@@ -36,6 +36,7 @@ class Training {
   }
 
   // Steps in which one rank, the `odd` one, is at fault.
+  void realign() { generator_.set_current_seed(0); }
   void other_batch(bool odd) { step(odd ? 31 : 32, 64); }
   void other_call(bool odd) { odd ? void(model_.update(optimizer_)) : void(step(32, 64)); }
   void other_config(bool odd) {
@@ -81,6 +82,7 @@ void measure_errors() {
                                     {"call", &Training::other_call},
                                     {"config", &Training::other_config},
                                     {"exception", &Training::exception}}) {
+    training.realign();
     training.step(32, 64);
     const auto start = std::chrono::steady_clock::now();
     try {
