@@ -43,7 +43,7 @@ proto::Plan plan_for(const ModelCore& core, const Microbatch& microbatch) {
   const proto::Trace trace = make_trace(program.graph, nodes, *core.tensors(), [&](const Node& node) {
     return core.config().trace_execution_times() ? time_node(microbatch, node) : computed_cost(program.graph, node);
   });
-  return make_plan(trace, core.config(), core.job().size());
+  return make_plan(trace, core.config(), {core.job().size()});
 }
 
 }  // namespace

@@ -67,7 +67,8 @@ void place_unused(const Pins& pins, proto::Plan& plan) {
 
 }  // namespace
 
-proto::Plan make_plan(const proto::Trace& trace, const proto::Config& resolved, int ranks) {
+proto::Plan make_plan(const proto::Trace& trace, const proto::Config& resolved, const Cluster& cluster) {
+  const int ranks = cluster.ranks;
   const Layout layout(resolved, ranks);
   check_model_fills(trace, layout.partitions(), ranks);
   const Pins pins(trace, resolved);

@@ -14,6 +14,10 @@ std::string to_string(const Action& action) {
       return absl::StrCat(stage, "F", microbatch);
     case Action::Kind::kBackward:
       return absl::StrCat(stage, "B", microbatch);
+    case Action::Kind::kBackwardInput:
+      return absl::StrCat(stage, "I", microbatch);
+    case Action::Kind::kBackwardWeights:
+      return absl::StrCat(stage, "W", microbatch);
     case Action::Kind::kSendValues:
       return absl::StrCat(stage, "F", microbatch, ">", peer);
     case Action::Kind::kReceiveValues:

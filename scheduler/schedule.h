@@ -12,6 +12,8 @@ struct Action {
   enum class Kind : uint8_t {
     kForward,
     kBackward,  // the gradients of inputs and weights together
+    kBackwardInput,
+    kBackwardWeights,  // at any time after that
     kSendValues,
     kReceiveValues,
     kSendGradients,

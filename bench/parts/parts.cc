@@ -55,7 +55,7 @@ void plan(benchmark::State& state) {
   proto::Config config;
   config.set_microbatches(4 * partitions);
   config = proto::resolve(config, partitions);
-  while (state.KeepRunning()) benchmark::DoNotOptimize(make_plan(trace, config, partitions));
+  while (state.KeepRunning()) benchmark::DoNotOptimize(make_plan(trace, config, {partitions}));
   state.counters["operators"] = trace.operators_size();
 }
 BENCHMARK(plan)->ArgNames({"layers", "partitions"})->Args({12, 2})->Args({4800, 64})->Unit(benchmark::kMillisecond);
