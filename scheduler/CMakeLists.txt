@@ -1,1 +1,1 @@
-pipewright_folder(SOURCES generators.cc messages.cc schedule.cc timeline.cc workload.cc)
+pipewright_folder(SOURCES generators.cc list_scheduler.cc messages.cc schedule.cc simulator.cc workload.cc)

@@ -1,28 +1,34 @@
-// The order of each rank's forwards and backwards, for one stage a rank. add_messages makes such an order runnable.
+// The schedules that a config can name, made for the real costs and links of a workload.
 #pragma once
 
-#include <span>
-#include <vector>
+#include <cstdint>
 
 #include "scheduler/schedule.h"
 #include "scheduler/workload.h"
 
 namespace pipewright {
 
-Schedule order_forwards(const Workload& workload);
+enum class Order : uint8_t {
+  kForwardsOnly,
+  kSimple,       // a stage runs all its forwards, then all its backwards
+  kInterleaved,  // forwards and whole backwards take turns; with one stage a rank, exactly 1F1B
+  kZeroBubble,   // backwards are split, and weight gradients fill the gaps
+};
 
-// Each stage runs forwards until it holds `in_flight[stage]` microbatches, and then takes turns, backward first. With
-// room for every microbatch that is the simple schedule; with one_forward_one_backward's counts it is this:
-//
-//   stage 0   F0 F1 F2 .. .. B0 F3 B1 .. B2 .. B3
-//   stage 1      F0 F1 .. B0 F2 B1 F3 B2 .. B3
-//   stage 2         F0 B0 F1 B1 F2 B2 F3 B3
-//
-// No count may exceed an earlier stage's. Then a backward never waits for a forward that its own rank has yet to run,
-// whatever the links are.
-Schedule order_training(const Workload& workload, std::span<const int> in_flight);
+struct ScheduleOptions {
+  Order order;
+  // Cap on a rank's live activations, in microbatches through all its stages. The first two orders have none.
+  int active_microbatches;
+};
 
-// The microbatches that each stage holds under 1F1B: one for itself and each later stage, up to `cap`.
-std::vector<int> one_forward_one_backward(int stages, int cap);
+// Where a stage goes if there are more than ranks: 0 1 2 2 1 0 under kZeroBubble, and otherwise 0 1 2 0 1 2.
+int rank_of_stage(Order order, int stage, int ranks);
+
+// Plays the step through under a few policies (see list_scheduler.h), and keeps the shortest. A very large step gets
+// fewer tries. Any placement of stages will do. The same in every process.
+Schedule generate(const Workload& workload, ScheduleOptions options);
+
+// About how many actions `generate` handles, as a measure of its cost.
+int64_t effort_to_generate(const Workload& workload, ScheduleOptions options);
 
 }  // namespace pipewright

@@ -1,23 +1,24 @@
 #include "scheduler/messages.h"
 
-#include "scheduler/timeline.h"
+#include <algorithm>
 
 namespace pipewright {
 
-Schedule add_messages(const Workload& workload, const Schedule& order) {
+Schedule add_messages(const Workload& workload, std::vector<TimedAction> timeline) {
   using enum Action::Kind;
+  std::ranges::stable_sort(timeline, {}, &TimedAction::finish);
   Schedule schedule;
   schedule.ranks.resize(workload.ranks());
-  for (const TimedAction& timed : time_actions(workload, order)) {
-    const Action& action = timed.action;
+  for (const auto& [action, start, finish] : timeline) {
     const bool forward = action.kind == kForward;
     const int rank = workload.rank_of(action.stage);
     schedule.ranks[rank].push_back(action);
-    for (const int peer : workload.consumers(action)) {
-      const int peer_rank = workload.rank_of(peer);
-      if (peer_rank == rank) continue;
+    if (action.kind == kBackwardWeights) continue;
+    for (const Workload::Peer& consumer : workload.consumers(action.stage, action.direction())) {
+      const int peer = consumer.stage;
+      if (workload.rank_of(peer) == rank) continue;
       schedule.ranks[rank].push_back({forward ? kSendValues : kSendGradients, action.stage, action.microbatch, peer});
-      schedule.ranks[peer_rank].push_back(
+      schedule.ranks[workload.rank_of(peer)].push_back(
           {forward ? kReceiveValues : kReceiveGradients, peer, action.microbatch, action.stage});
     }
   }

@@ -1,5 +1,7 @@
-// Compiles the sends and receives into an order of forwards and backwards.
+// Compiles the sends and receives into an order of computations.
 #pragma once
+
+#include <vector>
 
 #include "scheduler/schedule.h"
 #include "scheduler/workload.h"
@@ -12,6 +14,6 @@ namespace pipewright {
 // takes its own part of that list. This cannot deadlock, even without tags or buffers: the first entry that has not
 // happened is next on every rank that it involves. Wrong costs only make it slower. A receive comes before every action
 // that should finish after the message is ready, so the transfer can overlap those.
-Schedule add_messages(const Workload& workload, const Schedule& order);
+Schedule add_messages(const Workload& workload, std::vector<TimedAction> timeline);
 
 }  // namespace pipewright

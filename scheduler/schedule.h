@@ -8,6 +8,8 @@
 
 namespace pipewright {
 
+enum class Direction : uint8_t { kForward, kBackward };
+
 struct Action {
   enum class Kind : uint8_t {
     kForward,
@@ -24,6 +26,13 @@ struct Action {
   int microbatch;
   int peer = -1;  // for a send or a receive: the stage at the other end, which is on another rank
 
+  bool is_send() const { return kind == Kind::kSendValues || kind == Kind::kSendGradients; }
+  bool is_receive() const { return kind == Kind::kReceiveValues || kind == Kind::kReceiveGradients; }
+  Direction direction() const {
+    const bool forward = kind == Kind::kForward || kind == Kind::kSendValues || kind == Kind::kReceiveValues;
+    return forward ? Direction::kForward : Direction::kBackward;
+  }
+
   auto operator<=>(const Action&) const = default;
 };
 
@@ -32,6 +41,15 @@ struct Action {
 // so a transport that does not block should post it there and wait only at the action that needs it.
 struct Schedule {
   std::vector<std::vector<Action>> ranks;
+};
+
+// A send holds its tensors until its rank has started this many more. By then it is long over.
+inline constexpr int kOpenSends = 2;
+
+struct TimedAction {
+  Action action;
+  double start;
+  double finish;
 };
 
 // Values go from stage `from` to the later stage `to`, and their gradients come back.

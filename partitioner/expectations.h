@@ -1,0 +1,26 @@
+// What a plan expects of a step, and the schedule that follows from that.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "proto/plan.pb.h"
+#include "scheduler/generators.h"
+
+namespace pipewright {
+
+// For train_step and update together.
+double step_seconds(const proto::Plan& plan);
+int64_t peak_bytes(const proto::Plan::Memory& memory);
+
+// The step that was planned for. Its ranks are the plan's partitions.
+Workload workload_of(const proto::Plan& plan);
+ScheduleOptions schedule_options(const proto::Plan& plan);
+
+// The schedule of one step, whose graphs may have other links and another microbatch count than the plan saw. Without
+// `backward` it has forwards only.
+Schedule make_schedule(const proto::Plan& plan, std::span<const Link> links, int microbatches, bool backward);
+
+Order order_of(proto::Config::Pipeline pipeline);
+
+}  // namespace pipewright

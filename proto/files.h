@@ -1,0 +1,25 @@
+// Traces and plans on disk. Every failure is an Error that names the file, the cause and the remedy.
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+#include "proto/plan.pb.h"
+#include "proto/trace.pb.h"
+
+namespace pipewright::proto {
+
+inline constexpr int kPlanFormat = 1;
+inline constexpr int kTraceFormat = 1;
+
+// Both read the binary message, the text format and JSON. What they return is safe to plan with and to schedule.
+Plan load_plan(const std::filesystem::path& file);
+Trace load_trace(const std::filesystem::path& file);
+
+// Binary if the file is called .pb or .binpb, JSON if .json, and otherwise in the text format.
+void save(const google::protobuf::Message& message, const std::filesystem::path& file);
+
+// Replaces the file at once, so that a reader never sees half of it.
+void write_file(const std::filesystem::path& file, std::string_view contents);
+
+}  // namespace pipewright::proto

@@ -1,0 +1,18 @@
+// Amounts as people write them.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace pipewright::proto {
+
+// "12GiB", "1.5 GB", "800M" (as MiB) or "4096", in any letter case. Nothing for other text, or for less than a byte.
+std::optional<int64_t> parse_bytes(std::string_view text);
+// "3.0 MiB". Rounded up, so that it holds as a limit.
+std::string format_bytes(int64_t bytes);
+// "12.3 ms"
+std::string format_seconds(double seconds);
+
+}  // namespace pipewright::proto
