@@ -1,1 +1,1 @@
-pipewright_test(scheduler_test SOURCES blocking_transport.cc schedule_test.cc LINKS pipewright_scheduler)
+pipewright_test(scheduler_test SOURCES schedule_test.cc LINKS pipewright_scheduler)
