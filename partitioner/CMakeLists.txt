@@ -1,3 +1,5 @@
 pipewright_folder(
-  SOURCES costs.cc cuts.cc layout.cc names.cc pins.cc placement.cc planner.cc stages.cc table.cc
+  SOURCES
+    chain.cc cuts.cc estimate.cc expectations.cc first_cuts.cc layout.cc names.cc pins.cc placement.cc plan_message.cc
+    planner.cc saved_plan.cc search.cc shortage.cc table.cc
   USES proto scheduler)

@@ -65,9 +65,7 @@ class CheapestBeginning {
 
 // Where a stage may begin, as the number of groups before it. One more boundary ends the last stage.
 struct Boundary {
-  int lowest;  // as the pins allow
-  int highest;
-  std::vector<char> marked;  // as the limit allows
+  std::vector<char> marked;  // as the pins and the limit allow
   int first = -1;
   int last = -1;
 
@@ -84,23 +82,18 @@ struct Boundary {
 
 class Cutter {
  public:
-  Cutter(std::span<const Group> groups, std::span<const int> in_flight)
+  Cutter(std::span<const Group> groups, std::span<const StagePlace> places)
       : groups_(groups),
-        in_flight_(in_flight),
+        places_(places),
         size_(static_cast<int>(groups.size())),
-        stages_(static_cast<int>(in_flight.size())),
-        boundaries_(stages_ + 1, {.lowest = 0, .highest = size_, .marked = std::vector<char>(size_ + 1)}),
+        stages_(static_cast<int>(places.size())),
+        boundaries_(stages_ + 1, {.marked = std::vector<char>(size_ + 1)}),
         work_before_(size_ + 1),
         kept_before_(size_ + 1) {
     boundaries_.front().mark(0);
-    boundaries_.back().lowest = size_;
     for (int i = 0; i < size_; ++i) {
       work_before_[i + 1] = work_before_[i] + groups[i].work;
       kept_before_[i + 1] = kept_before_[i] + groups[i].kept;
-      if (const std::optional<int> pin = groups[i].pin) {
-        boundaries_[*pin].highest = std::min(boundaries_[*pin].highest, i);
-        boundaries_[*pin + 1].lowest = std::max(boundaries_[*pin + 1].lowest, i + 1);
-      }
     }
   }
 
@@ -112,7 +105,8 @@ class Cutter {
       for (const Group::Repeat& repeat : group.repeats) repeats += repeat.cost;
       widest = std::max(widest, group.cut);
     }
-    return work_before_.back() + kept_before_.back() * std::ranges::max(in_flight_) + repeats + 2 * widest;
+    return work_before_.back() + kept_before_.back() * std::ranges::max(places_, {}, &StagePlace::in_flight).in_flight +
+           repeats + 2 * widest;
   }
 
   // Marks where each boundary can be if no stage costs more than `limit`. Returns whether the last has a mark.
@@ -121,12 +115,16 @@ class Cutter {
       const Boundary& begins = boundaries_[stage];
       Boundary& ends = boundaries_[stage + 1];
       ends.unmark();
-      const int lowest = std::max(ends.lowest, first_that_leaves_room(stages_ - stage - 1, limit));
+      const int lowest = first_that_leaves_room(stages_ - stage - 1, limit);
       cheapest_.reset(begins.first);
-      for (int i = begins.first; i < ends.highest && (i <= begins.last || cheapest_.least() <= limit); ++i) {
+      for (int i = begins.first; i < size_ && (i <= begins.last || cheapest_.least() <= limit); ++i) {
         const Group& group = groups_[i];
+        if (!may_take(stage, i)) {
+          cheapest_.reset(i + 1);
+          continue;
+        }
         cheapest_.offer(begins.marked[i], group.cut);
-        cheapest_.add(group.work + group.kept * in_flight_[stage]);
+        cheapest_.add(group.work + group.kept * places_[stage].in_flight);
         for (const Group::Repeat& repeat : group.repeats) cheapest_.add_after(repeat.previous, repeat.cost);
         if (i + 1 >= lowest && cheapest_.least() + cut(i + 1) <= limit) ends.mark(i + 1);
       }
@@ -147,6 +145,9 @@ class Cutter {
   }
 
  private:
+  bool may_take(int stage, int group) const {
+    return groups_[group].pin.value_or(places_[stage].partition) == places_[stage].partition;
+  }
   Cost cut(int group) const { return group < size_ ? groups_[group].cut : 0; }
 
   // Before this group, the work that is left would not fit in `stages` stages however it was cut.
@@ -158,7 +159,8 @@ class Cutter {
 
   // Leaves out cuts and repeats.
   Cost load(int begin, int end, int stage) const {
-    return work_before_[end] - work_before_[begin] + (kept_before_[end] - kept_before_[begin]) * in_flight_[stage];
+    return work_before_[end] - work_before_[begin] +
+           (kept_before_[end] - kept_before_[begin]) * places_[stage].in_flight;
   }
 
   // An even share, for `stage`, of what lies before `end`. Stages that are forced to take more than that are left out.
@@ -176,7 +178,7 @@ class Cutter {
     std::pair<Cost, int> best = {kInfinite, 0};
     Cost repeats = 0;
     std::vector<Cost> refunds(end);  // by group: the repeats that are free once the stage takes it
-    for (int i = end - 1; i >= boundaries_[stage].first; --i) {
+    for (int i = end - 1; i >= boundaries_[stage].first && may_take(stage, i); --i) {
       repeats -= refunds[i];
       for (const Group::Repeat& repeat : groups_[i].repeats) {
         repeats += repeat.cost;
@@ -190,7 +192,7 @@ class Cutter {
   }
 
   std::span<const Group> groups_;
-  std::span<const int> in_flight_;
+  std::span<const StagePlace> places_;
   int size_;
   int stages_;
   std::vector<Boundary> boundaries_;
@@ -201,8 +203,8 @@ class Cutter {
 
 }  // namespace
 
-std::optional<Cuts> find_cuts(std::span<const Group> groups, std::span<const int> in_flight) {
-  Cutter cutter(groups, in_flight);
+std::optional<Cuts> find_cuts(std::span<const Group> groups, std::span<const StagePlace> places) {
+  Cutter cutter(groups, places);
   Cost low = 0;
   Cost high = cutter.ceiling();
   while (low < high) {

@@ -28,7 +28,12 @@ struct Group {
   Cost kept = 0;  // for each microbatch in flight
   Cost cut = 0;   // if a stage begins here, for that stage and for the one before; zero for the first group
   std::vector<Repeat> repeats;
-  std::optional<int> pin;  // the stage that it must be in
+  std::optional<int> pin;  // the partition that it must be on
+};
+
+struct StagePlace {
+  int partition;
+  int in_flight;  // about how many microbatches it will hold
 };
 
 struct Cuts {
@@ -36,8 +41,7 @@ struct Cuts {
   Cost bottleneck;
 };
 
-// There is one stage for each entry of `in_flight`. Of the optimal cuts, it favours those that leave the other stages
-// even. Nothing if some stage would be empty.
-std::optional<Cuts> find_cuts(std::span<const Group> groups, std::span<const int> in_flight);
+// Of the optimal cuts, it favours those that leave the other stages even. Nothing if some stage would be empty.
+std::optional<Cuts> find_cuts(std::span<const Group> groups, std::span<const StagePlace> places);
 
 }  // namespace pipewright

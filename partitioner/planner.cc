@@ -3,25 +3,61 @@
 #include <absl/strings/str_format.h>
 
 #include <algorithm>
+#include <climits>
+#include <deque>
 #include <optional>
 #include <utility>
 #include <vector>
 
-#include "partitioner/costs.h"
 #include "partitioner/dataflow.h"
-#include "partitioner/layout.h"
-#include "partitioner/pins.h"
-#include "partitioner/stages.h"
+#include "partitioner/expectations.h"
+#include "partitioner/first_cuts.h"
+#include "partitioner/plan_message.h"
+#include "partitioner/saved_plan.h"
+#include "partitioner/search.h"
+#include "partitioner/shortage.h"
 #include "pipewright/error.h"
-#include "scheduler/generators.h"
-#include "scheduler/messages.h"
+#include "proto/units.h"
 
 namespace pipewright {
 namespace {
 
-void check_model_fills(const proto::Trace& trace, int partitions, int ranks) {
-  const int anchors = static_cast<int>(anchors_of(trace).size());
+using proto::Config;
+
+constexpr int kMostVirtualStages = 4;
+// What a more intricate schedule must gain, since it has costs that the model does not see.
+constexpr double kGainForIntricacy = 0.004;
+
+struct Shape {
+  Config::Pipeline pipeline;
+  int virtual_stages;
+};
+
+// The plainest first.
+std::vector<Shape> shapes_to_try(const Config& config, int anchors) {
+  const bool is_free = config.pipeline() == Config::AUTO && !config.has_virtual_stages() && config.assign().empty() &&
+                       config.auto_partition() && config.partitions() > 1;
+  const int fewest = std::max(config.virtual_stages(), 1);
+  const int most = is_free ? std::min(kMostVirtualStages, anchors / config.partitions()) : fewest;
+  std::vector<Shape> shapes;
+  for (int count = fewest; count <= most; ++count) {
+    for (const Config::Pipeline pipeline : {Config::INTERLEAVED, Config::ZERO_BUBBLE, Config::SIMPLE}) {
+      const bool is_tried = config.pipeline() == Config::AUTO && (pipeline != Config::SIMPLE || count == 1);
+      if (is_tried || pipeline == config.pipeline()) shapes.push_back({pipeline, count});
+    }
+  }
+  return shapes;
+}
+
+void check_model_fills(int anchors, const Config& config, int ranks) {
+  const int partitions = config.partitions();
   const int most = std::max(anchors, 1);
+  if (partitions <= most && config.virtual_stages() > most / partitions) {
+    throw Error(absl::StrFormat(
+        "virtual_stages=%d is more than the model can fill: each stage needs an operator that uses a parameter, and "
+        "the step has %d for %d partitions. Set it to %d or less.",
+        config.virtual_stages(), anchors, partitions, most / partitions));
+  }
   if (partitions <= most) return;
   int divisor = most;
   while (ranks % divisor != 0) --divisor;
@@ -32,81 +68,128 @@ void check_model_fills(const proto::Trace& trace, int partitions, int ranks) {
       partitions, anchors, most, most, ranks, divisor));
 }
 
-// Gives each use of a parameter the stage of its operator. An ordinal that the trace skips goes with the use before it.
-void place_uses(const proto::Trace& trace, std::span<const int> stage_of_operator, proto::Plan& plan) {
-  for (int op = 0; op < trace.operators_size(); ++op) {
-    const int stage = stage_of_operator[op];
-    for (const proto::Trace::Use& use : trace.operators(op).uses()) {
-      auto& stages = *plan.mutable_parameters(use.parameter())->mutable_stages();
-      if (stages.empty()) stages.Add(stage);
-      const int last = *stages.rbegin();
-      if (stage == last) continue;
-      while (stages.size() < use.ordinal()) stages.Add(last);
-      stages.Add(stage);
+class Planner {
+ public:
+  Planner(const proto::Trace& trace, const Config& config, const Cluster& cluster)
+      : trace_(trace), config_(config), cluster_(cluster), pins_(trace, config) {
+    const auto add_chain = [&](std::vector<int> order) {
+      chains_.emplace_back(trace, std::move(order), pins_, config.partitions(), cluster.training);
+    };
+    if (!config.auto_partition()) {
+      ManualCuts manual = follow_pins(trace, config, pins_);
+      add_chain(std::move(manual.order));
+      manual_cuts_ = std::move(manual.cuts);
+    } else if (config.virtual_stages() > 1) {
+      add_chain(anchors_of(trace));
+    } else {
+      std::ranges::for_each(orders_to_try(trace, pins_, config.partitions()), add_chain);
     }
+    goal_ = {.memory_weight = config.memory_weight(),
+             .memory_limit = proto::parse_bytes(config.memory_limit()).value_or(cluster.memory_bytes),
+             .cuts = config.auto_partition()};
   }
-}
 
-// A parameter without a use goes to its pin, or else joins the nearest in the order of registration that has a stage.
-void place_unused(const Pins& pins, proto::Plan& plan) {
-  std::vector<int> placed;
-  for (int parameter = 0; parameter < plan.parameters_size(); ++parameter) {
-    auto& stages = *plan.mutable_parameters(parameter)->mutable_stages();
-    if (const std::optional<int> pin = pins.of_parameter(parameter); pin && stages.empty()) stages.Add(*pin);
-    if (!stages.empty()) placed.push_back(parameter);
-  }
-  for (int parameter = 0; parameter < plan.parameters_size(); ++parameter) {
-    if (!plan.parameters(parameter).stages().empty()) continue;
-    auto nearest = std::ranges::lower_bound(placed, parameter);
-    if (nearest != placed.begin() && (nearest == placed.end() || parameter - nearest[-1] <= *nearest - parameter)) {
-      --nearest;
+  proto::Plan plan() {
+    const std::vector<Shape> shapes = shapes_to_try(config_, chains_.front().size());
+    effort_ = total_effort() / std::ssize(shapes) / std::ssize(chains_);
+    for (const Shape shape : shapes) {
+      for (const Chain& chain : chains_) try_shape(Estimator(trace_, chain, config_, cluster_), shape);
     }
-    plan.mutable_parameters(parameter)->add_stages(placed.empty() ? 0 : plan.parameters(*nearest).stages(0));
+    if (!best_) {
+      throw Error(
+          absl::StrFormat("assign: no cut into %d stages a partition keeps the pins. Stages follow the order in which "
+                          "the step uses its "
+                          "parameters, and each needs one. Change virtual_stages, or move a pin.",
+                          config_.virtual_stages()));
+    }
+    proto::Plan plan = to_message(trace_, pins_, *best_chain_, *best_);
+    plan.set_replicas(cluster_.ranks / config_.partitions());
+    plan.set_memory_limit(goal_.memory_limit);
+    if (!goal_.fits(best_->estimate)) throw Error(explain_shortage(plan, config_));
+    return plan;
   }
-}
+
+ private:
+  // A search is worth about ten steps, and at most a few seconds.
+  int64_t total_effort() const {
+    double seconds = 0;
+    for (const Chain::Piece& piece : chains_.front().pieces) seconds += piece.work.seconds();
+    seconds *= 10.0 * config_.microbatches() / config_.partitions();
+    return static_cast<int64_t>(std::clamp(seconds, 0.003, 1.5) / 25e-9);
+  }
+
+  std::optional<Found> first_guess(const Estimator& estimator, Shape shape, double memory_weight, int cap) const {
+    const int count = config_.partitions() * shape.virtual_stages;
+    std::vector<StagePlace> stages;
+    for (int stage = 0; stage < count; ++stage) {
+      const int in_flight = std::min((count - stage - 1) / shape.virtual_stages + 1, cap);
+      stages.push_back({rank_of_stage(order_of(shape.pipeline), stage, config_.partitions()),
+                        std::min(shape.pipeline == Config::SIMPLE ? INT_MAX : in_flight, config_.microbatches())});
+    }
+    const auto cuts = manual_cuts_ ? manual_cuts_ : balance(estimator.chain(), stages, memory_weight);
+    if (!cuts) return std::nullopt;
+    const bool recompute = cluster_.training && config_.recompute() == Config::Recompute::ALWAYS;
+    const Candidate candidate{shape.pipeline, *cuts, std::vector(count, recompute), cap};
+    return Found{candidate, estimator.estimate(candidate)};
+  }
+
+  void try_shape(const Estimator& estimator, Shape shape) {
+    std::optional<Found> found = first_guess(estimator, shape, goal_.memory_weight, config_.active_microbatches());
+    if (!found) return;
+    Goal unlimited = goal_;
+    unlimited.memory_limit = 0;
+    found = search(estimator, *std::move(found), unlimited, effort_);
+    if (!goal_.fits(found->estimate)) {
+      if (best_ && goal_.fits(best_->estimate) && !found->beats(*best_, unlimited)) return;
+      found = make_fit(estimator, shape, *std::move(found));
+    }
+    if (best_ && !found->beats(*best_, goal_, kGainForIntricacy)) return;
+    best_ = std::move(found);
+    best_chain_ = &estimator.chain();
+  }
+
+  // Recomputation and a lower cap are used only here. The leanest candidate does not depend on the limit, so the limit
+  // that an error suggests does fit.
+  Found make_fit(const Estimator& estimator, Shape shape, Found fastest) const {
+    Goal goal{.memory_weight = 1,
+              .cuts = goal_.cuts,
+              .recompute = cluster_.training && config_.recompute() == Config::Recompute::AUTO,
+              .highest_cap = shape.pipeline == Config::SIMPLE ? 0 : config_.active_microbatches()};
+    Found leanest = first_guess(estimator, shape, 1, goal.highest_cap > 0 ? 1 : config_.active_microbatches()).value();
+    if (goal.recompute) {
+      Found all = leanest;
+      all.candidate.recompute.flip();
+      all.estimate = estimator.estimate(all.candidate);
+      if (all.beats(leanest, goal)) leanest = std::move(all);
+    }
+    leanest = search(estimator, std::move(leanest), goal, effort_ / 2);
+
+    goal.memory_weight = 0;
+    goal.memory_limit = goal_.memory_limit;
+    if (!goal.fits(leanest.estimate)) return fastest.beats(leanest, goal) ? fastest : leanest;
+    const Found squeezed = squeeze(estimator, std::move(fastest), goal);
+    return search(estimator, squeezed.beats(leanest, goal) ? squeezed : leanest, goal, effort_);
+  }
+
+  const proto::Trace& trace_;
+  const Config& config_;
+  Cluster cluster_;
+  Pins pins_;
+  std::deque<Chain> chains_;
+  std::optional<std::vector<int>> manual_cuts_;
+  Goal goal_;
+  int64_t effort_ = 0;
+
+  std::optional<Found> best_;
+  const Chain* best_chain_ = nullptr;
+};
 
 }  // namespace
 
-proto::Plan make_plan(const proto::Trace& trace, const proto::Config& resolved, const Cluster& cluster) {
-  const int ranks = cluster.ranks;
-  const Layout layout(resolved, ranks);
-  check_model_fills(trace, layout.partitions(), ranks);
-  const Pins pins(trace, resolved);
-
-  proto::Plan plan;
-  plan.set_partitions(layout.partitions());
-  plan.set_replicas(layout.replicas());
-  plan.set_pipeline(resolved.pipeline());
-  plan.set_microbatches(resolved.microbatches());
-  plan.set_active_microbatches(resolved.active_microbatches());
-  for (int partition = 0; partition < layout.partitions(); ++partition) plan.add_stages()->set_partition(partition);
-  for (const proto::Trace::Parameter& traced : trace.parameters()) {
-    proto::Plan::Parameter& parameter = *plan.add_parameters();
-    *parameter.mutable_names() = traced.names();
-    parameter.set_bytes(traced.bytes());
-  }
-
-  std::vector<int> stage_of_operator(trace.operators_size());
-  if (layout.partitions() > 1) {
-    stage_of_operator = resolved.auto_partition()
-                            ? search_stages(trace, resolved, pins, microbatches_in_flight(plan, plan.microbatches()))
-                            : follow_pins(trace, resolved, pins);
-  }
-  place_uses(trace, stage_of_operator, plan);
-  place_unused(pins, plan);
-  describe_stages(trace, plan);
-  return plan;
-}
-
-Schedule make_schedule(const proto::Plan& plan, std::span<const Link> links, int microbatches, bool backward) {
-  std::vector<Workload::Stage> stages;
-  for (const proto::Plan::Stage& stage : plan.stages()) {
-    stages.push_back(
-        {stage.partition(), stage.forward_seconds(), stage.backward_input_seconds(), stage.backward_weight_seconds()});
-  }
-  const Workload workload(plan.partitions(), std::move(stages), links, microbatches);
-  return add_messages(workload, backward ? order_training(workload, microbatches_in_flight(plan, microbatches))
-                                         : order_forwards(workload));
+proto::Plan make_plan(const proto::Trace& trace, const Config& resolved, const Cluster& cluster) {
+  if (!resolved.plan_file().empty()) return reuse_plan(trace, resolved, cluster.ranks);
+  check_model_fills(static_cast<int>(anchors_of(trace).size()), resolved, cluster.ranks);
+  return Planner(trace, resolved, cluster).plan();
 }
 
 }  // namespace pipewright

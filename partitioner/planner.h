@@ -19,7 +19,9 @@ struct Cluster {
   bool training = true;
 };
 
-// Throws an Error if the model cannot fill the stages, a pin cannot hold, or nothing fits in memory.
+// Searches cuts, schedule, virtual stages and recomputation together, or reads the config's `plan_file`. The same
+// arguments give the same plan. Throws an Error if the model cannot fill the stages, a pin cannot hold, or nothing fits
+// in memory.
 proto::Plan make_plan(const proto::Trace& trace, const proto::Config& resolved, const Cluster& cluster);
 
 }  // namespace pipewright

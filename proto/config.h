@@ -19,7 +19,8 @@ void set_field(Config& config, std::string_view key, std::string_view value);
 // Text that parse_config reads back. Equal configs give equal text in every process.
 std::string to_string(const Config& config);
 
-// Checks the config as a whole for a job of `ranks` ranks, and sets every field but `seed` that was left out.
+// Checks the config as a whole for a job of `ranks` ranks, and sets every field that was left out and has a fixed
+// default.
 Config resolve(Config config, int ranks);
 // Advice on a resolved config that is legal but slow.
 std::vector<std::string> warnings(const Config& resolved);

@@ -7,6 +7,7 @@
 
 #include "pipewright/error.h"
 #include "proto/settings.h"
+#include "proto/units.h"
 
 namespace pipewright::proto {
 namespace {
@@ -59,6 +60,10 @@ void check_ranges(const Config& config) {
   if (config.has_partitions()) check_at_least("partitions", config.partitions(), 1);
   if (config.has_microbatches()) check_at_least("microbatches", config.microbatches(), 1);
   if (config.has_active_microbatches()) check_at_least("active_microbatches", config.active_microbatches(), 1);
+  if (config.has_virtual_stages()) check_at_least("virtual_stages", config.virtual_stages(), 1);
+  if (config.has_memory_limit() && !parse_bytes(config.memory_limit())) {
+    throw Error(absl::StrCat("memory_limit must be a size such as 12GiB, not ", quote(config.memory_limit()), "."));
+  }
   check_at_least("default_partition", config.default_partition(), 0);
   if (config.has_bucket_cap_mb()) check_amount("bucket_cap_mb", config.bucket_cap_mb());
   if (config.has_timeout_seconds()) check_amount("timeout_seconds", config.timeout_seconds());

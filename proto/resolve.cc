@@ -16,7 +16,8 @@ Config defaults_for(const Config& given, int ranks) {
   config.set_partitions(given.has_partitions() ? given.partitions() : given.ddp() ? 1 : ranks);
   config.set_ddp(false);
   config.set_microbatches(1);
-  config.set_pipeline(Config::INTERLEAVED);
+  config.set_pipeline(Config::AUTO);
+  config.set_recompute(Config::Recompute::AUTO);
   config.set_active_microbatches(config.partitions() + 2);
   config.set_placement_strategy(Config::CLUSTER);
   config.set_optimize(Config::SPEED);
@@ -65,6 +66,17 @@ void check_partition(std::string_view what, int partition, int partitions) {
                       what, partition, partitions, partitions - 1));
 }
 
+void check_cutting(const Config& config) {
+  if (config.virtual_stages() > 1 && !config.auto_partition()) {
+    throw Error(
+        "auto_partition=false puts one stage on each partition, so it cannot have virtual_stages. Remove one of the "
+        "two; pins hold under auto_partition too.");
+  }
+  if (!config.plan_file().empty() && !(config.assign().empty() && config.auto_partition())) {
+    throw Error("plan_file brings its own cuts, so assign and auto_partition would be ignored. Remove them, or it.");
+  }
+}
+
 }  // namespace
 
 Config resolve(Config config, int ranks) {
@@ -74,6 +86,7 @@ Config resolve(Config config, int ranks) {
     check_ranks(config, ranks);
     Config resolved = defaults_for(config, ranks);
     resolved.MergeFrom(config);
+    check_cutting(resolved);
     check_partition("default_partition", resolved.default_partition(), resolved.partitions());
     for (const Config::Pin& pin : resolved.assign()) {
       check_partition("assign of " + quote(pin.module()), pin.partition(), resolved.partitions());

@@ -32,12 +32,12 @@ std::optional<int64_t> parse_bytes(std::string_view text) {
   return static_cast<int64_t>(number * unit);
 }
 
-std::string format_bytes(int64_t bytes) {
+std::string format_bytes(int64_t bytes, bool round_up) {
   if (bytes < 1024) return absl::StrFormat("%d B", bytes);
   double number = bytes / 1024.0;
   size_t prefix = 0;
   for (; number >= 1024 && prefix + 1 < kPrefixes.size(); ++prefix) number /= 1024;
-  return absl::StrFormat("%.1f %ciB", std::ceil(number * 10) / 10, kPrefixes[prefix]);
+  return absl::StrFormat("%.1f %ciB", round_up ? std::ceil(number * 10) / 10 : number, kPrefixes[prefix]);
 }
 
 std::string format_seconds(double seconds) {

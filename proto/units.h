@@ -10,8 +10,8 @@ namespace pipewright::proto {
 
 // "12GiB", "1.5 GB", "800M" (as MiB) or "4096", in any letter case. Nothing for other text, or for less than a byte.
 std::optional<int64_t> parse_bytes(std::string_view text);
-// "3.0 MiB". Rounded up, so that it holds as a limit.
-std::string format_bytes(int64_t bytes);
+// "3.0 MiB"
+std::string format_bytes(int64_t bytes, bool round_up = false);
 // "12.3 ms"
 std::string format_seconds(double seconds);
 

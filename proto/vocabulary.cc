@@ -62,11 +62,6 @@ constexpr struct {
     {"fast_mode", "false", kAlwaysRecorded},
     {"delayed_parameter_initialization", "false", "every rank builds the whole model"},
     {"device", "cpu", kCpuOnly},
-    {"virtual_stages", "1", "each rank runs one stage"},
-    {"recompute", "never", "activations are not recomputed"},
-    {"memory_limit", "", "plans take no memory limit, though optimize=memory gives the lowest peak"},
-    {"plan_file", "", "saved plans are not read back"},
-    {"report_dir", "", "no reports are written"},
     {"stop_on_signal", "false", "a signal ends the job at once"},
 };
 
@@ -75,8 +70,6 @@ constexpr struct {
 } kMissingValues[] = {
     {"trace_device", "gpu", kCpuOnly, "cpu"},
     {"trace_device", "cuda", kCpuOnly, "cpu"},
-    {"pipeline", "auto", "the schedule is not chosen for you", "interleaved or simple"},
-    {"pipeline", "zero_bubble", "there is no such schedule", "interleaved or simple"},
 };
 
 bool same_value(std::string_view a, std::string_view b) {

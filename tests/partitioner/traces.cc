@@ -30,6 +30,7 @@ proto::Trace trace_of(const std::vector<Layer>& layers) {
     op.set_backward_input_seconds(layer.seconds);
     op.set_backward_weight_seconds(layer.seconds);
     op.set_kept_bytes(layer.kept_bytes);
+    op.set_weight_kept_bytes(layer.kept_bytes / 2);
     proto::Trace::Value& value = *trace.add_values();
     value.set_bytes(layer.output_bytes);
     value.set_has_gradient(true);
@@ -42,6 +43,7 @@ proto::Trace trace_of(const std::vector<Layer>& layers) {
       proto::Trace::Parameter& parameter = *trace.add_parameters();
       parameter.set_bytes(layer.parameter_bytes);
       parameter.set_trainable(true);
+      parameter.set_optimizer_bytes(2 * layer.parameter_bytes);
     }
     if (is_new) trace.mutable_parameters(index)->add_names(layer.module + ".weight");
     proto::Trace::Use& use = *op.add_uses();
@@ -53,7 +55,7 @@ proto::Trace trace_of(const std::vector<Layer>& layers) {
 
 proto::Plan plan_of(const proto::Trace& trace, int partitions, std::string_view config) {
   const proto::Config parsed = proto::parse_config(absl::StrCat("partitions: ", partitions, " ", config));
-  return make_plan(trace, proto::resolve(parsed, partitions), partitions);
+  return make_plan(trace, proto::resolve(parsed, partitions), {partitions});
 }
 
 std::string refusal_of(const proto::Trace& trace, int partitions, std::string_view config) {

@@ -130,9 +130,9 @@ TEST(ConfigErrors, AnUnknownKeySuggestsTheNearest) {
 TEST(ConfigErrors, MissingFeaturesAreRefusedByName) {
   EXPECT_THAT(parsing("tensor_parallel_degree=2"), FailsWith("no tensor parallelism", "set it to 1"));
   EXPECT_THAT(parsing(R"({"fp16": true})"), FailsWith("fp16", "not supported"));
-  EXPECT_THAT(parsing("memory_limit=12GiB"), FailsWith("memory_limit", "Remove it."));
+  EXPECT_THAT(parsing("ddp_port=80"), FailsWith("ddp_port", "Remove it."));
   EXPECT_THAT(parsing("trace_device=gpu"), FailsWith("this build runs on CPUs"));
-  EXPECT_THAT(parsing("pipeline=zero_bubble"), FailsWith("not supported", "interleaved or simple"));
+  EXPECT_THAT(parsing("trace_device=gpu"), FailsWith("not supported", "Set it to cpu"));
 }
 
 TEST(ConfigErrors, BadValuesNameTheFieldAndWhatItTakes) {

@@ -1,1 +1,3 @@
-pipewright_test(scheduler_test SOURCES schedule_test.cc LINKS pipewright_scheduler)
+pipewright_test(scheduler_test
+  SOURCES bubble_test.cc schedule_test.cc simulator_test.cc workloads.cc
+  LINKS pipewright_scheduler)

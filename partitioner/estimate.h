@@ -1,0 +1,85 @@
+// The cost model: what a step would take, in time and memory, under one way to cut and schedule a chain.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "partitioner/chain.h"
+#include "partitioner/layout.h"
+#include "partitioner/planner.h"
+#include "proto/plan.pb.h"
+#include "scheduler/generators.h"
+
+namespace pipewright {
+
+struct Candidate {
+  proto::Config::Pipeline pipeline;
+  std::vector<int> cuts;        // stage s takes pieces [cuts[s], cuts[s + 1])
+  std::vector<bool> recompute;  // by stage
+  int active_microbatches;
+
+  int stages() const { return static_cast<int>(cuts.size()) - 1; }
+  auto operator<=>(const Candidate&) const = default;
+};
+
+struct Estimate {
+  // A sum of gradients that can start once `stages` have finished, and keeps their ranks' connections for `seconds`.
+  struct Reduction {
+    std::vector<int> stages;
+    double seconds;
+    double busy_seconds;
+  };
+
+  Workload workload;
+  ScheduleOptions options;
+  std::vector<Holding> stage_holdings;
+  std::vector<Holding> holdings;  // by partition; a parameter that two of its stages use counts once
+  std::vector<Reduction> reductions;
+  int64_t known_bytes;
+  std::vector<int64_t> activation_bytes;  // by partition
+  proto::Plan::Seconds seconds;
+
+  double step_seconds() const { return seconds.record() + seconds.pipeline() + seconds.reduce() + seconds.update(); }
+  int64_t peak_bytes(int partition) const {
+    return holdings[partition].bytes() + known_bytes + activation_bytes[partition];
+  }
+  int fullest_partition() const;
+  int64_t peak_bytes() const { return peak_bytes(fullest_partition()); }
+};
+
+// It refers to the trace and the chain, which must outlive it.
+class Estimator {
+ public:
+  Estimator(const proto::Trace& trace, const Chain& chain, const proto::Config& resolved, const Cluster& cluster);
+
+  const Chain& chain() const { return chain_; }
+  int partitions() const { return layout_.partitions(); }
+  int partition_of(const Candidate& candidate, int stage) const;
+  // Whether no stage is empty and every pin holds.
+  bool allows(const Candidate& candidate) const;
+
+  // Lower bounds on time and memory, without a schedule, in O(pieces + edges).
+  Estimate bound(const Candidate& candidate) const;
+  // Makes the schedule and simulates it.
+  static void refine(Estimate& estimate);
+  Estimate estimate(const Candidate& candidate) const;
+
+ private:
+  // The slowest between these two partitions' ranks: in one replica, or over all.
+  const proto::Trace::Link& link_between(int first, int last, bool over_replicas) const;
+  std::vector<Workload::Transfer> add_transfers(const std::vector<int>& stage_of, const Candidate& candidate,
+                                                std::vector<Workload::Stage>& stages) const;
+  void add_holdings(const std::vector<int>& stage_of, Estimate& estimate) const;
+  void add_reduction(std::vector<int> stages, int64_t bytes, Estimate& estimate) const;
+
+  const proto::Trace& trace_;
+  const Chain& chain_;
+  Layout layout_;
+  Cluster cluster_;
+  int microbatches_;
+  proto::Trace::Link within_machine_;
+  proto::Trace::Link between_machines_;
+};
+
+}  // namespace pipewright

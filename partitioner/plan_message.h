@@ -1,0 +1,12 @@
+// Writes down what the search has chosen.
+#pragma once
+
+#include "partitioner/search.h"
+#include "proto/plan.pb.h"
+
+namespace pipewright {
+
+// Leaves `replicas` and `memory_limit` to the caller.
+proto::Plan to_message(const proto::Trace& trace, const Pins& pins, const Chain& chain, const Found& found);
+
+}  // namespace pipewright
