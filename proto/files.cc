@@ -1,0 +1,150 @@
+#include "proto/files.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+#include <google/protobuf/io/tokenizer.h>
+#include <google/protobuf/json/json.h>
+#include <google/protobuf/text_format.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <fstream>
+#include <optional>
+#include <string>
+#include <system_error>
+
+#include "pipewright/error.h"
+#include "proto/encoding.h"
+#include "proto/soundness.h"
+
+namespace pipewright::proto {
+namespace {
+
+namespace fs = std::filesystem;
+using google::protobuf::Message;
+
+// What a file should hold, and how to get a good one.
+struct Kind {
+  std::string_view noun;
+  int format;
+  std::string_view remedy;
+};
+constexpr Kind kPlan = {"plan", kPlanFormat, "A run with report_dir set writes one, as plan.txtpb."};
+constexpr Kind kTrace = {"trace", kTraceFormat, "A run with report_dir set writes one, as trace.pb."};
+
+std::string last_error() { return std::generic_category().message(errno); }
+
+std::string read_file(const fs::path& file, const Kind& kind) {
+  constexpr size_t kLargest = size_t{512} << 20;
+  std::ifstream stream(file, std::ios::binary);
+  std::string bytes;
+  for (std::string block(1 << 16, '\0'); stream && bytes.size() <= kLargest;) {
+    stream.read(block.data(), std::ssize(block));
+    bytes.append(block, 0, stream.gcount());
+  }
+  if (!stream.is_open() || stream.bad()) {
+    throw Error(absl::StrFormat("cannot read the %s %s: %s. %s", kind.noun, file.string(), last_error(), kind.remedy));
+  }
+  if (bytes.size() > kLargest) {
+    throw Error(absl::StrFormat("%s: over 512 MiB is too large for a %s. %s", file.string(), kind.noun, kind.remedy));
+  }
+  return bytes;
+}
+
+struct FirstError : google::protobuf::io::ErrorCollector {
+  void RecordError(int line, int /*column*/, absl::string_view message) override {
+    if (!text) text = absl::StrCat(":", line + 1, ": ", message);
+  }
+  std::optional<std::string> text;
+};
+
+// Returns the first fault, written to follow the file's name.
+std::optional<std::string> parse(const std::string& bytes, Message& message, bool skip_unknown_fields) {
+  const std::optional<std::string> text = decode_text(bytes);  // Never for binary: its `format` is a control byte.
+  if (!text) {
+    if (message.ParseFromString(bytes)) return std::nullopt;
+    return ": this is neither text nor a whole binary message.";
+  }
+  if (absl::StripLeadingAsciiWhitespace(*text).starts_with('{')) {
+    const absl::Status status = google::protobuf::json::JsonStringToMessage(
+        *text, &message, {.ignore_unknown_fields = skip_unknown_fields, .case_insensitive_enum_parsing = true});
+    if (status.ok()) return std::nullopt;
+    return absl::StrCat(": ", status.message(), ".");
+  }
+  FirstError error;
+  google::protobuf::TextFormat::Parser parser;
+  parser.RecordErrorsTo(&error);
+  parser.AllowUnknownField(skip_unknown_fields);
+  parser.SetRecursionLimit(16);
+  if (parser.ParseFromString(*text, &message)) return std::nullopt;
+  return error.text.value_or(": this is not Protobuf's text format.");
+}
+
+template <class T>
+T load(const fs::path& file, const Kind& kind) {
+  const std::string bytes = read_file(file, kind);
+  T message;
+  const std::optional<std::string> fault = parse(bytes, message, false);
+  // A later format explains any field that is unknown here.
+  if (fault && parse(bytes, message, true)) message.Clear();
+  if (message.format() > kind.format) {
+    throw Error(
+        absl::StrFormat("%s: this %s has format %d, and this version of Pipewright reads format %d. Upgrade "
+                        "Pipewright, or make the file again with this version.",
+                        file.string(), kind.noun, message.format(), kind.format));
+  }
+  if (fault) throw Error(absl::StrFormat("%s%s Is it a %s? %s", file.string(), *fault, kind.noun, kind.remedy));
+  if (message.format() < 1) {
+    throw Error(absl::StrFormat("%s: this is not a %s, or not a whole one: it has no `format`. %s", file.string(),
+                                kind.noun, kind.remedy));
+  }
+  try {
+    check_soundness(message);
+  } catch (const Error& error) {
+    throw Error(absl::StrFormat("%s: %s Correct the %s, or make it again.", file.string(), error.what(), kind.noun));
+  }
+  return message;
+}
+
+}  // namespace
+
+Plan load_plan(const fs::path& file) { return load<Plan>(file, kPlan); }
+Trace load_trace(const fs::path& file) { return load<Trace>(file, kTrace); }
+
+void save(const Message& message, const fs::path& file) {
+  const std::string extension = absl::AsciiStrToLower(file.extension().string());
+  std::string bytes;
+  bool encoded = false;
+  if (extension == ".pb" || extension == ".binpb") {
+    encoded = message.SerializeToString(&bytes);
+  } else if (extension == ".json") {
+    const google::protobuf::json::PrintOptions options{.add_whitespace = true, .preserve_proto_field_names = true};
+    encoded = google::protobuf::json::MessageToJsonString(message, &bytes, options).ok();
+  } else {
+    google::protobuf::TextFormat::Printer printer;
+    printer.SetUseShortRepeatedPrimitives(true);
+    encoded = printer.PrintToString(message, &bytes);
+  }
+  if (!encoded) throw Error(absl::StrCat("cannot encode ", file.string(), ". Save it as .txtpb instead."));
+  write_file(file, bytes);
+}
+
+void write_file(const fs::path& file, std::string_view contents) {
+  std::error_code error;
+  // A link, a pipe or a device such as /dev/stdout is written through, since renaming would replace it.
+  const fs::file_status status = fs::symlink_status(file, error);
+  const bool in_place = fs::exists(status) && !fs::is_regular_file(status);
+  const fs::path draft = in_place ? file : fs::path(absl::StrCat(file.string(), ".", getpid(), ".tmp"));
+  std::ofstream stream(draft, std::ios::binary);
+  stream.write(contents.data(), std::ssize(contents));
+  stream.close();
+  if (stream && (in_place || std::rename(draft.c_str(), file.c_str()) == 0)) return;
+  const std::string reason = last_error();
+  if (!in_place) fs::remove(draft, error);
+  throw Error(absl::StrFormat("cannot write %s: %s. Name a file in a folder that exists, is writable and has room.",
+                              file.string(), reason));
+}
+
+}  // namespace pipewright::proto
