@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import nn
 from torch.distributed.pipelining._schedule_visualizer import get_schedule_ops
 
 from bench.race import RANKS
@@ -25,6 +26,7 @@ class Cost(NamedTuple):
     forward: float
     backward_input: float
     backward_weight: float
+    repeated: float = 0  # the part of backward_input that a split backward does again for the weights
 
 
 class Action(NamedTuple):
@@ -45,7 +47,7 @@ def _timed[T](work: Callable[[], T]) -> tuple[float, T]:
     return time.perf_counter() - begin, result
 
 
-def _time_piece(piece: Callable[..., torch.Tensor | Values], inputs: Values) -> Cost:
+def _time_piece(piece: Callable[..., torch.Tensor | Values], inputs: Values, *, splits: bool = True) -> Cost:
     def sample() -> tuple[float, float, float]:
         forward, outputs = _timed(lambda: piece(*inputs))
         roots = [output for output in as_values(outputs) if output.requires_grad]
@@ -55,7 +57,7 @@ def _time_piece(piece: Callable[..., torch.Tensor | Values], inputs: Values) -> 
         return forward, to_inputs, _timed(lambda: torch.autograd.backward(roots, seeds))[0]
 
     forward, to_inputs, backward = map(min, sample(), sample())
-    return Cost(forward, to_inputs, max(backward - to_inputs, 0))
+    return Cost(forward, to_inputs, max(backward - to_inputs, 0), 0 if splits else to_inputs)
 
 
 def time_pieces(task: Task) -> list[Cost]:
@@ -66,7 +68,9 @@ def time_pieces(task: Task) -> list[Cost]:
     for piece in task.pieces[:-1]:
         signature = (type(piece), *(tensor.shape for tensor in (*values, *piece.parameters())))
         if signature not in known:
-            known[signature] = _time_piece(piece, values)
+            # oneDNN's recurrent kernel computes all its gradients, whichever are asked for.
+            splits = not any(isinstance(module, nn.RNNBase) for module in piece.modules())
+            known[signature] = _time_piece(piece, values, splits=splits)
         costs.append(known[signature])
         values = tuple(value.detach().requires_grad_(value.requires_grad) for value in as_values(piece(*values)))
     return [*costs, _time_piece(lambda *inputs: task.loss(task.pieces[-1](*inputs), task.labels), values)]
@@ -102,10 +106,10 @@ def simulate(orders: Sequence[Sequence[Action]], stages: Sequence[Cost]) -> floa
             if not arrivals[stage, direction]:
                 return False
             clocks[rank] = max(clocks[rank], arrivals[stage, direction].popleft())
-        forward, to_inputs, to_weights = stages[stage]
+        forward, to_inputs, to_weights, repeated = stages[stage]
         if stage == 0:  # nobody needs its input's gradient, so the peer leaves everything to W
-            to_inputs, to_weights = 0, to_inputs + to_weights
-        clocks[rank] += {"F": forward, "I": to_inputs, "W": to_weights, "B": to_inputs + to_weights}[kind]
+            to_inputs, to_weights, repeated = 0, to_inputs + to_weights, 0
+        clocks[rank] += {"F": forward, "I": to_inputs, "W": to_weights + repeated, "B": to_inputs + to_weights}[kind]
         arrivals[stage + direction, direction].append(clocks[rank])
         pending[rank].popleft()
         return True
@@ -117,7 +121,7 @@ def simulate(orders: Sequence[Sequence[Action]], stages: Sequence[Cost]) -> floa
 
 
 def _balanced_cuts(costs: Sequence[Cost], ranks: Sequence[int], microbatches: int) -> list[tuple[int, ...]]:
-    before = [0.0, *itertools.accumulate(sum(cost) for cost in costs)]
+    before = [0.0, *itertools.accumulate(cost.forward + cost.backward_input + cost.backward_weight for cost in costs)]
 
     def rough_seconds(cuts: tuple[int, ...]) -> float:
         """The busiest rank's work, and the longest stage for a bubble."""

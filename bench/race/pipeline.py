@@ -11,7 +11,8 @@ from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import get_schedule_class
 
 from bench.race import RANKS
-from bench.race.task import Chain, Task
+from bench.race.stage import Stage
+from bench.race.task import Task
 
 # The rank of each stage, for every schedule that the peer has.
 LOOP = tuple(range(RANKS))
@@ -45,7 +46,10 @@ class Pipeline:
 
     def __init__(self, task: Task, settings: Settings) -> None:
         rank = dist.get_rank()
-        chains = [Chain(pieces) for pieces in split(task.pieces, settings.cuts)]
+        chains = [
+            Stage(pieces, first=index == 0, last=index == len(settings.cuts))
+            for index, pieces in enumerate(split(task.pieces, settings.cuts))
+        ]
         local = [index for index, owner in enumerate(settings.ranks) if owner == rank]
         remote = nn.ModuleList(chain for index, chain in enumerate(chains) if index not in local)
         self.module = nn.ModuleList(chains[index] for index in local)

@@ -1,12 +1,14 @@
 """A model with the batch that it is trained on. task.cc builds the same for Pipewright."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from bench.race import gpt2
+from bench.race import encoder_decoder, gpt2, lstm, unet
 from bench.race.workload import Workload
 
 type Values = tuple[Tensor, ...]
@@ -46,7 +48,35 @@ def gpt2_task(workload: Workload) -> Task:
     return Task(pieces, (ids,), labels, gpt2.token_loss)
 
 
-TASKS = {"gpt2": gpt2_task}
+def encoder_decoder_task(workload: Workload) -> Task:
+    options, sequence = workload.options, workload.options["sequence"]
+    pieces = encoder_decoder.make_pieces(**options)
+    source, target, labels = torch.randint(options["vocabulary"], (3, workload.batch, sequence))
+    lengths = torch.randint((sequence + 1) // 2, sequence + 1, (2, workload.batch, 1))
+    source_mask, target_mask = torch.arange(sequence) < lengths
+    labels = labels.masked_fill(~target_mask, encoder_decoder.IGNORED_LABEL)
+    loss = functools.partial(encoder_decoder.padded_loss, labels_per_row=int(target_mask.sum()) / workload.batch)
+    return Task(pieces, (source, source_mask, target, target_mask), labels, loss)
+
+
+def unet_task(workload: Workload) -> Task:
+    options, side = workload.options, workload.options["side"]
+    pieces = unet.make_pieces(options["channels"], options["classes"], options["width"], options["depth"])
+    images = torch.randn(workload.batch, options["channels"], side, side)
+    labels = torch.randint(options["classes"], (workload.batch, side, side))
+    # The layout that oneDNN's convolutions work in, which saves reordering around each.
+    Chain(pieces).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return Task(pieces, (images.contiguous(memory_format=torch.channels_last),), labels, functional.cross_entropy)
+
+
+def lstm_task(workload: Workload) -> Task:
+    options = workload.options
+    pieces = lstm.make_pieces(options["vocabulary"], options["width"], options["layers"], options["dropout"])
+    ids, labels = torch.randint(options["vocabulary"], (2, workload.batch, options["sequence"]))
+    return Task(pieces, (ids,), labels, lstm.loss)
+
+
+TASKS = {"gpt2": gpt2_task, "encoder_decoder": encoder_decoder_task, "unet": unet_task, "lstm": lstm_task}
 
 
 def make_task(workload: Workload) -> Task:

@@ -32,7 +32,9 @@ def make_trainer(contestant: str, task: Task, settings: str) -> Pipeline | Unspl
     if contestant == "pipelining":
         return Pipeline(task, Settings(**json.loads(settings)))
     if contestant == "ddp":
-        module = nn.parallel.DistributedDataParallel(Chain(task.pieces), gradient_as_bucket_view=True)
+        module = nn.parallel.DistributedDataParallel(
+            Chain(task.pieces), gradient_as_bucket_view=True, forward_sync_buffers=False
+        )
         return Unsplit(task.part(dist.get_rank(), RANKS), module)
     return Unsplit(task, Chain(task.pieces))
 

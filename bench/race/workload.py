@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ class Workload:
     steps_per_turn: int
     options: dict[str, Any]
     learning_rate: float = 1e-4
+    planner_microbatches: int = RANKS
+    planner_cuts: Sequence[str] = ()
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
