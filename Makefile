@@ -6,7 +6,7 @@ BUILD := build/default
 export PATH := $(CURDIR)/.deps/env/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-.PHONY: all demo test test-bench bench bench-parts lint install
+.PHONY: all demo test test-bench bench bench-planner bench-parts lint install
 .NOTPARALLEL:
 
 all: $(BUILD)/build.ninja
@@ -24,6 +24,9 @@ test: all
 # ARGS go to the race: make bench ARGS="--workloads deep --rounds 3"
 bench: race-programs
 	python -m bench.race $(ARGS)
+
+bench-planner: race-programs
+	python -m bench.race.planner $(ARGS)
 
 bench-parts: all
 	$(BUILD)/bin/bench_parts $(ARGS)

@@ -4,9 +4,9 @@ import argparse
 import json
 import os
 import sys
-from pathlib import Path
 
-from bench.race import RANKS, report
+from bench.race import report
+from bench.race.arguments import parse_with_shared_flags
 from bench.race.contestant import CONTESTANTS, ROOT, Entry, RaceError
 from bench.race.heat import run_heat
 from bench.race.tuning import Tuner
@@ -21,23 +21,13 @@ def config_fields(text: str) -> dict[str, str]:
 
 
 def parse_arguments(workloads: list[str]) -> argparse.Namespace:
-    allowed_cores = sorted(os.sched_getaffinity(0))
     parser = argparse.ArgumentParser(prog="python -m bench.race", description=__doc__)
     add = parser.add_argument
     add("--workloads", nargs="+", choices=workloads, default=workloads)
     add("--contestants", nargs="+", choices=CONTESTANTS, default=CONTESTANTS)
-    add("--rounds", type=int, default=5, help="turns that each contestant is timed for (default: %(default)s)")
     add("--config", type=config_fields, action="append", help="Pipewright's config; repeat it to race several")
     add("--retune", nargs="+", choices=CONTESTANTS[:2], default=[], help="ignore the settings found earlier")
-    add("--cores", nargs=RANKS, type=int, default=allowed_cores[:RANKS], help="default: the first two")
-    add("--build", type=Path, default=ROOT / "build/default", help="the CMake build folder")
-    add("--json", type=Path, default=ROOT / "build/race/results.json", help="where the results are written")
-    args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    if len(set(args.cores) & set(allowed_cores)) != RANKS:
-        parser.error(f"the race needs {RANKS} different cores out of {allowed_cores}, but has {args.cores}")
-    return args
+    return parse_with_shared_flags(parser, rounds=5, results="results.json")
 
 
 def main() -> None:

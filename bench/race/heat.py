@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from bench.race import RANKS
 from bench.race.contestant import Entry, start
 from bench.race.workload import Workload
 
@@ -30,6 +31,7 @@ class Result:
 
 def run_heat(entries: Sequence[Entry], workload: Workload, rounds: int, programs: Path) -> list[Result]:
     """Each entry starts once, warms up with one step, and has one turn a round. The first turn moves on each round."""
+    threaded = any(entry.ranks < RANKS for entry in entries)
     with contextlib.ExitStack() as stack:
         lanes = []
         for entry in entries:
@@ -40,7 +42,7 @@ def run_heat(entries: Sequence[Entry], workload: Workload, rounds: int, programs
         for index in range(rounds):
             first = index % len(lanes)
             for contestant, result in lanes[first:] + lanes[:first]:
-                time.sleep(SETTLE_SECONDS)
+                time.sleep(SETTLE_SECONDS if threaded else 0)
                 seconds, loss = contestant.train(workload.steps_per_turn)
                 result.seconds.append(seconds)
                 result.losses.append(loss)

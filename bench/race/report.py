@@ -25,11 +25,25 @@ def describe_machine() -> dict[str, Any]:
     }
 
 
+def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    rule = ["-" * width for width in widths]
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in (header, rule, *rows))
+
+
 def to_table(races: Mapping[str, Sequence[Result]]) -> str:
     """Each time is also given as a multiple of the time of its workload's first contestant."""
-    rows = [
-        ["workload", "contestant", "s a step", "min to max", "relative", "peak MiB a rank", "last loss", "settings"]
+    header = [
+        "workload",
+        "contestant",
+        "s a step",
+        "min to max",
+        "relative",
+        "peak MiB a rank",
+        "last loss",
+        "settings",
     ]
+    rows = []
     for name, results in races.items():
         rows += [
             [
@@ -44,9 +58,11 @@ def to_table(races: Mapping[str, Sequence[Result]]) -> str:
             ]
             for result in results
         ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+    return markdown_table(header, rows)
+
+
+def result_to_json(result: Result) -> dict[str, Any]:
+    return dataclasses.asdict(result) | {"median_seconds": result.median}
 
 
 def to_json(races: Mapping[str, Sequence[Result]], workloads: Mapping[str, Workload]) -> dict[str, Any]:
@@ -55,7 +71,7 @@ def to_json(races: Mapping[str, Sequence[Result]], workloads: Mapping[str, Workl
         "races": {
             name: {
                 "workload": dataclasses.asdict(workloads[name]),
-                "results": [dataclasses.asdict(result) | {"median_seconds": result.median} for result in results],
+                "results": [result_to_json(result) for result in results],
             }
             for name, results in races.items()
         },

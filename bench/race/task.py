@@ -65,7 +65,7 @@ def unet_task(workload: Workload) -> Task:
     images = torch.randn(workload.batch, options["channels"], side, side)
     labels = torch.randint(options["classes"], (workload.batch, side, side))
     # The layout that oneDNN's convolutions work in, which saves reordering around each.
-    Chain(pieces).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    Chain(pieces).to(memory_format=torch.channels_last)
     return Task(pieces, (images.contiguous(memory_format=torch.channels_last),), labels, functional.cross_entropy)
 
 
