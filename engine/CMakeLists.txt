@@ -1,4 +1,4 @@
-set(subfolders launch transport batch rewrite update execution)
+set(subfolders launch memory transport batch rewrite update execution)
 foreach(subfolder IN LISTS subfolders)
   add_subdirectory(${subfolder})
 endforeach()
@@ -6,12 +6,12 @@ list(TRANSFORM subfolders PREPEND engine/)
 
 pipewright_folder(TORCH
   SOURCES
-    config.cc distributed_model.cc gathers.cc gradient_sum.cc model_core.cc plan.cc planning.cc recorded_step.cc
-    step_result.cc step_totals.cc stepper.cc world.cc
-  USES ${subfolders} partitioner proto scheduler tracer)
+    config.cc distributed_model.cc gathers.cc gradient_sum.cc model_core.cc plan.cc planning.cc rates.cc
+    recorded_step.cc relocation.cc reporter.cc step_result.cc step_totals.cc stepper.cc world.cc
+  USES ${subfolders} partitioner proto report scheduler tracer)
 
 # Users link one shared library, so Protobuf and Abseil stay out of their builds.
-set(folders engine ${subfolders} partitioner proto scheduler tracer)
+set(folders engine ${subfolders} partitioner proto report scheduler tracer)
 string(REPLACE "/" "_" folders "${folders}")
 list(TRANSFORM folders REPLACE ".+" "$<TARGET_OBJECTS:pipewright_\\0>")
 add_library(pipewright SHARED ${folders})

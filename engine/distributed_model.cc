@@ -65,6 +65,7 @@ StepResult DistributedModel::train(const Binder& bind, StepOptions options) {
   return impl_->stepper.train(bind, options);
 }
 StepResult DistributedModel::evaluate(const Binder& bind) { return impl_->stepper.evaluate(bind); }
+void DistributedModel::plan_for(const Binder& bind, const Optimizers& optimizers) { impl_->stepper.prepare(bind, optimizers); }
 NamedTensors DistributedModel::run(const std::function<NamedTensors()>& code) { return impl_->stepper.run(code); }
 
 double DistributedModel::clip_grad_norm(double max_norm) {
@@ -87,15 +88,7 @@ bool DistributedModel::update(torch::optim::Optimizer& optimizer) {
     claim.arguments = digest_of(optimizer);
     claim.arguments_are = "optimizers or learning rates";
   });
-  impl_->core.job().or_end([&] { step_optimizer(optimizer); });
-  for (auto& group : optimizer.param_groups()) {
-    for (at::Tensor& parameter : group.params()) {
-      parameter.mutable_grad().reset();
-      // Adagrad makes its state when it is constructed, which is before the parameters are spread.
-      if (lacks_contents(parameter) && impl_->stepper.plan_is_final())
-        optimizer.state().erase(parameter.unsafeGetTensorImpl());
-    }
-  }
+  impl_->core.job().or_end([&] { impl_->stepper.update(optimizer); });
   return true;
 }
 
@@ -106,7 +99,7 @@ Slice DistributedModel::replica_slice() const { return {replica(), replicas()}; 
 
 Plan DistributedModel::plan() const {
   const std::optional<proto::Plan>& plan = impl_->core.plan();
-  if (!plan) throw Error("there is no plan yet. The first train_step or eval_step makes it.");
+  if (!plan) throw Error("there is no plan yet. prepare makes it, or else the first train_step or eval_step.");
   return Plan(*plan);
 }
 

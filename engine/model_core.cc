@@ -5,10 +5,11 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
 
+#include "engine/memory/allocator.h"
+#include "engine/relocation.h"
 #include "engine/transport/exchange.h"
 #include "pipewright/error.h"
 #include "proto/config.h"
-#include "tracer/placeholder.h"
 
 namespace pipewright {
 namespace {
@@ -90,30 +91,15 @@ Claim ModelCore::claim(Call call) const {
   return {.call = call, .model = number_, .replica = replica()};
 }
 
-void ModelCore::adopt(proto::Plan plan) {
+void ModelCore::adopt(proto::Plan plan, const Optimizers& optimizers) {
   Placement next(plan);
-  const int me = partition();
-  for (int index = 0; index < std::ssize(tensors_->parameters()); ++index) {
-    const ModelTensors::Entry& parameter = tensors_->parameters()[index];
-    const int from = placement_.holders(index).front();
-    for (const int to : next.holders(index)) {
-      if (placement_.holds(to, index)) continue;
-      if (me == from) pipeline_->send(for_sending(parameter.tensor), to)();
-      if (me != to) continue;
-      const TensorType type = TensorType::of(parameter.tensor);
-      const at::Tensor contents = at::empty(type.sizes, type.dtype);
-      pipeline_->receive(contents, from)();
-      restore_contents(parameter.tensor,
-                       at::empty_strided(type.sizes, type.strides, contents.options()).copy_(contents));
-    }
-    if (next.holds(me, index)) continue;
-    release_contents(
-        parameter.tensor,
-        absl::StrCat("parameter '", parameter.name(), "' lives on rank ",
-                     layout_.rank_of(next.holders(index).front(), replica()), ", and this is rank ", job_->rank(),
-                     ". Use the module inside its own model's train_step, eval_step or run; read parameters "
-                     "with local_parameters() or gather_state()."));
-  }
+  relocate(site(), next, optimizers, [&](int index) {
+    return absl::StrCat("parameter '", tensors_->parameters()[index].name(), "' lives on rank ",
+                        layout_.rank_of(next.holders(index).front(), replica()), ", and this is rank ", job_->rank(),
+                        ". Use the module inside its own model's train_step, eval_step or run; read parameters "
+                        "with local_parameters() or gather_state().");
+  });
+  release_free_memory();
   placement_ = std::move(next);
   plan_ = std::move(plan);
 }

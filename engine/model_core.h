@@ -13,6 +13,7 @@
 #include "engine/transport/job.h"
 #include "partitioner/layout.h"
 #include "partitioner/placement.h"
+#include "pipewright/step.h"
 #include "proto/config.pb.h"
 #include "proto/plan.pb.h"
 #include "tracer/model_tensors.h"
@@ -45,8 +46,8 @@ class ModelCore {
   // The start of this model's claim to make a call. From here on the job's timeout is this model's.
   Claim claim(Call call) const;
 
-  // Collective. Moves each parameter to the partitions that `plan` names, and frees it elsewhere.
-  void adopt(proto::Plan plan);
+  // Collective. Moves each parameter to the partitions that `plan` names, and frees it elsewhere; see relocate.
+  void adopt(proto::Plan plan, const Optimizers& optimizers);
 
   // Replicas change their buffers apart from each other. All ranks must note the same ones.
   void note_changed_buffer(int buffer);

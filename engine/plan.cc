@@ -1,16 +1,13 @@
 #include "pipewright/plan.h"
 
 #include <absl/strings/str_cat.h>
-#include <google/protobuf/text_format.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <cstring>
-#include <fstream>
 
 #include "partitioner/placement.h"
-#include "partitioner/planner.h"
+#include "partitioner/table.h"
 #include "pipewright/error.h"
+#include "proto/files.h"
 
 namespace pipewright {
 
@@ -27,12 +24,6 @@ std::vector<int> Plan::partitions_of(std::string_view parameter) const {
 
 std::string Plan::to_string() const { return pipewright::to_string(*message_); }
 
-void Plan::save(const std::filesystem::path& file) const {
-  std::string text;
-  ABSL_CHECK(google::protobuf::TextFormat::PrintToString(*message_, &text));
-  std::ofstream out(file);
-  out << text << std::flush;
-  if (!out) throw Error(absl::StrCat("cannot write the plan to ", file.string(), ": ", std::strerror(errno), "."));
-}
+void Plan::save(const std::filesystem::path& file) const { proto::save(*message_, file); }
 
 }  // namespace pipewright

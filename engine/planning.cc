@@ -5,33 +5,45 @@
 #include <algorithm>
 #include <numeric>
 
-#include "engine/rewrite/split_backward.h"
-#include "engine/step_totals.h"
+#include "engine/execution/trial.h"
+#include "engine/memory/device_memory.h"
+#include "engine/rates.h"
+#include "engine/reporter.h"
 #include "engine/transport/exchange.h"
+#include "engine/update/optimizer_state.h"
+#include "engine/update/optimizer_step.h"
 #include "partitioner/planner.h"
 #include "tracer/trace.h"
 
 namespace pipewright {
 namespace {
 
-// Times a node as a stage would run it.
-Cost time_node(const Microbatch& microbatch, const Node& node) {
-  const Program& program = *microbatch.program;
-  const auto split = program.rewrites ? split_backward_of(program.graph, node) : std::nullopt;
-  const at::Tensor sum = split ? at::zeros(program.graph.type(node.inputs[split->weight]).sizes,
-                                           program.graph.type(node.inputs[split->weight]).dtype)
-                               : at::Tensor();
-  return timed_cost(program.graph, microbatch.known, node, [&](Tensors inputs) -> Trial {
-    const at::AutoGradMode tracked(true);
-    if (!split) return {replay(program.graph, node, std::move(inputs), microbatch.random), [] {}};
-    inputs[split->weight] = inputs[split->weight].detach();
-    auto add = std::make_shared<AddGradient>();
-    at::Tensor output = split->run(node, std::move(inputs), [add](AddGradient work) { *add = std::move(work); });
-    return {{std::move(output)}, [add, &sum] { (*add)(sum, false); }};
-  });
+// Those of the nominal core of computed_cost.
+constexpr double kRecordSecondsPerNode = 2e-6;
+constexpr double kUpdateSecondsPerByte = 1 / 15e9;
+constexpr double kUpdateSecondsPerTensor = 3e-6;
+
+void add_update_costs(const ModelCore& core, const Optimizers& optimizers, bool timed, proto::Trace& trace) {
+  std::vector<std::optional<int>> states(trace.parameters_size(), optimizers.empty() ? std::optional(2) : std::nullopt);
+  for (const torch::optim::Optimizer& optimizer : optimizers) {
+    for (size_t i = 0; const auto* options : options_by_parameter(*core.tensors(), optimizer)) {
+      if (options != nullptr) states[i] = states[i].value_or(0) + state_tensors(*options);
+      ++i;
+    }
+  }
+  int64_t all = 0;
+  for (const proto::Trace::Parameter& parameter : trace.parameters()) all += 4 * parameter.bytes();
+  const double rate = timed ? measure_update(all / core.layout().partitions()) : kUpdateSecondsPerByte;
+  for (size_t i = 0; proto::Trace::Parameter& parameter : *trace.mutable_parameters()) {
+    if (const std::optional<int> count = states[i++]; count && parameter.trainable()) {
+      parameter.set_optimizer_bytes(*count * parameter.bytes());
+      parameter.set_update_seconds(kUpdateSecondsPerTensor + rate * static_cast<double>((2 + *count) * parameter.bytes()));
+    }
+  }
 }
 
-proto::Plan plan_for(const ModelCore& core, const Microbatch& microbatch) {
+proto::Trace trace_of(const ModelCore& core, const PlanRequest& request, bool timed) {
+  const Microbatch& microbatch = *std::ranges::max_element(request.step.microbatches, {}, size_of);
   const Program& program = *microbatch.program;
   // If every label of the first batch is masked, nothing is live; later batches will need it all.
   std::vector<int> nodes = program.live;
@@ -40,26 +52,56 @@ proto::Plan plan_for(const ModelCore& core, const Microbatch& microbatch) {
     std::iota(nodes.begin(), nodes.end(), 0);
   }
   const GeneratorGuard generator;
-  const proto::Trace trace = make_trace(program.graph, nodes, *core.tensors(), [&](const Node& node) {
-    return core.config().trace_execution_times() ? time_node(microbatch, node) : computed_cost(program.graph, node);
+  const bool costs_matter = core.config().plan_file().empty() || !core.config().report_dir().empty();
+  proto::Trace trace = make_trace(program.graph, nodes, *core.tensors(), [&](const Node& node) {
+    return costs_matter ? try_node(microbatch, node, timed) : Cost();
   });
-  return make_plan(trace, core.config(), {core.job().size()});
+  add_update_costs(core, request.optimizers, timed, trace);
+  trace.set_known_bytes(known_bytes(request.step.microbatches) / std::ssize(request.step.microbatches));
+  trace.set_record_seconds(kRecordSecondsPerNode * static_cast<double>(program.graph.nodes.size()));
+  trace.set_microbatches(request.totals.microbatches);
+  return trace;
+}
+
+template <class Message>
+void broadcast_message(Job& job, Message& message, int from) {
+  ABSL_CHECK(message.ParseFromString(job.or_end([&] { return broadcast(job.world(), message.SerializeAsString(), from); })));
 }
 
 }  // namespace
 
-proto::Plan agree_on_plan(const ModelCore& core, const RecordedStep& step, int replica) {
+proto::Plan agree_on_plan(const ModelCore& core, const PlanRequest& request) {
   Job& job = core.job();
-  const int planner = core.layout().rank_of(0, replica);
-  proto::Plan plan;
-  Claim claim = core.claim(Call::kTrainStep);
-  if (job.rank() == planner) {
-    claim.failure =
-        failure_of([&] { plan = plan_for(core, *std::ranges::max_element(step.microbatches, {}, size_of)); });
+  const int planner = core.layout().rank_of(0, request.totals.largest);
+  const auto on_rank = [&](int rank, auto work) {
+    Claim claim = core.claim(request.call);
+    if (job.rank() == rank) claim.failure = failure_of(work);
+    agree(job, claim);
+  };
+
+  const bool timed = core.config().trace_execution_times();
+  proto::Trace trace;
+  job.or_end([&] {
+    if (timed && job.local_size() > 1) *trace.mutable_within_machine() = measure_link(job, 1);
+    if (timed && job.local_size() < job.size()) *trace.mutable_between_machines() = measure_link(job, job.local_size());
+  });
+  on_rank(planner, [&] { trace.MergeFrom(trace_of(core, request, timed)); });
+
+  // Before planning, which may fail: `pipewright plan` can then try other clusters.
+  const bool reports = !core.config().report_dir().empty();
+  if (reports) {
+    broadcast_message(job, trace, planner);
+    on_rank(0, [&] { report_trace(core.config(), trace); });
   }
-  agree(job, claim);
-  ABSL_CHECK(
-      plan.ParseFromString(job.or_end([&] { return broadcast(job.world(), plan.SerializeAsString(), planner); })));
+  proto::Plan plan;
+  on_rank(planner, [&] {
+    proto::Config config = core.config();
+    config.set_microbatches(static_cast<int>(request.step.microbatches.size()));
+    plan = make_plan(trace, config,
+                     {job.size(), job.local_size(), device_memory_bytes() / job.local_size(), request.call != Call::kEvalStep});
+  });
+  broadcast_message(job, plan, planner);
+  if (reports) on_rank(0, [&] { report_plan(core.config(), plan); });
   return plan;
 }
 

@@ -51,6 +51,17 @@ int64_t size_of(const Microbatch& microbatch) {
   return bytes;
 }
 
+int64_t known_bytes(std::span<const Microbatch> microbatches) {
+  absl::flat_hash_set<const c10::TensorImpl*> seen;
+  size_t bytes = 0;
+  for (const Microbatch& microbatch : microbatches) {
+    for (const at::Tensor& known : microbatch.known) {
+      if (known.has_storage() && seen.insert(known.unsafeGetTensorImpl()).second) bytes += known.storage().nbytes();
+    }
+  }
+  return static_cast<int64_t>(bytes);
+}
+
 StepTotals total_over_replicas(const ModelCore& core, const RecordedStep& step, const std::set<int>& changed_buffers) {
   std::vector<proto::StepSummary> summaries(core.layout().replicas(), summarize(step, changed_buffers));
   if (summaries.size() > 1) {

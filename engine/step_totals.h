@@ -31,4 +31,7 @@ StepTotals total_over_replicas(const ModelCore& core, const RecordedStep& step, 
 // The bytes that a microbatch's operators produce.
 int64_t size_of(const Microbatch& microbatch);
 
+// Microbatches share the known tensors that are equal, such as a causal mask.
+int64_t known_bytes(std::span<const Microbatch> microbatches);
+
 }  // namespace pipewright

@@ -5,14 +5,19 @@
 #include <absl/strings/str_cat.h>
 
 #include <algorithm>
-#include <chrono>
+#include <bit>
 
-#include "engine/planning.h"
+#include "engine/relocation.h"
 #include "engine/transport/exchange.h"
-#include "partitioner/planner.h"
+#include "engine/update/optimizer_state.h"
+#include "engine/update/optimizer_step.h"
+#include "partitioner/expectations.h"
+#include "tracer/placeholder.h"
 
 namespace pipewright {
 namespace {
+
+constexpr size_t kMostSchedules = 64;
 
 Pass prepare_pass(const ModelCore& core, std::vector<Microbatch> microbatches, const std::set<int>& states,
                   size_t pools) {
@@ -65,9 +70,83 @@ NamedTensors Stepper::run(const std::function<NamedTensors()>& code) {
   return outputs;
 }
 
+void Stepper::prepare(const Binder& bind, const Optimizers& optimizers) {
+  const CallScope scope;
+  Claim claim = core_.claim(Call::kPrepare);
+  claim.arguments_are = "optimizers (make them from the module's parameters()) or parameters frozen";
+  claim.failure = failure_of([&] {
+    if (accumulating()) throw Error("prepare cannot come between accumulated batches. Call it after the closing train_step.");
+    claim.arguments = Digest(check_movable(*core_.tensors(), optimizers)).add_all(core_.tensors()->trainable()).value();
+    check_state_follows(optimizers);
+  });
+  StepContext context(core_.tensors(), shapes_, /*training=*/true);
+  const RecordedStep recorded = record_step(core_, context, scope, claim, key_for(Call::kTrainStep, train_steps_), bind);
+  const StepTotals totals = core_.job().or_end([&] { return total_over_replicas(core_, recorded, {}); });
+  if (totals.microbatches == 0) throw Error("prepare was given no rows on any replica. Pass the largest batch expected.");
+  replan({Call::kPrepare, recorded, totals, optimizers});
+}
+
+void Stepper::update(torch::optim::Optimizer& optimizer) {
+  const double start = log_ ? log_->now() : 0;
+  step_optimizer(optimizer);
+  for (auto& group : optimizer.param_groups()) {
+    for (at::Tensor& parameter : group.params()) {
+      parameter.mutable_grad().reset();
+      // Adagrad makes its state when it is constructed, which is before the parameters are spread.
+      if (lacks_contents(parameter) && plan_is_final_) optimizer.state().erase(parameter.unsafeGetTensorImpl());
+    }
+  }
+  note_state(optimizer);
+  if (!log_) return;
+  log_->add(proto::Run::Span::UPDATE, start);
+  std::exchange(log_, std::nullopt)->publish(core_);
+}
+
+void Stepper::replan(const PlanRequest& request) {
+  proto::Plan plan = agree_on_plan(core_, request);
+  buckets_.reset();
+  schedules_.clear();
+  log_.reset();
+  core_.job().or_end([&] { core_.adopt(std::move(plan), request.optimizers); });
+  plan_is_final_ = request.call != Call::kEvalStep;
+
+  state_bytes_.clear();
+  for (const torch::optim::Optimizer& optimizer : request.optimizers) note_state(optimizer);
+}
+
+void Stepper::note_state(const torch::optim::Optimizer& optimizer) {
+  for (int index = 0; const auto* options : options_by_parameter(*core_.tensors(), optimizer)) {
+    const at::Tensor& parameter = core_.tensors()->parameters()[index].tensor;
+    if (options != nullptr && optimizer.state().contains(parameter.unsafeGetTensorImpl())) {
+      state_bytes_[index] = state_tensors(*options) * static_cast<int64_t>(parameter.nbytes());
+    }
+    ++index;
+  }
+}
+
+void Stepper::check_state_follows(const Optimizers& optimizers) const {
+  std::map<int, int64_t> left_behind = state_bytes_;
+  for (const torch::optim::Optimizer& optimizer : optimizers) {
+    const auto options = options_by_parameter(*core_.tensors(), optimizer);
+    std::erase_if(left_behind, [&](const auto& entry) { return options[entry.first] != nullptr; });
+  }
+  if (left_behind.empty()) return;
+  throw Error(absl::StrCat("an optimizer has state for '", core_.tensors()->parameters()[left_behind.begin()->first].name(),
+                           "', which would be left behind if that moved. Pass the optimizer to prepare."));
+}
+
+int64_t Stepper::resident_bytes(const Pass& pass) const {
+  int64_t bytes = (buckets_ ? buckets_->bytes() : 0) + known_bytes(pass.microbatches);
+  for (const auto& [parameter, state] : state_bytes_) bytes += state;
+  for (const auto* entries : {&core_.tensors()->parameters(), &core_.tensors()->buffers()}) {
+    for (const auto& [tensor, names] : *entries) bytes += lacks_contents(tensor) ? 0 : TensorType::of(tensor).bytes();
+  }
+  return bytes;
+}
+
 StepResult Stepper::step(const CallScope& scope, const Claim& claim, RandomKey random, const Binder& bind,
                          const Execute& execute) {
-  const auto start = std::chrono::steady_clock::now();
+  const Stopwatch watch;
   const bool training = claim.call != Call::kEvalStep;
   Job& job = core_.job();
   StepContext context(core_.tensors(), shapes_, training);
@@ -78,9 +157,8 @@ StepResult Stepper::step(const CallScope& scope, const Claim& claim, RandomKey r
   StepResult result;
   result.done_ = !totals.any_batch;
   if (totals.microbatches > 0 && (!core_.plan() || (training && !plan_is_final_))) {
-    proto::Plan plan = agree_on_plan(core_, recorded, totals.largest);
-    job.or_end([&] { core_.adopt(std::move(plan)); });
-    plan_is_final_ = training;
+    const Optimizers unknown;
+    replan({claim.call, recorded, totals, unknown});
   }
   if (!core_.plan() || (training && !plan_is_final_)) return result;
   advise(recorded, totals);
@@ -88,9 +166,15 @@ StepResult Stepper::step(const CallScope& scope, const Claim& claim, RandomKey r
   job.or_end([&] {
     const Pass pass =
         prepare_pass(core_, std::move(recorded.microbatches), context.buffers.states(), totals.weights.size());
-    result.overhead_seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    result.overhead_seconds_ = watch.seconds();
+    // Ever rarer, so that reports cost next to nothing and still follow a long run.
+    log_.reset();
+    if (claim.call == Call::kTrainStep && !core_.config().report_dir().empty() && std::has_single_bit(++closed_steps_)) {
+      log_.emplace(closed_steps_, result.overhead_seconds_, resident_bytes(pass));
+    }
     const GeneratorGuard generator;
     share(pass, execute(pass, totals), totals, result);
+    if (log_) log_->end_pipeline();
   });
   context.buffers.keep();
   for (const int buffer : totals.changed_buffers) core_.note_changed_buffer(buffer);
@@ -141,10 +225,15 @@ StepProducts Stepper::train_pass(const Pass& pass, const StepTotals& totals, std
 
 StepProducts Stepper::run_pass(const Pass& pass, const Backward* backward) {
   const auto count = static_cast<int>(pass.microbatches.size());
-  const Schedule schedule =
-      make_schedule(core_.plan().value(), links_of(pass.microbatches), count, backward != nullptr);
+  if (schedules_.size() >= kMostSchedules) schedules_.clear();
+  const auto [entry, fresh] = schedules_.try_emplace({links_of(pass.microbatches), count, backward != nullptr});
+  auto& [key, actions] = *entry;
+  if (fresh) actions = make_schedule(core_.plan().value(), std::get<0>(key), count, backward != nullptr).ranks[core_.partition()];
+
   StepProducts products{std::vector<double>(pass.pools), std::vector<NamedTensors>(count), pass.states};
-  execute(core_.site(), core_.job(), schedule.ranks[core_.partition()], pass.microbatches, backward, products);
+  execute(core_.site(), core_.job(), actions, pass.microbatches, backward, products, [&](const Action& action, double seconds) {
+    if (log_) log_->add(action, seconds);
+  });
   return products;
 }
 
@@ -155,7 +244,7 @@ void Stepper::share(const Pass& pass, StepProducts products, const StepTotals& t
   for (size_t i = 0; i < pass.microbatches.size(); ++i) {
     const Program& program = *pass.microbatches[i].program;
     const auto owner = [&](ValueId value) {
-      return core_.placement().partition_of(std::max(program.stage_of[value], 0));
+      return core_.placement().partition_of(program.owner_of(value));
     };
     for (const auto& [name, value] : program.graph.outputs) {
       const at::Tensor copy = at::empty(program.graph.type(value).sizes, program.graph.type(value).dtype);

@@ -6,7 +6,9 @@
 
 #include "engine/gradient_sum.h"
 #include "engine/model_core.h"
+#include "engine/planning.h"
 #include "engine/recorded_step.h"
+#include "engine/reporter.h"
 #include "engine/update/gradient_buckets.h"
 #include "pipewright/step.h"
 #include "tracer/shape_inference.h"
@@ -22,17 +24,22 @@ class Stepper {
   StepResult train(const Binder& bind, StepOptions options);
   StepResult evaluate(const Binder& bind);
   NamedTensors run(const std::function<NamedTensors()>& code);
+  void prepare(const Binder& bind, const Optimizers& optimizers);
+  // The ranks have agreed on it.
+  void update(torch::optim::Optimizer& optimizer);
 
   // Whether a train_step with `accumulate` still waits for its closing call.
   bool accumulating() const { return sum_.has_value(); }
-  // Whether the plan was made for training. One made for evaluation gives way to it.
-  bool plan_is_final() const { return plan_is_final_; }
 
  private:
   using Execute = std::function<StepProducts(const Pass& pass, const StepTotals& totals)>;
 
   StepResult step(const CallScope& scope, const Claim& claim, RandomKey random, const Binder& bind,
                   const Execute& execute);
+  void replan(const PlanRequest& request);
+  void note_state(const torch::optim::Optimizer& optimizer);
+  void check_state_follows(const Optimizers& optimizers) const;
+  int64_t resident_bytes(const Pass& pass) const;
   void check(const StepTotals& totals, bool training) const;
   StepProducts train_pass(const Pass& pass, const StepTotals& totals, std::vector<bool> trainable, bool closing);
   StepProducts run_pass(const Pass& pass, const Backward* backward);
@@ -44,11 +51,18 @@ class Stepper {
   ShapeInference shapes_;
   std::optional<GradientBuckets> buckets_;
   std::optional<GradientSum> sum_;
+  // Whether the plan was made for training. One made for evaluation gives way to it.
   bool plan_is_final_ = false;
+  // By links, microbatches, and whether there is a backward.
+  std::map<std::tuple<std::vector<Link>, int, bool>, std::vector<Action>> schedules_;
+  // By parameter: the bytes of state that the optimizer which last stepped it has on this rank.
+  std::map<int, int64_t> state_bytes_;
+  std::optional<StepLog> log_;
   // Counted apart, so that evaluating does not change the draws of training.
   uint64_t train_steps_ = 0;
   uint64_t eval_steps_ = 0;
   uint64_t runs_ = 0;
+  uint64_t closed_steps_ = 0;
 };
 
 }  // namespace pipewright

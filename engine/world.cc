@@ -8,6 +8,7 @@
 
 #include "engine/call_scope.h"
 #include "engine/launch/environment.h"
+#include "engine/memory/allocator.h"
 #include "engine/transport/agreement.h"
 #include "engine/transport/exchange.h"
 
@@ -25,6 +26,7 @@ void share_cores(int local_ranks) {
 
 std::shared_ptr<Job> start_job() {
   const std::optional<RankEnvironment> environment = read_rank_environment();
+  install_allocator();
   if (environment) share_cores(environment->local_size);
   return std::make_shared<Job>(environment);
 }

@@ -9,7 +9,10 @@
 namespace pipewright {
 
 Placement::Placement(const proto::Plan& plan) {
-  for (const proto::Plan::Stage& stage : plan.stages()) partitions_.push_back(stage.partition());
+  for (const proto::Plan::Stage& stage : plan.stages()) {
+    partitions_.push_back(stage.partition());
+    recomputes_.push_back(stage.recompute());
+  }
   parameters_.reserve(plan.parameters_size());
   for (const proto::Plan::Parameter& parameter : plan.parameters()) {
     ABSL_CHECK(!parameter.stages().empty()) << "parameter " << parameters_.size() << " has no stage";
@@ -25,6 +28,7 @@ Placement Placement::unplanned(int partitions, int parameters) {
   std::iota(everywhere.holders.begin(), everywhere.holders.end(), 0);
   Placement placement;
   placement.partitions_ = {0};
+  placement.recomputes_ = {false};
   placement.parameters_.assign(parameters, everywhere);
   return placement;
 }

@@ -23,6 +23,7 @@ class Placement {
 
   int stages() const;
   int partition_of(int stage) const;
+  bool recomputes(int stage) const { return recomputes_[stage]; }
   // The partitions that hold a copy, in rising order.
   const std::vector<int>& holders(int parameter) const;
   bool holds(int partition, int parameter) const;
@@ -42,7 +43,9 @@ class Placement {
   Placement() = default;
   int stage_of(ParameterUse use) const;
 
-  std::vector<int> partitions_;  // by stage
+  // By stage.
+  std::vector<int> partitions_;
+  std::vector<bool> recomputes_;
   std::vector<Parameter> parameters_;
 };
 

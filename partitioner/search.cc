@@ -14,7 +14,8 @@ constexpr double kLeastWeight = 0.005;
 // The first guess is evenly balanced, which forgives wrong costs. It gives way only to a clear gain.
 constexpr double kClearGain = 0.003;
 constexpr double kSteepestClimb = 0.25;
-constexpr int kTriesPerVariable = 400;
+constexpr int kTriesPerVariable = 50;
+constexpr int kRoundsInVain = 12;
 
 class Walk {
  public:
@@ -23,16 +24,14 @@ class Walk {
 
   Found run(int64_t effort) {
     const int variables = best_.candidate.stages() * (goal_.cuts + goal_.recompute) + (goal_.highest_cap > 0);
-    Candidate here = best_.candidate;
-    for (int tries = 0; spent_ < effort && tries < kTriesPerVariable * variables; ++tries) {
-      const Candidate next = neighbour(below(8) == 0 ? best_.candidate : here);
-      spent_ += next.stages() + estimator_.chain().size() / 8;
-      if (!estimator_.allows(next)) continue;
-      const double lowest = height(best_.candidate, best_.estimate);
-      const double climb = kSteepestClimb * std::pow(below(1000) / 1000.0, 4);
-      const double own = visit(next, lowest + climb);
-      if (own <= lowest + climb) here = next;
-      if (own < lowest - kClearGain) tries = 0;
+    for (int round = 0, in_vain = 0; spent_ < effort && in_vain < kRoundsInVain; ++round, ++in_vain) {
+      const double before = height(best_.candidate, best_.estimate);
+      Candidate start = best_.candidate;
+      for (int kicks = round % 2 * 2 * variables; kicks > 0; --kicks) {
+        if (Candidate next = neighbour(start); estimator_.allows(next)) start = std::move(next);
+      }
+      descend(std::move(start), kTriesPerVariable * variables, effort);
+      if (height(best_.candidate, best_.estimate) < before - kClearGain) in_vain = 0;
     }
     return std::move(best_);
   }
@@ -44,6 +43,21 @@ class Walk {
   };
 
   int below(int bound) { return static_cast<int>(random_() % bound); }
+
+  // The climbs that it allows grow smaller with every try.
+  void descend(Candidate here, int tries, int64_t effort) {
+    double level = visit(here, INFINITY);
+    for (int left = tries; left > 0 && spent_ < effort; --left) {
+      Candidate next = neighbour(here);
+      spent_ += next.stages() + estimator_.chain().size() / 8;
+      if (!estimator_.allows(next)) continue;
+      const double ceiling = level + kSteepestClimb * std::pow(below(left) / static_cast<double>(tries), 4);
+      if (const double own = visit(next, ceiling); own <= ceiling) {
+        here = std::move(next);
+        level = own;
+      }
+    }
+  }
 
   // The limit is a steep slope and not a wall, so that the walk can cross what is slightly too large.
   double height(const Candidate& candidate, const Estimate& estimate) const {

@@ -1,8 +1,8 @@
 // Looks for the best cuts, recomputation and cap under one schedule, by simulating candidates.
 //
-// Method: a random walk from a first guess that may go a little uphill. A candidate whose lower bound is too far up is
-// not simulated. It stops when nothing better has come for a while, or the effort is spent. The walk is seeded and the
-// effort is counted, not timed, so the result is reproducible. It is not proven optimal.
+// Method: rounds of annealing, which start in turn from the best candidate so far and from one far away. A candidate
+// whose lower bound is too high is not simulated. It stops when several rounds have found nothing, or the effort is
+// spent. It is seeded and its effort is counted, not timed, so the result is reproducible. It is not proven optimal.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,8 @@
 #include "tracer/backward_node.h"
 
+#include <ATen/ops/empty.h>
+#include <torch/csrc/autograd/engine.h>
+
 #include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -35,6 +38,19 @@ void attach_backward(std::span<const at::Tensor> outputs, std::span<const at::Te
   for (const at::Tensor& output : outputs) {
     torch::autograd::impl::set_gradient_edge(output, {node, node->add_input_metadata(output)});
   }
+}
+
+// The engine holds on to what it is given until the end, so the seeds come from a node.
+void run_backward(torch::autograd::edge_list roots, Gradients seeds, const std::function<void()>& on_start) {
+  if (roots.empty()) return;
+  const at::Tensor nothing = at::empty({0}, at::kFloat);
+  const AutogradNodePtr source = make_autograd_node<ClosureNode>(0, std::move(roots), [&](const Gradients&) {
+    on_start();
+    return std::move(seeds);
+  });
+  torch::autograd::Engine::get_default_engine().execute({{source, source->add_input_metadata(nothing)}}, {nothing},
+                                                        /*keep_graph=*/false, /*create_graph=*/false,
+                                                        /*accumulate_grad=*/true);
 }
 
 }  // namespace pipewright

@@ -28,4 +28,8 @@ Pointer make_autograd_node(Arguments&&... arguments) {
 void attach_backward(std::span<const at::Tensor> outputs, std::span<const at::Tensor> inputs,
                      std::function<Gradients(Gradients)> backward);
 
+// Runs the backward from `roots`, which is given `seeds`. Each seed is freed as soon as it has been used, and
+// `on_start` is called once the engine has started.
+void run_backward(torch::autograd::edge_list roots, Gradients seeds, const std::function<void()>& on_start = [] {});
+
 }  // namespace pipewright

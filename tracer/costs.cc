@@ -2,11 +2,8 @@
 
 #include <ATen/ATen.h>
 #include <absl/container/flat_hash_map.h>
-#include <torch/csrc/autograd/autograd.h>
 
 #include <algorithm>
-#include <array>
-#include <chrono>
 
 namespace pipewright {
 namespace {
@@ -58,7 +55,7 @@ double traffic(const Graph& graph, const Node& node) {
   static const auto& passes = *new absl::flat_hash_map<std::string_view, double>{
       {"dropout", 6},   {"gelu", 3}, {"tanh", 2}, {"softmax", 2}, {"log_softmax", 2}, {"cross_entropy_loss", 4},
       {"batch_norm", 2}};
-  if (node.is_view) return 0;
+  if (node.is_view || node.op == nullptr) return 0;
   int64_t bytes = output_bytes(graph, node);
   if (node.is("embedding")) return 2 * number(bytes);
   for (const ValueId input : node.inputs) bytes += graph.type(input).bytes();
@@ -72,42 +69,7 @@ bool has_backward(const Graph& graph, const Node& node) {
          });
 }
 
-template <class Work>
-double seconds_for(Work&& work) {
-  const auto start = std::chrono::steady_clock::now();
-  std::forward<Work>(work)();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
-at::Tensor made_up(const Value& value, std::span<const at::Tensor> known) {
-  if (value.source == Value::Source::kKnown) return known[value.index];
-  const TensorType& type = value.type;
-  at::Tensor tensor = type.dense() ? at::empty_strided(type.sizes, type.strides, at::dtype(type.dtype))
-                                   : at::empty(type.sizes, type.dtype);
-  return tensor.fill_(at::isFloatingType(type.dtype) ? 0.5 : 0.0).set_requires_grad(type.requires_grad);
-}
-
-Cost time_once(const Tensors& inputs, const RunTrial& run) {
-  Cost cost;
-  Trial trial;
-  cost.forward_seconds = seconds_for([&] { trial = run(inputs); });
-  std::vector<at::Tensor> outputs;
-  std::vector<at::Tensor> gradients;
-  for (const at::Tensor& output : trial.outputs) {
-    if (!output.defined() || !output.requires_grad()) continue;
-    outputs.push_back(output);
-    gradients.push_back(at::ones_like(output));
-  }
-  if (outputs.empty()) return cost;
-  cost.backward_input_seconds = seconds_for([&] { torch::autograd::backward(outputs, gradients); });
-  cost.backward_weight_seconds = seconds_for(trial.backward_weights);
-  for (const at::Tensor& input : inputs) input.mutable_grad().reset();
-  return cost;
-}
-
-}  // namespace
-
-Cost computed_cost(const Graph& graph, const Node& node) {
+Times computed_times(const Graph& graph, const Node& node) {
   const double flops = product_flops(graph, node);
   const double seconds = kDispatchSeconds + flops / kFlopsPerSecond + traffic(graph, node) / kBytesPerSecond;
   if (!has_backward(graph, node)) return {seconds};
@@ -124,28 +86,12 @@ Cost computed_cost(const Graph& graph, const Node& node) {
   return {seconds, needs_gradient(false) ? seconds : 0, seconds};
 }
 
-Cost timed_cost(const Graph& graph, std::span<const at::Tensor> known, const Node& node, const RunTrial& run) {
-  std::array<Cost, 3> samples;
-  try {
-    Tensors inputs;
-    for (const ValueId input : node.inputs) inputs.push_back(made_up(graph.values[input], known));
-    time_once(inputs, run);
-    for (Cost& sample : samples) sample = time_once(inputs, run);
-  } catch (const std::exception&) {
-    return computed_cost(graph, node);
-  }
-  const auto median = [&](double Cost::* part) {
-    std::ranges::sort(samples, {}, part);
-    return samples[samples.size() / 2].*part;
-  };
-  return {median(&Cost::forward_seconds), median(&Cost::backward_input_seconds),
-          median(&Cost::backward_weight_seconds)};
-}
+}  // namespace
 
-int64_t kept_bytes(const Graph& graph, const Node& node) {
-  if (node.is_view || !has_backward(graph, node)) return 0;
-  if (node.is("cross_entropy_loss")) return graph.type(node.inputs[0]).bytes();
-  return output_bytes(graph, node) + 3 * score_bytes(graph, node);
+Cost computed_cost(const Graph& graph, const Node& node) {
+  Cost cost{computed_times(graph, node)};
+  for (int i = 0; i < std::ssize(node.outputs) && has_backward(graph, node); ++i) cost.kept.outputs.push_back(i);
+  return cost;
 }
 
 }  // namespace pipewright

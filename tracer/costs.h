@@ -1,32 +1,37 @@
-// What a node costs, computed from its shapes or timed on scratch tensors.
+// What a node costs for one microbatch.
 #pragma once
 
-#include <functional>
+#include <vector>
 
 #include "tracer/graph.h"
 
 namespace pipewright {
 
+struct Times {
+  double forward = 0;
+  double backward_input = 0;
+  double backward_weight = 0;
+};
+
 struct Cost {
-  double forward_seconds = 0;
-  double backward_input_seconds = 0;
-  double backward_weight_seconds = 0;
+  // From one of its parts until the next: which inputs and outputs, by position, and how many bytes of its own making.
+  struct Held {
+    std::vector<int> inputs;
+    std::vector<int> outputs;
+    int64_t bytes = 0;
+  };
+
+  Times seconds;
+  Held kept;         // after its forward
+  Held weight_kept;  // after the gradients of its inputs, if the weight's is put off
+  // The most that each part has at once beside its inputs, its outputs and what it holds.
+  int64_t forward_scratch = 0;
+  int64_t backward_scratch = 0;
+  int64_t weight_scratch = 0;
 };
 
 // From FLOPs and bytes, at the fixed rates of a nominal core. The same on every machine, so plans are reproducible.
+// Memory is only guessed: the node keeps its outputs.
 Cost computed_cost(const Graph& graph, const Node& node);
-
-// A node's forward as a stage would run it, and the weight gradients that its backward leaves for later.
-struct Trial {
-  Tensors outputs;
-  std::function<void()> backward_weights;
-};
-using RunTrial = std::function<Trial(Tensors inputs)>;
-
-// The median of a few runs. Falls back to the computed cost for an operator that fails on made-up inputs.
-Cost timed_cost(const Graph& graph, std::span<const at::Tensor> known, const Node& node, const RunTrial& run);
-
-// What a node holds from its forward until its backward.
-int64_t kept_bytes(const Graph& graph, const Node& node);
 
 }  // namespace pipewright

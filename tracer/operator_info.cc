@@ -80,8 +80,8 @@ OperatorInfo describe(const c10::OperatorHandle& handle) {
   op.role = role_of(op);
   op.reads = reads_of(op);
   // Nothing is known of a custom operator, so the worst is assumed.
-  op.random = op.builtin.empty() || handle.hasTag(at::Tag::nondeterministic_seeded);
-  op.needs_strides = op.builtin.empty() || among(op.builtin,
+  op.random = op.is_custom() || handle.hasTag(at::Tag::nondeterministic_seeded);
+  op.needs_strides = op.is_custom() || among(op.builtin,
                                                  "view view_as _unsafe_view _reshape_alias view_as_complex "
                                                  "as_strided as_strided_copy as_strided_scatter");
   op.leaves_memory_unset =

@@ -37,6 +37,8 @@ struct OperatorInfo {
   Reads contents_read(std::span<const c10::IValue> arguments) const;
   std::span<const int> written(std::span<const c10::IValue> arguments) const;
 
+  bool is_custom() const { return builtin.empty(); }
+
   c10::OperatorHandle handle;
   std::string name;  // "aten::linear"
   // "linear", or empty if the operator is not one of LibTorch's own.

@@ -2,13 +2,10 @@
 
 #include <ATen/ATen.h>
 #include <absl/container/flat_hash_set.h>
-#include <absl/strings/str_cat.h>
 
 #include <algorithm>
 
 #include "engine/transport/exchange.h"
-#include "engine/transport/job.h"
-#include "pipewright/error.h"
 #include "tracer/replay.h"
 
 namespace pipewright {
@@ -100,8 +97,7 @@ void Evaluator::run(Frame& frame, const Node& node, std::span<const ValueId> las
     try {
       outputs = replay(graph, node, std::move(inputs), frame.recording->random);
     } catch (const std::exception&) {
-      throw Error(absl::StrCat(node.name(), ", ", site_.model.describe_place(graph.anchor(node)), ": ",
-                               message_of(std::current_exception())));
+      rethrow_with_place(graph, node, site_.model);
     }
   }
   for (size_t i = 0; i < node.outputs.size(); ++i) {

@@ -4,11 +4,11 @@
 #include <absl/strings/str_cat.h>
 
 #include <deque>
-#include <memory>
 #include <set>
 #include <tuple>
 
 #include "engine/execution/stage_run.h"
+#include "engine/execution/stopwatch.h"
 #include "engine/transport/exchange.h"
 #include "engine/transport/job.h"
 #include "pipewright/error.h"
@@ -18,31 +18,23 @@ namespace {
 
 using Kind = Action::Kind;
 
-// A send holds its tensor until it is waited for. By the time that this many later messages have left, it is long over.
-constexpr size_t kOpenMessages = 4;
-
-enum class Cargo : uint8_t { kValues, kGradients };
-
 class Executor {
  public:
-  Executor(const Site& site, std::span<const Microbatch> microbatches, const Backward* backward, StepProducts& products)
-      : site_(site), microbatches_(microbatches), backward_(backward), products_(products) {}
+  Executor(const Site& site, std::span<const Microbatch> microbatches, const Backward* backward, StepProducts& products, const OnComputed& on_computed)
+      : site_(site), microbatches_(microbatches), backward_(backward), products_(products), on_computed_(on_computed) {}
 
   void perform(const Action& action) {
-    switch (action.kind) {
-      case Kind::kForward:
-        return forward(action);
-      case Kind::kBackward:
-        return backward(action);
-      case Kind::kSendValues:
-        return send({Cargo::kValues, action.microbatch, {action.stage, action.peer}}, action.peer);
-      case Kind::kReceiveValues:
-        return receive({Cargo::kValues, action.microbatch, {action.peer, action.stage}}, action.peer);
-      case Kind::kSendGradients:
-        return send({Cargo::kGradients, action.microbatch, {action.peer, action.stage}}, action.peer);
-      case Kind::kReceiveGradients:
-        return receive({Cargo::kGradients, action.microbatch, {action.stage, action.peer}}, action.peer);
+    const Address address{action.direction(), action.microbatch,
+                          {std::min(action.stage, action.peer), std::max(action.stage, action.peer)}};
+    if (action.is_send()) return send(address, action.peer);
+    if (action.is_receive()) return receive(address, action.peer);
+
+    Messages received = action.kind == Kind::kBackwardWeights ? Messages() : collect(action);
+    const Stopwatch watch;
+    for (auto& [link, tensors] : compute(action, std::move(received))) {
+      parcels_[{action.direction(), action.microbatch, link}].tensors = std::move(tensors);
     }
+    on_computed_(action, watch.seconds());
   }
 
   void finish_sends(size_t leave = 0) {
@@ -51,7 +43,7 @@ class Executor {
 
  private:
   struct Address {
-    Cargo cargo;
+    Direction direction;
     int microbatch;
     Link link;
 
@@ -67,32 +59,33 @@ class Executor {
     for (const Wait& wait : transfers) wait();
   }
 
-  void forward(const Action& action) {
-    auto run = std::make_unique<StageRun>(microbatches_[action.microbatch], action.stage, site_.model,
-                                          backward_ != nullptr ? &backward_->gradients : nullptr);
-    post(Cargo::kValues, action, run->forward(collect(Cargo::kValues, action), action.microbatch, products_));
-    if (backward_ != nullptr) runs_[{action.stage, action.microbatch}] = std::move(run);
+  Messages compute(const Action& action, Messages received) {
+    const auto [kind, stage, microbatch, peer] = action;
+    const auto run = runs_.try_emplace({stage, microbatch}, microbatches_[microbatch], stage, site_.model,
+                                       backward_ != nullptr ? &backward_->gradients : nullptr,
+                                       site_.placement.recomputes(stage)).first;
+    Messages sent;
+    if (kind == Kind::kForward) {
+      sent = run->second.forward(std::move(received), microbatch, products_);
+    } else if (kind != Kind::kBackwardWeights) {
+      sent = run->second.backward(std::move(received), backward_->pool_scales, kind == Kind::kBackwardInput);
+    }
+    const bool ends_backward = kind == Kind::kBackward || kind == Kind::kBackwardWeights;
+    if (ends_backward) run->second.finish();
+    if (ends_backward || backward_ == nullptr) runs_.erase(run);
+    return sent;
   }
 
-  void backward(const Action& action) {
-    const auto run = runs_.extract({action.stage, action.microbatch});
-    post(Cargo::kGradients, action, run.mapped()->backward(collect(Cargo::kGradients, action), backward_->pool_scales));
-  }
-
-  Messages collect(Cargo cargo, const Action& action) {
+  Messages collect(const Action& action) {
     Messages messages;
     for (const auto& [link, crossing] : microbatches_[action.microbatch].program->crossings) {
-      if ((cargo == Cargo::kValues ? link.to : link.from) != action.stage) continue;
-      auto parcel = parcels_.extract({cargo, action.microbatch, link});
+      if ((action.kind == Kind::kForward ? link.to : link.from) != action.stage) continue;
+      auto parcel = parcels_.extract({action.direction(), action.microbatch, link});
       if (parcel.empty()) continue;
       wait_for(parcel.mapped().arrivals);
       messages[link] = std::move(parcel.mapped().tensors);
     }
     return messages;
-  }
-
-  void post(Cargo cargo, const Action& action, Messages messages) {
-    for (auto& [link, tensors] : messages) parcels_[{cargo, action.microbatch, link}].tensors = std::move(tensors);
   }
 
   void send(const Address& address, int peer) {
@@ -102,7 +95,7 @@ class Executor {
     for (const at::Tensor& tensor : parcel.mapped().tensors) {
       transfers.push_back(site_.pipeline.send(for_sending(tensor), site_.placement.partition_of(peer)));
     }
-    finish_sends(kOpenMessages);
+    finish_sends(kOpenSends);
   }
 
   // Both ends hold the same graph, so no shapes are sent.
@@ -111,7 +104,7 @@ class Executor {
     const auto crossing = program.crossings.find(address.link);
     if (crossing == program.crossings.end()) return;
     Parcel& parcel = parcels_[address];
-    for (const ValueId value : address.cargo == Cargo::kValues ? crossing->second.values : crossing->second.gradients) {
+    for (const ValueId value : address.direction == Direction::kForward ? crossing->second.values : crossing->second.gradients) {
       const TensorType& type = program.graph.type(value);
       parcel.tensors.push_back(at::empty(type.sizes, type.dtype));
       parcel.arrivals.push_back(site_.pipeline.receive(parcel.tensors.back(), site_.placement.partition_of(peer)));
@@ -122,8 +115,9 @@ class Executor {
   std::span<const Microbatch> microbatches_;
   const Backward* backward_;
   StepProducts& products_;
+  const OnComputed& on_computed_;
 
-  std::map<std::pair<int, int>, std::unique_ptr<StageRun>> runs_;
+  std::map<std::pair<int, int>, StageRun> runs_;
   std::map<Address, Parcel> parcels_;
   std::deque<std::vector<Wait>> sending_;
 };
@@ -139,9 +133,9 @@ std::vector<Link> links_of(std::span<const Microbatch> microbatches) {
 }
 
 void execute(const Site& site, Job& job, std::span<const Action> actions, std::span<const Microbatch> microbatches,
-             const Backward* backward, StepProducts& products) {
+             const Backward* backward, StepProducts& products, const OnComputed& on_computed) {
   // The executor outlives the failure, so that no buffer of an open transfer is freed before the connections close.
-  Executor executor(site, microbatches, backward, products);
+  Executor executor(site, microbatches, backward, products, on_computed);
   job.or_end([&] {
     for (const Action& action : actions) {
       try {
@@ -149,7 +143,7 @@ void execute(const Site& site, Job& job, std::span<const Action> actions, std::s
       } catch (const LinkError&) {
         throw;
       } catch (const std::exception&) {
-        throw Error(absl::StrCat("in the ", action.kind == Kind::kForward ? "forward" : "backward", " of microbatch ",
+        throw Error(absl::StrCat("in the ", action.direction() == Direction::kForward ? "forward" : "backward", " of microbatch ",
                                  action.microbatch, ": ", message_of(std::current_exception())));
       }
     }

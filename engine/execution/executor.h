@@ -28,8 +28,11 @@ struct Backward {
 // The links that any of the microbatches has.
 std::vector<Link> links_of(std::span<const Microbatch> microbatches);
 
+// Told of each computation as it finishes, with the time that it took once its inputs had arrived.
+using OnComputed = std::function<void(const Action& action, double seconds)>;
+
 // `backward` is null for a schedule of forwards only. A failure ends the job.
 void execute(const Site& site, Job& job, std::span<const Action> actions, std::span<const Microbatch> microbatches,
-             const Backward* backward, StepProducts& products);
+             const Backward* backward, StepProducts& products, const OnComputed& on_computed);
 
 }  // namespace pipewright

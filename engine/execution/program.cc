@@ -2,11 +2,14 @@
 
 #include <absl/container/flat_hash_set.h>
 #include <absl/container/inlined_vector.h>
+#include <absl/strings/str_cat.h>
 
 #include <algorithm>
 #include <ranges>
 
 #include "engine/rewrite/passes.h"
+#include "engine/transport/job.h"
+#include "pipewright/error.h"
 
 namespace pipewright {
 namespace {
@@ -145,6 +148,11 @@ int place_node(const Graph& graph, const Node& node, const Placement& placement,
 
 int place_result(const Graph& graph, ValueId value, const Placement& placement, std::vector<int>& stage_of) {
   return place_inputs(graph, {&value, 1}, placement, stage_of);
+}
+
+void rethrow_with_place(const Graph& graph, const Node& node, const ModelTensors& model) {
+  throw Error(absl::StrCat(node.name(), ", ", model.describe_place(graph.anchor(node)), ": ",
+                           message_of(std::current_exception())));
 }
 
 }  // namespace pipewright

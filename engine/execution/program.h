@@ -1,6 +1,7 @@
 // A graph cut into stages: what each stage runs, and what crosses between them.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <span>
@@ -10,6 +11,7 @@
 #include "partitioner/placement.h"
 #include "scheduler/schedule.h"
 #include "tracer/graph.h"
+#include "tracer/model_tensors.h"
 
 namespace pipewright {
 
@@ -36,6 +38,9 @@ struct Program {
   // Rewrites the graph, if `rewrites`. Nothing is placed yet.
   Program(Graph recorded, bool rewrites);
 
+  // The stage that hands in a result. That is the first for a known one.
+  int owner_of(ValueId value) const { return std::max(stage_of[value], 0); }
+
   Graph graph;
   bool rewrites;
   std::vector<int> live;
@@ -54,5 +59,8 @@ void place(std::span<Program* const> programs, const Placement& placement);
 int place_node(const Graph& graph, const Node& node, const Placement& placement, std::vector<int>& stage_of);
 // The same for a value that is wanted as it is.
 int place_result(const Graph& graph, ValueId value, const Placement& placement, std::vector<int>& stage_of);
+
+// Turns the exception that is being handled into an Error that names the operator and its module.
+[[noreturn]] void rethrow_with_place(const Graph& graph, const Node& node, const ModelTensors& model);
 
 }  // namespace pipewright

@@ -1,11 +1,7 @@
 #include "engine/execution/stage_run.h"
 
 #include <ATen/ATen.h>
-#include <absl/strings/str_cat.h>
-#include <torch/csrc/autograd/engine.h>
 
-#include "engine/transport/job.h"
-#include "pipewright/error.h"
 #include "tracer/backward_node.h"
 #include "tracer/replay.h"
 
@@ -24,27 +20,31 @@ at::Tensor with_sink(const at::Tensor& tensor, std::function<void(at::Tensor)> t
 
 }  // namespace
 
-StageRun::StageRun(const Microbatch& microbatch, int stage, const ModelTensors& model, GradientBuckets* gradients)
-    : microbatch_(microbatch), program_(*microbatch.program), stage_(stage), model_(model), gradients_(gradients) {}
+StageRun::StageRun(const Microbatch& microbatch, int stage, const ModelTensors& model, GradientBuckets* gradients, bool recompute)
+    : microbatch_(microbatch), program_(*microbatch.program), stage_(stage), model_(model), gradients_(gradients),
+      recompute_(recompute && gradients != nullptr) {}
 
 Messages StageRun::forward(Messages received, int microbatch_index, StepProducts& products) {
-  const ModeGuard modes(gradients_ != nullptr, std::nullopt);
-  states_ = &products.states;
-  for (auto& [link, tensors] : received) accept(program_.crossings.at(link), std::move(tensors));
-  for (const Instruction& instruction : program_.stages[stage_].instructions) execute(instruction);
+  states_ = products.states;
+  if (recompute_) inputs_ = received;
+  compute(std::move(received), gradients_ != nullptr && !recompute_);
 
   Messages sent;
   for (const auto& [link, crossing] : program_.crossings) {
     if (link.from != stage_) continue;
-    for (const ValueId value : crossing.values) sent[link].push_back(release(value));
+    for (const ValueId value : crossing.values) sent[link].push_back(fetch(value).detach());
   }
   collect(microbatch_index, products);
-  values_.clear();
-  tracked_parameters_.clear();
+  seal();
   return sent;
 }
 
-Messages StageRun::backward(const Messages& received, std::span<const double> pool_scales) {
+Messages StageRun::backward(Messages received, std::span<const double> pool_scales, bool put_off) {
+  if (recompute_) {
+    compute(std::move(inputs_), true);
+    seal();
+  }
+  if (put_off) put_off_.emplace();
   const Graph& graph = program_.graph;
   torch::autograd::edge_list roots;
   Gradients seeds;
@@ -54,8 +54,8 @@ Messages StageRun::backward(const Messages& received, std::span<const double> po
     roots.push_back(exit->second);
     seeds.push_back(std::move(gradient));
   };
-  for (const auto& [link, tensors] : received) {
-    for (size_t i = 0; i < tensors.size(); ++i) start_at(program_.crossings.at(link).gradients[i], tensors[i]);
+  for (auto& [link, tensors] : received) {
+    for (size_t i = 0; i < tensors.size(); ++i) start_at(program_.crossings.at(link).gradients[i], std::move(tensors[i]));
   }
   for (size_t i = 0; i < microbatch_.terms.size(); ++i) {
     const auto [coefficient, pool, differentiable] = microbatch_.terms[i];
@@ -65,15 +65,7 @@ Messages StageRun::backward(const Messages& received, std::span<const double> po
     start_at(value, at::full(graph.type(value).sizes, seed, graph.type(value).dtype));
   }
   exits_.clear();
-  if (!roots.empty()) {
-    const ModeGuard modes(false, std::nullopt);
-    torch::autograd::Engine::get_default_engine().execute(roots, seeds, /*keep_graph=*/false, /*create_graph=*/false,
-                                                          /*accumulate_grad=*/true);
-  }
-  for (const int parameter : program_.stages[stage_].trained) {
-    const auto due = due_.find(parameter);
-    if (due == due_.end() || due->second > 0) gradients_->complete(parameter);
-  }
+  run_backward(std::move(roots), std::move(seeds));
 
   Messages sent;
   for (const auto& [link, crossing] : program_.crossings) {
@@ -88,11 +80,41 @@ Messages StageRun::backward(const Messages& received, std::span<const double> po
   return sent;
 }
 
+void StageRun::finish() {
+  for (; put_off_ && !put_off_->empty(); put_off_->pop_front()) {
+    add_gradient(put_off_->front().first, put_off_->front().second);
+  }
+  for (const int parameter : program_.stages[stage_].trained) {
+    const auto due = due_.find(parameter);
+    if (due == due_.end() || due->second > 0) gradients_->complete(parameter);
+  }
+}
+
+void StageRun::compute(Messages received, bool tracked) {
+  tracked_ = tracked;
+  const ModeGuard modes(tracked, std::nullopt);
+  for (auto& [link, tensors] : received) accept(program_.crossings.at(link), std::move(tensors));
+  for (const Instruction& instruction : program_.stages[stage_].instructions) execute(instruction);
+}
+
+void StageRun::seal() {
+  const auto note_exit = [&](ValueId value) {
+    if (!tracked_ || program_.owner_of(value) != stage_) return;
+    if (const at::Tensor tensor = fetch(value); tensor.requires_grad()) {
+      exits_[value] = torch::autograd::impl::gradient_edge(tensor);
+    }
+  };
+  for (const auto& [link, crossing] : program_.crossings) std::ranges::for_each(crossing.gradients, note_exit);
+  std::ranges::for_each(program_.graph.loss_terms, note_exit);
+  values_.clear();
+  tracked_parameters_.clear();
+}
+
 void StageRun::accept(const Crossing& crossing, Tensors tensors) {
   for (size_t i = 0; i < tensors.size(); ++i) {
     const ValueId value = crossing.values[i];
     const auto keep = [this, value](at::Tensor gradient) { entry_gradients_[value] = std::move(gradient); };
-    const bool tracked = gradients_ != nullptr && program_.has_gradient[value];
+    const bool tracked = tracked_ && program_.has_gradient[value];
     values_[value] = tracked ? with_sink(tensors[i], keep) : std::move(tensors[i]);
   }
 }
@@ -100,7 +122,7 @@ void StageRun::accept(const Crossing& crossing, Tensors tensors) {
 void StageRun::execute(const Instruction& instruction) {
   const Graph& graph = program_.graph;
   const Node& node = *instruction.node;
-  const SplitBackward* split = instruction.split && gradients_ != nullptr ? &*instruction.split : nullptr;
+  const SplitBackward* split = instruction.split && tracked_ ? &*instruction.split : nullptr;
   const int weight = split != nullptr ? graph.values[node.inputs[split->weight]].index : -1;
   Tensors inputs;
   for (int i = 0; i < std::ssize(node.inputs); ++i) {
@@ -113,14 +135,16 @@ void StageRun::execute(const Instruction& instruction) {
   try {
     if (split != nullptr) {
       ++due_[weight];
-      outputs = {
-          split->run(node, std::move(inputs), [this, weight](const AddGradient& add) { add_gradient(weight, add); })};
+      const auto hand_over = [this, weight](AddGradient add) {
+        if (!put_off_) return add_gradient(weight, add);
+        put_off_->emplace_back(weight, std::move(add));
+      };
+      outputs = {split->run(node, std::move(inputs), hand_over)};
     } else {
       outputs = replay(graph, node, std::move(inputs), microbatch_.random);
     }
   } catch (const std::exception&) {
-    throw Error(absl::StrCat(node.name(), ", ", model_.describe_place(graph.anchor(node)), ": ",
-                             message_of(std::current_exception())));
+    rethrow_with_place(graph, node, model_);
   }
   for (size_t i = 0; i < node.outputs.size(); ++i) {
     const ValueId output = node.outputs[i];
@@ -137,10 +161,10 @@ at::Tensor StageRun::fetch(ValueId value) {
     case Value::Source::kKnown:
       return microbatch_.known[source.index];
     case Value::Source::kState:
-      return states_->at(source.index);
+      return states_.at(source.index);
     default:
       ABSL_CHECK(source.source == Value::Source::kParameter);
-      return parameter(source.index, gradients_ != nullptr && program_.has_gradient[value]);
+      return parameter(source.index, tracked_ && program_.has_gradient[value]);
   }
 }
 
@@ -160,20 +184,14 @@ at::Tensor StageRun::parameter(int index, bool tracked) {
   return alias;
 }
 
-at::Tensor StageRun::release(ValueId value) {
-  const at::Tensor tensor = fetch(value);
-  if (tensor.requires_grad()) exits_[value] = torch::autograd::impl::gradient_edge(tensor);
-  return tensor.detach();
-}
-
 void StageRun::collect(int microbatch_index, StepProducts& products) {
   const Graph& graph = program_.graph;
-  const auto here = [&](ValueId value) { return std::max(program_.stage_of[value], 0) == stage_; };
+  const auto here = [&](ValueId value) { return program_.owner_of(value) == stage_; };
   for (size_t i = 0; i < microbatch_.terms.size(); ++i) {
     if (!here(graph.loss_terms[i])) continue;
     const LossTerm& term = microbatch_.terms[i];
     products.loss_sums[term.pool] +=
-        term.coefficient * microbatch_.pool_weights[term.pool] * release(graph.loss_terms[i]).item<double>();
+        term.coefficient * microbatch_.pool_weights[term.pool] * fetch(graph.loss_terms[i]).item<double>();
   }
   for (const auto& [name, value] : graph.outputs) {
     if (here(value)) products.outputs[microbatch_index][name] = fetch(value).detach();

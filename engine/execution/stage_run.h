@@ -4,7 +4,9 @@
 #include <absl/container/flat_hash_map.h>
 #include <torch/csrc/autograd/edge.h>
 
+#include <deque>
 #include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -19,23 +21,28 @@ using Messages = std::map<Link, Tensors>;
 
 class StageRun {
  public:
-  // Without `gradients` there is no backward.
-  StageRun(const Microbatch& microbatch, int stage, const ModelTensors& model, GradientBuckets* gradients);
+  // Without `gradients` there is no backward. With `recompute` the forward keeps only its inputs, and is run again at
+  // the start of the backward, with the same draws and buffers.
+  StageRun(const Microbatch& microbatch, int stage, const ModelTensors& model, GradientBuckets* gradients, bool recompute);
   StageRun(const StageRun&) = delete;
   StageRun& operator=(const StageRun&) = delete;
 
   // Takes the values of the links that end here, and returns those of the links that start here.
   Messages forward(Messages received, int microbatch_index, StepProducts& products);
-  // The same for gradients, the other way. `pool_scales` is one over each pool's total weight.
-  Messages backward(const Messages& received, std::span<const double> pool_scales);
+  // The same for gradients, the other way. `pool_scales` is one over each pool's total weight. The weight gradients of
+  // split operators are added at once, or else `put_off` until `finish`.
+  Messages backward(Messages received, std::span<const double> pool_scales, bool put_off);
+  void finish();
 
  private:
+  // Leaves the stage's results in `values_`.
+  void compute(Messages received, bool tracked);
+  // Notes where the backward starts, and lets go of all that autograd has not saved.
+  void seal();
   void accept(const Crossing& crossing, Tensors tensors);
   void execute(const Instruction& instruction);
   at::Tensor fetch(ValueId value);
   at::Tensor parameter(int index, bool tracked);
-  // A value that leaves the stage. If its gradient comes back, that is where the backward starts.
-  at::Tensor release(ValueId value);
   void collect(int microbatch_index, StepProducts& products);
   void add_gradient(int parameter, const AddGradient& add);
 
@@ -44,8 +51,11 @@ class StageRun {
   int stage_;
   const ModelTensors& model_;
   GradientBuckets* gradients_;
+  bool recompute_;
 
-  const std::map<int, at::Tensor>* states_ = nullptr;
+  bool tracked_ = false;
+  Messages inputs_;  // for recomputing
+  std::map<int, at::Tensor> states_;
   absl::flat_hash_map<ValueId, at::Tensor> values_;
   absl::flat_hash_map<int, at::Tensor> tracked_parameters_;
   // Only edges are kept, so a value's memory goes as soon as it is sent, unless autograd saved it.
@@ -53,6 +63,7 @@ class StageRun {
   absl::flat_hash_map<ValueId, at::Tensor> entry_gradients_;
   // By parameter: the gradients that the backward has yet to add.
   absl::flat_hash_map<int, int> due_;
+  std::optional<std::deque<std::pair<int, AddGradient>>> put_off_;
 };
 
 }  // namespace pipewright

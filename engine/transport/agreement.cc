@@ -71,7 +71,7 @@ std::string name_of(const Record& record) {
                                      "update",
                                      "gather_replicas",
                                      "gather_state",
-                                     "gather_gradients"};
+                                     "gather_gradients", "prepare"};
   return kNames.at(record.call);
 }
 

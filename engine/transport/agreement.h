@@ -24,6 +24,7 @@ enum class Call : uint8_t {
   kGatherReplicas,
   kGatherState,
   kGatherGradients,
+  kPrepare,
 };
 
 // What one rank is about to do.

@@ -63,6 +63,19 @@ std::string broadcast(Group& group, std::string_view text, int from) {
   return to_text(bytes, bytes.numel());
 }
 
+void send_text(Group& group, std::string_view text, int to) {
+  group.send(at::full({1}, std::ssize(text), at::kLong), to)();
+  group.send(to_tensor(text, std::ssize(text)), to)();
+}
+
+std::string receive_text(Group& group, int from) {
+  const at::Tensor size = at::empty({1}, at::kLong);
+  group.receive(size, from)();
+  const at::Tensor bytes = at::empty({size.item<int64_t>()}, at::kByte);
+  group.receive(bytes, from)();
+  return to_text(bytes, bytes.numel());
+}
+
 void broadcast_all(Group& group, std::span<const Shared> tensors) {
   if (group.size() == 1) return;
   std::map<int, std::vector<at::Tensor>> small;

@@ -13,6 +13,9 @@ namespace pipewright {
 std::vector<std::string> all_gather(Group& group, std::string_view mine);
 std::string broadcast(Group& group, std::string_view text, int from);
 
+void send_text(Group& group, std::string_view text, int to);
+std::string receive_text(Group& group, int from);
+
 // A tensor of the same shape on every member, whose contents are right on one.
 struct Shared {
   at::Tensor tensor;

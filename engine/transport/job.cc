@@ -38,6 +38,7 @@ Job::Job(const std::optional<RankEnvironment>& environment) {
     rank_ = environment->rank;
     local_rank_ = environment->local_rank;
     size_ = environment->size;
+    local_size_ = environment->local_size;
   }
   if (environment && size_ > 1) {
     survive_broken_pipes();

@@ -28,6 +28,7 @@ class Job {
   int rank() const { return rank_; }
   int local_rank() const { return local_rank_; }
   int size() const { return size_; }
+  int local_size() const { return local_size_; }
 
   Group& world() { return *world_; }
   // The first call for a purpose and a set of ranks connects them, so all of them make it together.
@@ -58,6 +59,7 @@ class Job {
   int rank_ = 0;
   int local_rank_ = 0;
   int size_ = 1;
+  int local_size_ = 1;
   int models_ = 0;
   std::chrono::milliseconds timeout_ = std::chrono::minutes(10);
   c10::intrusive_ptr<c10d::Store> store_;

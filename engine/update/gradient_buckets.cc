@@ -73,6 +73,12 @@ bool GradientBuckets::fits(const std::vector<bool>& trainable) const {
          });
 }
 
+int64_t GradientBuckets::bytes() const {
+  size_t bytes = 0;
+  for (const Bucket& bucket : buckets_) bytes += bucket.flat.nbytes();
+  return static_cast<int64_t>(bytes);
+}
+
 void GradientBuckets::open() {
   closing_ = false;
   for (size_t parameter = 0; parameter < slots_.size(); ++parameter) {

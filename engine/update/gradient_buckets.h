@@ -26,6 +26,8 @@ class GradientBuckets {
   // Whether it holds just these, in the dtypes that they have now.
   bool fits(const std::vector<bool>& trainable) const;
 
+  int64_t bytes() const;
+
   // Starts a sum. Gradients that the parameters have now are added to it at the end, as backward() would.
   void open();
   // `add` gets the parameter's sum so far, and whether that is empty and to be overwritten.

@@ -2,6 +2,10 @@
 
 #include <torch/optim/optimizer.h>
 
+#include <vector>
+
+#include "tracer/model_tensors.h"
+
 namespace pipewright {
 
 // Does what optimizer.step() does, and leaves the same state. Stock Adam and AdamW go through LibTorch's fused kernels,
@@ -11,6 +15,10 @@ void step_optimizer(torch::optim::Optimizer& optimizer);
 // Equal for optimizers of one type with the same learning rates. They may hold different parameters, since each rank
 // may have made its own from local_parameters().
 uint64_t digest_of(const torch::optim::Optimizer& optimizer);
+
+// By parameter of the model: the options that the optimizer steps it with, or null if it does not hold it.
+std::vector<const torch::optim::OptimizerOptions*> options_by_parameter(const ModelTensors& model,
+                                                                        const torch::optim::Optimizer& optimizer);
 
 // Throws an Error for an optimizer that cannot work on a part of the model.
 void check_optimizer(const torch::optim::Optimizer& optimizer);

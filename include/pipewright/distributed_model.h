@@ -18,7 +18,7 @@ namespace pipewright {
 // A module, spread over the ranks of a world. The first step plans the cuts; from then on each rank keeps only its own
 // parameters. They keep their identity, so an optimizer made from the module's parameters still holds them.
 //
-// The constructor, the steps, clip_grad_norm, update and the gathers are collective: every rank makes them, in the same
+// The constructor, the steps, prepare, clip_grad_norm, update and the gathers are collective: every rank makes them, in the same
 // order. An Error from before any tensor moved reaches every rank, and leaves the model as it was.
 class DistributedModel {
  public:
@@ -41,6 +41,13 @@ class DistributedModel {
   }
   // Any code that uses the model without gradients, such as generation. Collective within one pipeline only.
   NamedTensors run(const std::function<NamedTensors()>& code);
+  // Optional: plans, or plans again, for training on this batch, which should be the largest expected. It runs no step.
+  // The optimizers tell the planner how much state they keep, and that state moves with its parameters; so pass every
+  // optimizer that has been stepped.
+  template <class Batch, class Step>
+  void prepare(const Batch& batch, Step&& step, const Optimizers& optimizers = {}) {
+    plan_for([&](int microbatches) { return detail::bind_batch(batch, microbatches, step); }, optimizers);
+  }
 
   // Scales the gradients so that the whole model's norm is at most `max_norm`. Returns the norm before that.
   double clip_grad_norm(double max_norm);
@@ -69,6 +76,7 @@ class DistributedModel {
 
   StepResult train(const Binder& bind, StepOptions options);
   StepResult evaluate(const Binder& bind);
+  void plan_for(const Binder& bind, const Optimizers& optimizers);
 
   std::unique_ptr<Impl> impl_;
 };

@@ -21,7 +21,7 @@ class Plan {
   std::vector<int> partitions_of(std::string_view parameter) const;
   // The table that a person reads.
   std::string to_string() const;
-  // Writes the plan in Protobuf's text format.
+  // For the config's `plan_file`. As JSON if the file is called .json, binary if .pb, and otherwise as Protobuf text.
   void save(const std::filesystem::path& file) const;
 
  private:

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <torch/optim/optimizer.h>
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -11,6 +13,7 @@
 namespace pipewright {
 
 using NamedTensors = std::map<std::string, at::Tensor>;
+using Optimizers = std::vector<std::reference_wrapper<torch::optim::Optimizer>>;
 
 // What a step function returns when the loss alone is not enough.
 struct StepOutput {

@@ -71,7 +71,7 @@ Subject lstm() {
 }
 
 void expect_three_equal_steps(Subject (*make)()) {
-  for (const std::string& schedule : schedules()) {
+  for (const std::string& schedule : schedules(2)) {
     for (const char* placement : {"cluster", "spread"}) {
       for (const std::string& config :
            layouts(absl::StrCat("microbatches=3,bucket_cap_mb=0.002,", schedule, ",placement_strategy=", placement))) {
@@ -111,7 +111,7 @@ TEST(Equality, HoldsHoweverThePlanIsMade) {
 }
 
 TEST(Equality, TiedCopiesStayBitIdenticalOverTenAdamSteps) {
-  for (const std::string& config : layouts("microbatches=2")) {
+  for (const std::string& config : layouts("microbatches=2,pipeline=interleaved")) {
     SCOPED_TRACE(config);
     Twins twins(gpt2, config);
     torch::optim::Adam optimizer(twins.spread.module->parameters(), 0.01);

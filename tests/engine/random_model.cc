@@ -107,7 +107,7 @@ RandomCase RandomCase::from_seed(uint64_t seed, int ranks) {
   result.rows = {1 + below(9), 1 + below(9)};
   result.partitions = std::max(1, ranks >> (below(5) / 2));
   result.microbatches = 1 + below(5);
-  const std::vector<std::string> all = schedules();
+  const std::vector<std::string> all = schedules(2 + below(2));
   result.settings = {all[below(all.size())]};
   for (const char* setting : {"placement_strategy=spread", "optimize=memory", "rewrites=false", "bucket_cap_mb=0.0001",
                               "active_microbatches=2"}) {

@@ -47,8 +47,8 @@ NamedTensors state_of(const torch::nn::Module& module);
 std::vector<std::string> layouts(const std::string& more);
 // All ranks as one pipeline.
 std::string pipeline(const std::string& more);
-// The names that `pipeline` takes in a config.
-std::vector<std::string> schedules();
+// Settings for every schedule, with and without recomputation; the looped and the V-shaped one if `virtual_stages` > 1.
+std::vector<std::string> schedules(int virtual_stages = 1);
 
 // The message of the Error that `call` throws.
 std::string error_of(const std::function<void()>& call);

@@ -49,9 +49,10 @@ TEST(Planner, AnOperatorWithoutParametersStaysWithItsInputs) {
 TEST(Planner, MemoryWeightMovesFromTimeToMemory) {
   std::vector<Layer> layers = chain(10);
   layers.front().parameter_bytes *= 9;
+  layers.back().seconds = 0.5;
   const proto::Trace trace = trace_of(layers);
   EXPECT_EQ(stages_of(cut(trace, 2, "microbatches: 32")), "0 0 0 0 0 1 1 1 1 1");
-  EXPECT_EQ(stages_of(cut(trace, 2, "microbatches: 32 memory_weight: 0.6")), "0 0 0 0 1 1 1 1 1 1");
+  EXPECT_EQ(stages_of(cut(trace, 2, "microbatches: 32 memory_weight: 0.66")), "0 0 0 0 1 1 1 1 1 1");
   EXPECT_EQ(stages_of(cut(trace, 2, "microbatches: 32 optimize: MEMORY")), "0 1 1 1 1 1 1 1 1 1");
 }
 
@@ -71,7 +72,8 @@ TEST(Planner, EarlyStagesHoldMoreMicrobatchesAndSoFewerLayers) {
 
 TEST(Planner, CutsALargeModelEvenly) {
   const proto::Plan plan = cut(trace_of(chain(100'000)), 64);
-  for (const proto::Plan::Stage& stage : plan.stages()) EXPECT_NEAR(stage.backward_weight_seconds(), 100'000 / 64.0, 0.5);
+  for (const proto::Plan::Stage& stage : plan.stages())
+    EXPECT_NEAR(stage.backward_weight_seconds(), 100'000 / 64.0, 0.5);
 }
 
 TEST(Planner, CutsAModelWithoutCostsEvenly) {

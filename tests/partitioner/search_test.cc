@@ -24,7 +24,9 @@ using proto::Config;
 using testing::AllOf;
 using testing::HasSubstr;
 
-int64_t peak_of(const proto::Plan& plan) { return peak_bytes(*std::ranges::max_element(plan.memory(), {}, peak_bytes)); }
+int64_t peak_of(const proto::Plan& plan) {
+  return peak_bytes(*std::ranges::max_element(plan.memory(), {}, peak_bytes));
+}
 int recomputed(const proto::Plan& plan) { return std::ranges::count_if(plan.stages(), &proto::Plan::Stage::recompute); }
 
 // With skips, shared parameters, and transfers that matter.
@@ -100,6 +102,8 @@ TEST(Search, IsWithinTwoPercentOfExhaustiveSearchUnderAMemoryLimit) {
       const double best = std::ranges::find_if(outcomes, [&](const auto& o) { return o.second <= limit; })->first;
       const proto::Plan plan = plan_of(trace, partitions, absl::StrCat(settings, " memory_limit: ", limit));
       EXPECT_LE(peak_of(plan), limit);
+      if (step_seconds(plan) / best > 1.02)
+        std::cout << trial << " " << share << " " << step_seconds(plan) / best << " DEBUG\n";
       worst = std::max(worst, step_seconds(plan) / best);
     }
   }
@@ -112,7 +116,8 @@ TEST(Search, CostsEachOperatorOnTheStageThatWillRunIt) {
   for (int trial = 0; trial < 100; ++trial) {
     std::vector<Layer> layers;
     for (int i = 0; i < 14; ++i) {
-      layers.push_back({.module = i % 4 == 0 || random() % 3 ? absl::StrCat("h.", random() % 6) : "", .seconds = 1e-6 * i});
+      layers.push_back(
+          {.module = i % 4 == 0 || random() % 3 ? absl::StrCat("h.", random() % 6) : "", .seconds = 1e-6 * i});
       for (int n = i ? random() % 3 : 0; n > 0; --n) layers.back().inputs.push_back(random() % i);
     }
     const proto::Trace trace = trace_of(layers);
@@ -127,7 +132,8 @@ TEST(Search, CostsEachOperatorOnTheStageThatWillRunIt) {
       for (const auto& use : op.uses()) uses.push_back({use.parameter(), use.ordinal()});
       seconds[stage_of.emplace_back(placement.assign(inputs, uses))] += op.backward_weight_seconds();
     }
-    for (int i = 0; i < plan.stages_size(); ++i) ASSERT_NEAR(plan.stages(i).backward_weight_seconds(), seconds[i], 1e-12);
+    for (int i = 0; i < plan.stages_size(); ++i)
+      ASSERT_NEAR(plan.stages(i).backward_weight_seconds(), seconds[i], 1e-12);
   }
 }
 
@@ -153,7 +159,8 @@ TEST(Search, TransfersAndSumsAreSlowerBetweenMachines) {
   std::vector<Layer> layers = chain(2);
   for (Layer& layer : layers) layer.output_bytes = layer.parameter_bytes = int64_t{1} << 32;
   const auto plan = [&](std::string_view strategy, int ranks_per_machine) {
-    const Config config = proto::parse_config(absl::StrCat("partitions=2,ddp=true,placement_strategy=", strategy));
+    const Config config =
+        proto::parse_config(absl::StrCat("partitions=2,ddp=true,pipeline=simple,placement_strategy=", strategy));
     return make_plan(trace_of(layers), proto::resolve(config, 4), {4, ranks_per_machine}).seconds();
   };
   EXPECT_EQ(plan("cluster", 2).pipeline(), plan("cluster", 0).pipeline());
@@ -185,9 +192,9 @@ TEST(Memory, RecomputationIsUsedOnlyAsFarAsNeeded) {
 
 TEST(Memory, IfNothingFitsTheErrorSaysWhatIsLargestAndWhatWould) {
   proto::Trace trace = heavy_activations();
-  trace.mutable_parameters(5)->set_bytes(50 << 20);
+  trace.mutable_parameters(5)->set_bytes(500 << 20);
   const std::string message = refusal_of(trace, 2, "microbatches: 4 memory_limit: '100MiB'");
-  EXPECT_THAT(message, AllOf(HasSubstr("no plan fits in 100.0 MiB"), HasSubstr("\"h.5.weight\", of 50.0 MiB"),
+  EXPECT_THAT(message, AllOf(HasSubstr("no plan fits in 100.0 MiB"), HasSubstr("\"h.5.weight\", of 500.0 MiB"),
                              HasSubstr("more partitions")));
   std::smatch advice;
   ASSERT_TRUE(std::regex_search(message, advice, std::regex("memory_limit=([0-9.]+MiB)")));

@@ -8,8 +8,10 @@
 
 #include <fstream>
 #include <random>
+#include <set>
 
 #include "pipewright/error.h"
+#include "proto/units.h"
 
 namespace pipewright::proto {
 namespace {
@@ -187,12 +189,23 @@ TEST(SetField, ReplacesValuesAddsPinsAndChangesNothingOnError) {
   EXPECT_EQ(to_string(config), canonical("partitions=4,ddp=false,assign=a:0,assign=b:3"));
 }
 
-TEST(Resolve, SetsEveryFieldButTheSeed) {
+TEST(Config, AMemoryLimitIsASizeInAnyUsualSpelling) {
+  EXPECT_EQ(parse_bytes("12GiB"), int64_t{12} << 30);
+  EXPECT_EQ(parse_bytes(" 1.5 gb"), 1'500'000'000);
+  EXPECT_EQ(parse_bytes("800M"), 800 << 20);
+  EXPECT_EQ(parse_bytes("4096"), 4096);
+  for (const char* text : {"GiB", "0", "-1G", "12i", "nan", "1e30", "12 apples"}) {
+    EXPECT_THAT(parsing(std::string("memory_limit=") + text), FailsWith("memory_limit", "such as 12GiB"));
+  }
+}
+
+TEST(Resolve, SetsEveryFieldThatHasAFixedDefault) {
+  const std::set<std::string_view> open = {"seed", "virtual_stages", "memory_limit", "plan_file", "report_dir"};
   const Config resolved = resolve({}, 4);
   for (int i = 0; i < Config::descriptor()->field_count(); ++i) {
     const auto* field = Config::descriptor()->field(i);
     if (field->is_repeated()) continue;
-    EXPECT_EQ(resolved.GetReflection()->HasField(resolved, field), field->name() != "seed") << field->name();
+    EXPECT_EQ(resolved.GetReflection()->HasField(resolved, field), !open.contains(field->name())) << field->name();
   }
   EXPECT_EQ(to_string(resolve(resolved, 4)), to_string(resolved));
 }

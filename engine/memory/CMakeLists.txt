@@ -1,0 +1,1 @@
+pipewright_folder(TORCH SOURCES allocator.cc device_memory.cc)

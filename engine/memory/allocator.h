@@ -1,0 +1,29 @@
+// Where the memory of CPU tensors comes from, once a process has joined a world.
+//
+// By default a large tensor is mapped when it is made and unmapped when it is freed, so every step pays again for each
+// page that it touches. Here freed memory stays with malloc, in huge pages where the system gives them, and a steady
+// step takes no page faults. The bytes are also counted, which is how costs and peaks are measured.
+#pragma once
+
+#include <cstdint>
+
+namespace pipewright {
+
+// Leaves an allocator that the program has installed itself in place; nothing is counted then.
+void install_allocator();
+// Gives freed memory back to the system.
+void release_free_memory();
+
+// Follows the bytes in tensors, counted from what they were when it was made. The peak is that of the latest meter.
+class MemoryMeter {
+ public:
+  MemoryMeter();
+
+  int64_t bytes() const;
+  int64_t peak() const;
+
+ private:
+  int64_t start_;
+};
+
+}  // namespace pipewright

@@ -1,0 +1,99 @@
+#include "engine/reporter.h"
+
+#include <absl/strings/str_cat.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "engine/transport/exchange.h"
+#include "pipewright/error.h"
+#include "proto/files.h"
+#include "report/chrome_trace.h"
+#include "report/html.h"
+
+namespace pipewright {
+namespace {
+
+using Span = proto::Run::Span;
+
+std::filesystem::path folder_of(const proto::Config& config) {
+  std::error_code error;
+  std::filesystem::create_directories(config.report_dir(), error);
+  if (error) throw Error(absl::StrCat("cannot make the report_dir ", config.report_dir(), ": ", error.message(), "."));
+  return config.report_dir();
+}
+
+// Moves time zero to the earliest start, and leaves out what the program did between train_step and update.
+void align(proto::Run& run) {
+  double first = 0;
+  double trained = 0;
+  double updating = INFINITY;
+  for (const proto::Run::Rank& rank : run.ranks()) {
+    for (const Span& span : rank.spans()) {
+      first = std::min(first, span.start());
+      if (span.kind() == Span::UPDATE) updating = std::min(updating, span.start());
+      if (span.kind() != Span::UPDATE) trained = std::max(trained, span.finish());
+    }
+  }
+  for (proto::Run::Rank& rank : *run.mutable_ranks()) {
+    for (Span& span : *rank.mutable_spans()) {
+      const double shift = (span.kind() == Span::UPDATE ? trained - updating : 0) - first;
+      span.set_start(span.start() + shift);
+      span.set_finish(span.finish() + shift);
+      run.set_step_seconds(std::max(run.step_seconds(), span.finish()));
+    }
+  }
+}
+
+}  // namespace
+
+void report_trace(const proto::Config& config, const proto::Trace& trace) {
+  proto::save(trace, folder_of(config) / "trace.pb");
+}
+
+void report_plan(const proto::Config& config, const proto::Plan& plan) {
+  proto::save(plan, folder_of(config) / "plan.txtpb");
+  proto::write_file(folder_of(config) / "report.html", html_report(plan, nullptr));
+}
+
+StepLog::StepLog(int64_t step, double record_seconds, int64_t resident_bytes)
+    : step_(step), resident_bytes_(resident_bytes) {
+  add(Span::RECORD, -record_seconds);
+}
+
+void StepLog::add(Span::Kind kind, double start) {
+  Span& span = *own_.add_spans();
+  span.set_kind(kind);
+  span.set_start(start);
+  span.set_finish(now());
+}
+
+void StepLog::add(const Action& action, double seconds) {
+  static constexpr Span::Kind kKinds[] = {Span::FORWARD, Span::BACKWARD, Span::BACKWARD_INPUT, Span::BACKWARD_WEIGHTS};
+  add(kKinds[static_cast<int>(action.kind)], now() - seconds);
+  own_.mutable_spans()->rbegin()->set_stage(action.stage);
+  own_.mutable_spans()->rbegin()->set_microbatch(action.microbatch);
+}
+
+void StepLog::publish(ModelCore& core) {
+  own_.set_rank(core.job().rank());
+  own_.set_partition(core.partition());
+  own_.set_replica(core.replica());
+  own_.set_peak_bytes(resident_bytes_ + memory_.peak());
+  const std::vector<std::string> logs = all_gather(core.job().world(), own_.SerializeAsString());
+  if (core.job().rank() != 0) return;
+
+  proto::Run run;
+  run.set_step(step_);
+  for (const std::string& log : logs) ABSL_CHECK(run.add_ranks()->ParseFromString(log));
+  align(run);
+  try {
+    const std::filesystem::path folder = folder_of(core.config());
+    proto::write_file(folder / "report.html", html_report(core.plan().value(), &run));
+    proto::write_file(folder / "timeline.json", chrome_trace(core.plan().value(), run));
+  } catch (const Error& error) {
+    core.warn_once("report", error.what());
+  }
+}
+
+}  // namespace pipewright

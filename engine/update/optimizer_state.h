@@ -1,0 +1,26 @@
+// What an optimizer keeps for one parameter, as plain named tensors that can be sent or stored.
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <map>
+#include <optional>
+#include <string>
+
+namespace pipewright {
+
+struct ParameterState {
+  std::string kind;  // "adam", "adamw", "sgd", "rmsprop" or "adagrad"
+  int64_t step = 0;
+  std::map<std::string, at::Tensor> tensors;  // each of the parameter's shape
+};
+
+// Nothing if the optimizer has no state for it. Throws an Error if that is of a type that LibTorch does not define.
+std::optional<ParameterState> read_state(const torch::optim::Optimizer& optimizer, const at::Tensor& parameter);
+// Takes the tensors as they are. Throws an Error for an unknown kind.
+void write_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter, const ParameterState& state);
+
+// How many tensors of a parameter's size an optimizer with these options will keep. Two, if they are not LibTorch's.
+int state_tensors(const torch::optim::OptimizerOptions& options);
+
+}  // namespace pipewright
