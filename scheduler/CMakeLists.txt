@@ -1,1 +1,2 @@
-pipewright_folder(SOURCES generators.cc list_scheduler.cc messages.cc schedule.cc simulator.cc workload.cc)
+pipewright_folder(
+  SOURCES generators.cc list_scheduler.cc markup.cc messages.cc picture.cc picture_svg.cc schedule.cc simulator.cc workload.cc)
