@@ -2,8 +2,14 @@
 add_library(pipewright_cli_io STATIC)
 pipewright_configure(pipewright_cli_io SOURCES npy.cc progress.cc token_file.cc)
 
+# The reading of arguments, and the commands that need no LibTorch.
+add_library(pipewright_cli_planning STATIC)
+pipewright_configure(pipewright_cli_planning
+  SOURCES command.cc flags.cc plan.cc simulate.cc splits.cc
+  LINKS pipewright_report absl::flags absl::flags_reflection)
+
 pipewright_program(pipewright_command TORCH
-  SOURCES command.cc launch.cc main.cc train.cc training.cc
-  LINKS pipewright pipewright_models pipewright_cli_io absl::flags absl::flags_reflection protobuf::libprotobuf)
+  SOURCES launch.cc main.cc train.cc training.cc
+  LINKS pipewright pipewright_models pipewright_cli_io pipewright_cli_planning)
 set_target_properties(pipewright_command PROPERTIES OUTPUT_NAME pipewright)
 set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS PIPEWRIGHT_VERSION="${PROJECT_VERSION}")

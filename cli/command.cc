@@ -22,8 +22,8 @@ void print_help(const Command& command) {
   absl::PrintF("%s.\n\nUsage: pipewright %s %s\n\n%s\n\nFlags:\n", command.summary, command.name, command.usage,
                command.details);
   for (const auto& [flag, placeholder] : command.flags) {
-    const std::string fallback = flag->DefaultValue();
-    absl::PrintF("  %-22s%s%s\n", absl::StrCat(spelling(flag->Name()), " ", placeholder), flag->Help(),
+    const std::string fallback = flag->IsOfType<bool>() ? "" : flag->DefaultValue();
+    absl::PrintF("  %-25s%s%s\n", absl::StrCat(spelling(flag->Name()), " ", placeholder), flag->Help(),
                  fallback.empty() ? "" : absl::StrCat(" (default: ", fallback, ")"));
   }
 }
@@ -40,9 +40,14 @@ absl::CommandLineFlag& find_flag(const Command& command, const std::string& name
 }  // namespace
 
 int run(const Command& command, std::span<const std::string> all) {
+  Arguments arguments{.all = {all.begin(), all.end()}};
   auto next = all.begin() + 1;
-  while (next != all.end() && next->starts_with('-')) {
+  while (next != all.end() && (next->starts_with('-') || command.flags_follow_operands)) {
     const std::string& word = *next++;
+    if (!word.starts_with('-')) {
+      arguments.operands.push_back(word);
+      continue;
+    }
     if (word == "--") break;
     const size_t equals = word.find('=');
     const std::string name = spelling(word.substr(0, equals));
@@ -52,15 +57,17 @@ int run(const Command& command, std::span<const std::string> all) {
     }
     absl::CommandLineFlag& flag = find_flag(command, name);
     const bool is_joined = equals != std::string::npos;
-    if (!is_joined && (next == all.end() || next->starts_with("--"))) {
+    const bool takes_next = !is_joined && !flag.IsOfType<bool>();
+    if (takes_next && (next == all.end() || next->starts_with("--"))) {
       throw Error(absl::StrCat(name, " needs a value. It is the ", flag.Help(), "."));
     }
-    const std::string value = is_joined ? word.substr(equals + 1) : *next++;
+    const std::string value = is_joined ? word.substr(equals + 1) : takes_next ? *next++ : "true";
     if (std::string reason; value.empty() || !flag.ParseFrom(value, &reason)) {
       throw Error(absl::StrCat(name, " cannot be \"", value, "\". It is the ", flag.Help(), "."));
     }
   }
-  return command.run({.all = {all.begin(), all.end()}, .operands = {next, all.end()}});
+  arguments.operands.insert(arguments.operands.end(), next, all.end());
+  return command.run(arguments);
 }
 
 std::string suggestion(std::string_view typed, std::span<const std::string> names) {

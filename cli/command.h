@@ -14,17 +14,17 @@ namespace pipewright::cli {
 
 struct Arguments {
   std::vector<std::string> all;       // Everything after `pipewright`.
-  std::vector<std::string> operands;  // What follows the flags.
+  std::vector<std::string> operands;  // What is not a flag or its value.
 };
 
 struct Command {
   struct Flag {
     template <class T>
-    Flag(const absl::Flag<T>& defined, std::string_view placeholder)
+    Flag(const absl::Flag<T>& defined, std::string_view placeholder = "")
         : flag(absl::FindCommandLineFlag(absl::GetFlagReflectionHandle(defined).Name())), placeholder(placeholder) {}
 
     absl::CommandLineFlag* flag;
-    std::string_view placeholder;  // The FILE in --data FILE.
+    std::string_view placeholder;  // The FILE in --data FILE. A switch has none.
   };
 
   std::string_view name;
@@ -32,11 +32,15 @@ struct Command {
   std::string_view usage;
   std::string details;
   std::vector<Flag> flags;
+  // Otherwise the first operand ends the flags, since what follows may be another program's.
+  bool flags_follow_operands = false;
   // Returns the exit status.
   int (*run)(const Arguments&);
 };
 
 Command launch_command();
+Command plan_command();
+Command simulate_command();
 Command train_command();
 
 // Sets the command's flags from `all`, and runs it or prints its help.

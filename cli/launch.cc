@@ -4,9 +4,8 @@
 #include <absl/strings/str_format.h>
 
 #include "cli/command.h"
+#include "cli/flags.h"
 #include "pipewright/error.h"
-
-ABSL_FLAG(std::optional<int>, n, std::nullopt, "number of ranks to start, one process each");
 
 namespace pipewright::cli {
 namespace {

@@ -1,12 +1,6 @@
 #pragma once
 
-#include <absl/flags/declare.h>
-
-#include <optional>
-
 #include "engine/launch/launcher.h"
-
-ABSL_DECLARE_FLAG(std::optional<int>, n);
 
 namespace pipewright::cli {
 

@@ -8,6 +8,7 @@
 #include <filesystem>
 
 #include "cli/command.h"
+#include "cli/flags.h"
 #include "cli/launch.h"
 #include "cli/training.h"
 #include "engine/launch/environment.h"
@@ -17,7 +18,6 @@
 
 ABSL_FLAG(std::string, data, "", "file to train on: text, or token ids as .npy or as uint16 in .bin");
 ABSL_FLAG(std::string, model, "gpt2-tiny", "name of the model");
-ABSL_FLAG(std::string, config, "", "config file, or settings such as partitions=2,ddp=true");
 ABSL_FLAG(int, steps, 300, "number of optimizer steps");
 ABSL_FLAG(int, batch_size, 16, "number of sequences in a step, over all replicas");
 ABSL_FLAG(int, sequence_length, 128, "number of tokens in a sequence");
@@ -27,32 +27,18 @@ ABSL_FLAG(uint64_t, seed, 0, "number that seeds the weights, the batches and dro
 namespace pipewright::cli {
 namespace {
 
-int64_t within(std::string_view flag, int64_t value, int64_t most, std::string_view why = "") {
-  if (value < 1) throw Error(absl::StrCat(flag, " must be 1 or more, not ", value, "."));
-  if (value > most) throw Error(absl::StrCat(flag, " must be at most ", most, why, ", not ", value, "."));
-  return value;
-}
-
 models::Gpt2Options find_model(const std::string& name) {
   if (const auto options = models::gpt2_preset(name)) return *options;
   throw Error(absl::StrCat("there is no model ", name, ". Choose one of ",
                            absl::StrJoin(models::gpt2_preset_names(), ", "), "."));
 }
 
-proto::Config read_config(const std::string& file_or_settings) {
-  std::error_code error;
-  const std::filesystem::file_status status = std::filesystem::status(file_or_settings, error);
-  if (std::filesystem::is_fifo(status)) {
-    throw Error("--config is a pipe, which only one rank could read. Give a file, or the settings themselves.");
-  }
-  const bool has_settings = file_or_settings.empty() || file_or_settings.find_first_of("=:{") != std::string::npos;
-  return std::filesystem::exists(status) || !has_settings ? proto::load_config(file_or_settings)
-                                                          : proto::parse_config(file_or_settings);
-}
-
 // Four microbatches a partition keep a pipeline busy for over 80% of a step.
 Config choose_config(int ranks, int64_t batch_size) {
-  proto::Config config = read_config(absl::GetFlag(FLAGS_config));
+  if (std::error_code error; std::filesystem::is_fifo(absl::GetFlag(FLAGS_config), error)) {
+    throw Error("--config is a pipe, which only one rank could read. Give a file, or the settings themselves.");
+  }
+  proto::Config config = read_config();
   const int partitions = proto::resolve(config, ranks).partitions();
   if (!config.has_microbatches() && partitions > 1) {
     const int64_t rows = batch_size / (ranks / partitions);

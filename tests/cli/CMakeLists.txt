@@ -1,6 +1,8 @@
 pipewright_test(cli_io_test SOURCES progress_test.cc token_file_test.cc LINKS pipewright_cli_io)
 
-pipewright_test(command_test SOURCES launch_test.cc running_command.cc train_test.cc)
+pipewright_test(command_test
+  SOURCES launch_test.cc plan_test.cc running_command.cc simulate_test.cc train_test.cc
+  LINKS nlohmann_json::nlohmann_json)
 target_compile_definitions(command_test PRIVATE PIPEWRIGHT_COMMAND="$<TARGET_FILE:pipewright_command>")
 add_dependencies(command_test pipewright_command)
 set_tests_properties(command_test PROPERTIES TIMEOUT 300)

@@ -1,0 +1,31 @@
+#include "cli/flags.h"
+
+#include <absl/flags/flag.h>
+#include <absl/strings/str_cat.h>
+
+#include <filesystem>
+
+#include "pipewright/error.h"
+#include "proto/config.h"
+
+ABSL_FLAG(std::optional<int>, n, std::nullopt, "number of ranks, one process each");
+ABSL_FLAG(std::string, config, "", "config file, or settings such as partitions=2,ddp=true");
+ABSL_FLAG(bool, json, false, "switch that prints JSON instead of text");
+
+namespace pipewright::cli {
+
+proto::Config read_config() {
+  const std::string given = absl::GetFlag(FLAGS_config);
+  const bool has_settings = given.empty() || given.find_first_of("=:{") != std::string::npos;
+  std::error_code error;
+  return std::filesystem::exists(given, error) || !has_settings ? proto::load_config(given)
+                                                                : proto::parse_config(given);
+}
+
+int64_t within(std::string_view flag, int64_t value, int64_t most, std::string_view why) {
+  if (value < 1) throw Error(absl::StrCat(flag, " must be 1 or more, not ", value, "."));
+  if (value > most) throw Error(absl::StrCat(flag, " must be at most ", most, why, ", not ", value, "."));
+  return value;
+}
+
+}  // namespace pipewright::cli

@@ -1,0 +1,25 @@
+// The flags that several commands have, and checks of their values.
+#pragma once
+
+#include <absl/flags/declare.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "proto/config.pb.h"
+
+ABSL_DECLARE_FLAG(std::optional<int>, n);
+ABSL_DECLARE_FLAG(std::string, config);
+ABSL_DECLARE_FLAG(bool, json);
+
+namespace pipewright::cli {
+
+// What --config names or holds.
+proto::Config read_config();
+
+// `value`, if it is from 1 to `most`. `why` follows the limit in the Error.
+int64_t within(std::string_view flag, int64_t value, int64_t most, std::string_view why = "");
+
+}  // namespace pipewright::cli
