@@ -1,3 +1,4 @@
+#include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
@@ -58,6 +59,20 @@ std::vector<Modules> groups_of(Modules modules, int depth) {
   return groups;
 }
 
+// "h.3 … h.7"
+std::string range_of(Modules modules, int depth) {
+  const std::string_view first = prefix(modules.front()->path(), depth);
+  const std::string_view last = prefix(modules.back()->path(), depth);
+  return first == last ? std::string(first) : absl::StrCat(first, " … ", last);
+}
+
+// A list of layers runs across stages, so a stage's part of it is named by its range.
+std::string name_of(Modules group, int depth) {
+  const std::string_view path = group[0]->path();
+  const size_t child = prefix(path, depth).size() + 1;
+  return range_of(group, child < path.size() && absl::ascii_isdigit(path[child]) ? depth + 1 : depth);
+}
+
 // Goes down the module tree until there is enough to see, and folds what lies below that.
 std::string module_list(Modules modules, int depth) {
   std::string html;
@@ -69,12 +84,9 @@ std::string module_list(Modules modules, int depth) {
   if (groups.size() == 1) return module_list(modules, depth + 1);
   for (const Modules group : groups) {
     const std::string inside = module_list(group, depth + 1);
-    html += group.size() == 1 ? inside : folded(line(prefix(group[0]->path(), depth), group), inside);
+    html += group.size() == 1 ? inside : folded(line(name_of(group, depth), group), inside);
   }
-  if (groups.size() <= kLongList) return html;
-  const std::string range =
-      absl::StrCat(prefix(modules.front()->path(), depth), " … ", prefix(modules.back()->path(), depth));
-  return folded(line(range, modules), html);
+  return groups.size() <= kLongList ? html : folded(line(range_of(modules, depth), modules), html);
 }
 
 // Over all microbatches and replicas.

@@ -24,7 +24,7 @@ constexpr double kDigit = 6.2;
 
 constexpr size_t kMostBoxes = 10'000;
 
-// By Action::Kind. Each hue has its own lightness, so they differ without colour vision too.
+// By Action::Kind. A schedule has whole backwards or split ones, so those share a colour.
 struct Look {
   std::string_view name;
   int hue;
@@ -126,7 +126,7 @@ class Drawing {
     }
   }
 
-  // One dashed line for each kind, as thick as the row.
+  // One broken line for each kind, as thick as the row.
   void draw_columns(const Picture::Row& row, int y) {
     std::array<std::string, std::size(kLooks)> paths;
     const auto column = [&](double time) { return std::lround(x_of(time)); };

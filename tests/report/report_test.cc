@@ -74,6 +74,11 @@ TEST_F(Report, FoldsLongListsByPrefix) {
                     Not(HasSubstr("<code>h.2</code>"))));
 }
 
+TEST_F(Report, NamesAFoldedListOfLayersByItsRange) {
+  for (const char* path : {"wte", "h.0.attn", "h.0.mlp", "h.1.attn", "h.1.mlp"}) add_module(path);
+  EXPECT_THAT(html_report(plan_, nullptr), HasSubstr("<code>h.0 … h.1</code>"));
+}
+
 TEST_F(Report, ChromeTraceHasEveryRankAndASummary) {
   const json trace = json::parse(chrome_trace(plan_, run_));
   EXPECT_EQ(trace["otherData"], json::parse(R"({"step": 4, "expected_step_seconds": 2, "measured_step_seconds": 3,
