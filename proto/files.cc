@@ -3,6 +3,7 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
+#include <absl/strings/strip.h>
 #include <google/protobuf/io/tokenizer.h>
 #include <google/protobuf/json/json.h>
 #include <google/protobuf/text_format.h>
@@ -55,7 +56,7 @@ std::string read_file(const fs::path& file, const Kind& kind) {
 
 struct FirstError : google::protobuf::io::ErrorCollector {
   void RecordError(int line, int /*column*/, absl::string_view message) override {
-    if (!text) text = absl::StrCat(":", line + 1, ": ", message);
+    if (!text) text = absl::StrCat(":", line + 1, ": ", absl::StripSuffix(message, "."), ".");
   }
   std::optional<std::string> text;
 };
@@ -138,7 +139,7 @@ void write_file(const fs::path& file, std::string_view contents) {
   const bool in_place = fs::exists(status) && !fs::is_regular_file(status);
   const fs::path draft = in_place ? file : fs::path(absl::StrCat(file.string(), ".", getpid(), ".tmp"));
   std::ofstream stream(draft, std::ios::binary);
-  stream.write(contents.data(), std::ssize(contents));
+  stream << contents;
   stream.close();
   if (stream && (in_place || std::rename(draft.c_str(), file.c_str()) == 0)) return;
   const std::string reason = last_error();
