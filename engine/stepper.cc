@@ -117,7 +117,7 @@ void Stepper::replan(const PlanRequest& request) {
 void Stepper::note_state(const torch::optim::Optimizer& optimizer) {
   for (int index = 0; const auto* options : options_by_parameter(*core_.tensors(), optimizer)) {
     const at::Tensor& parameter = core_.tensors()->parameters()[index].tensor;
-    if (options != nullptr && optimizer.state().contains(parameter.unsafeGetTensorImpl())) {
+    if (options != nullptr && optimizer.state().count(parameter.unsafeGetTensorImpl()) > 0) {
       state_bytes_[index] = state_tensors(*options) * static_cast<int64_t>(parameter.nbytes());
     }
     ++index;
