@@ -44,9 +44,9 @@ std::string chrome_trace(const proto::Plan& plan, const proto::Run& run) {
     const int id = rank->rank();
     events.push_back(
         metadata(id, "process_name", "name",
-                 absl::StrFormat("rank %d: partition %d, replica %d", id, rank->partition(), rank->replica())));
+                 absl::StrFormat("rank %d (partition %d, replica %d)", id, rank->partition(), rank->replica())));
     events.push_back(metadata(id, "process_sort_index", "sort_index", id));
-    events.push_back(metadata(id, "thread_name", "name", "step"));
+    events.push_back(metadata(id, "thread_name", "name", "rank"));  // Perfetto appends the number.
     for (const proto::Run::Span& span : rank->spans()) events.push_back(event(id, span));
     expected_peaks.push_back(peak_bytes(plan.memory().at(rank->partition())));
     measured_peaks.push_back(rank->peak_bytes());
