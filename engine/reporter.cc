@@ -65,21 +65,33 @@ void StepLog::add(Span::Kind kind, double start) {
   Span& span = *own_.add_spans();
   span.set_kind(kind);
   span.set_start(start);
-  span.set_finish(now());
+  span.set_finish(clock_.seconds());
 }
 
 void StepLog::add(const Action& action, double seconds) {
   static constexpr Span::Kind kKinds[] = {Span::FORWARD, Span::BACKWARD, Span::BACKWARD_INPUT, Span::BACKWARD_WEIGHTS};
-  add(kKinds[static_cast<int>(action.kind)], now() - seconds);
+  add(kKinds[static_cast<int>(action.kind)], clock_.seconds() - seconds);
   own_.mutable_spans()->rbegin()->set_stage(action.stage);
   own_.mutable_spans()->rbegin()->set_microbatch(action.microbatch);
 }
 
+void StepLog::end_train_step() {
+  add(Span::REDUCE, own_.spans().rbegin()->finish());
+  own_.set_peak_bytes(resident_bytes_ + memory_.peak());
+  resident_bytes_ += memory_.bytes();
+}
+
+void StepLog::begin_update() {
+  update_start_ = clock_.seconds();
+  memory_ = {};
+}
+
 void StepLog::publish(ModelCore& core) {
+  add(Span::UPDATE, update_start_);
   own_.set_rank(core.job().rank());
   own_.set_partition(core.partition());
   own_.set_replica(core.replica());
-  own_.set_peak_bytes(resident_bytes_ + memory_.peak());
+  own_.set_peak_bytes(std::max(own_.peak_bytes(), resident_bytes_ + memory_.peak()));
   const std::vector<std::string> logs = all_gather(core.job().world(), own_.SerializeAsString());
   if (core.job().rank() != 0) return;
 

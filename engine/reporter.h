@@ -21,22 +21,25 @@ class StepLog {
   // `resident_bytes` are in the model's tensors now: parameters, buffers, gradients and optimizer state.
   StepLog(int64_t step, double record_seconds, int64_t resident_bytes);
 
-  double now() const { return clock_.seconds(); }
-  void add(proto::Run::Span::Kind kind, double start);
   // A computation that has just finished.
   void add(const Action& action, double seconds);
-  // The time since the last of those went to summing gradients and the loss.
-  void end_pipeline() { add(proto::Run::Span::REDUCE, own_.spans().rbegin()->finish()); }
+  // What the program does between these two is left out.
+  void end_train_step();
+  void begin_update();
 
-  // Collective. Rewrites the report with every rank's log, and writes the timeline. Failing to is only a warning.
+  // Collective, at the end of the update. Rewrites the report with every rank's log, and writes the timeline. Failing
+  // to is only a warning.
   void publish(ModelCore& core);
 
  private:
+  void add(proto::Run::Span::Kind kind, double start);
+
   int64_t step_;
   int64_t resident_bytes_;
   // Starts when the ranks have agreed, which is the one moment that they share.
   Stopwatch clock_;
   MemoryMeter memory_;
+  double update_start_ = 0;
   proto::Run::Rank own_;
 };
 

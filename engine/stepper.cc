@@ -75,19 +75,22 @@ void Stepper::prepare(const Binder& bind, const Optimizers& optimizers) {
   Claim claim = core_.claim(Call::kPrepare);
   claim.arguments_are = "optimizers (make them from the module's parameters()) or parameters frozen";
   claim.failure = failure_of([&] {
-    if (accumulating()) throw Error("prepare cannot come between accumulated batches. Call it after the closing train_step.");
+    if (accumulating())
+      throw Error("prepare cannot come between accumulated batches. Call it after the closing train_step.");
     claim.arguments = Digest(check_movable(*core_.tensors(), optimizers)).add_all(core_.tensors()->trainable()).value();
     check_state_follows(optimizers);
   });
   StepContext context(core_.tensors(), shapes_, /*training=*/true);
-  const RecordedStep recorded = record_step(core_, context, scope, claim, key_for(Call::kTrainStep, train_steps_), bind);
+  const RecordedStep recorded =
+      record_step(core_, context, scope, claim, key_for(Call::kTrainStep, train_steps_), bind);
   const StepTotals totals = core_.job().or_end([&] { return total_over_replicas(core_, recorded, {}); });
-  if (totals.microbatches == 0) throw Error("prepare was given no rows on any replica. Pass the largest batch expected.");
+  if (totals.microbatches == 0)
+    throw Error("prepare was given no rows on any replica. Pass the largest batch expected.");
   replan({Call::kPrepare, recorded, totals, optimizers});
 }
 
 void Stepper::update(torch::optim::Optimizer& optimizer) {
-  const double start = log_ ? log_->now() : 0;
+  if (log_) log_->begin_update();
   step_optimizer(optimizer);
   for (auto& group : optimizer.param_groups()) {
     for (at::Tensor& parameter : group.params()) {
@@ -97,9 +100,7 @@ void Stepper::update(torch::optim::Optimizer& optimizer) {
     }
   }
   note_state(optimizer);
-  if (!log_) return;
-  log_->add(proto::Run::Span::UPDATE, start);
-  std::exchange(log_, std::nullopt)->publish(core_);
+  if (log_) std::exchange(log_, std::nullopt)->publish(core_);
 }
 
 void Stepper::replan(const PlanRequest& request) {
@@ -131,7 +132,8 @@ void Stepper::check_state_follows(const Optimizers& optimizers) const {
     std::erase_if(left_behind, [&](const auto& entry) { return options[entry.first] != nullptr; });
   }
   if (left_behind.empty()) return;
-  throw Error(absl::StrCat("an optimizer has state for '", core_.tensors()->parameters()[left_behind.begin()->first].name(),
+  throw Error(absl::StrCat("an optimizer has state for '",
+                           core_.tensors()->parameters()[left_behind.begin()->first].name(),
                            "', which would be left behind if that moved. Pass the optimizer to prepare."));
 }
 
@@ -169,12 +171,13 @@ StepResult Stepper::step(const CallScope& scope, const Claim& claim, RandomKey r
     result.overhead_seconds_ = watch.seconds();
     // Ever rarer, so that reports cost next to nothing and still follow a long run.
     log_.reset();
-    if (claim.call == Call::kTrainStep && !core_.config().report_dir().empty() && std::has_single_bit(++closed_steps_)) {
+    if (claim.call == Call::kTrainStep && !core_.config().report_dir().empty() &&
+        std::has_single_bit(++closed_steps_)) {
       log_.emplace(closed_steps_, result.overhead_seconds_, resident_bytes(pass));
     }
     const GeneratorGuard generator;
     share(pass, execute(pass, totals), totals, result);
-    if (log_) log_->end_pipeline();
+    if (log_) log_->end_train_step();
   });
   context.buffers.keep();
   for (const int buffer : totals.changed_buffers) core_.note_changed_buffer(buffer);
@@ -228,12 +231,15 @@ StepProducts Stepper::run_pass(const Pass& pass, const Backward* backward) {
   if (schedules_.size() >= kMostSchedules) schedules_.clear();
   const auto [entry, fresh] = schedules_.try_emplace({links_of(pass.microbatches), count, backward != nullptr});
   auto& [key, actions] = *entry;
-  if (fresh) actions = make_schedule(core_.plan().value(), std::get<0>(key), count, backward != nullptr).ranks[core_.partition()];
+  if (fresh)
+    actions =
+        make_schedule(core_.plan().value(), std::get<0>(key), count, backward != nullptr).ranks[core_.partition()];
 
   StepProducts products{std::vector<double>(pass.pools), std::vector<NamedTensors>(count), pass.states};
-  execute(core_.site(), core_.job(), actions, pass.microbatches, backward, products, [&](const Action& action, double seconds) {
-    if (log_) log_->add(action, seconds);
-  });
+  execute(core_.site(), core_.job(), actions, pass.microbatches, backward, products,
+          [&](const Action& action, double seconds) {
+            if (log_) log_->add(action, seconds);
+          });
   return products;
 }
 
@@ -243,9 +249,7 @@ void Stepper::share(const Pass& pass, StepProducts products, const StepTotals& t
   std::map<int, int> buffer_owners;
   for (size_t i = 0; i < pass.microbatches.size(); ++i) {
     const Program& program = *pass.microbatches[i].program;
-    const auto owner = [&](ValueId value) {
-      return core_.placement().partition_of(program.owner_of(value));
-    };
+    const auto owner = [&](ValueId value) { return core_.placement().partition_of(program.owner_of(value)); };
     for (const auto& [name, value] : program.graph.outputs) {
       const at::Tensor copy = at::empty(program.graph.type(value).sizes, program.graph.type(value).dtype);
       if (owner(value) == core_.partition()) copy.copy_(std::exchange(products.outputs[i].at(name), {}).to_dense());

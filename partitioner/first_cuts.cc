@@ -63,8 +63,8 @@ std::vector<int64_t> crossing_bytes(const Chain& chain) {
 std::vector<Group> weigh(const Chain& chain, std::span<const StagePlace> stages, double memory_weight) {
   constexpr double kBytesPerSecond = 3e9;
   // The Cost of the whole model, and the most that one cut can cost however little the model computes.
-  constexpr double kWhole = 0x1p26;
-  constexpr double kWidestCut = 0x1p40;
+  constexpr double kWhole = 0x1p32;
+  constexpr double kWidestCut = 0x1p56;
 
   double in_flight = 0;
   for (const StagePlace& stage : stages) in_flight += static_cast<double>(stage.in_flight) / stages.size();

@@ -49,10 +49,10 @@ TEST(Planner, AnOperatorWithoutParametersStaysWithItsInputs) {
 TEST(Planner, MemoryWeightMovesFromTimeToMemory) {
   std::vector<Layer> layers = chain(10);
   layers.front().parameter_bytes *= 9;
-  layers.back().seconds = 0.5;
   const proto::Trace trace = trace_of(layers);
   EXPECT_EQ(stages_of(cut(trace, 2, "microbatches: 32")), "0 0 0 0 0 1 1 1 1 1");
-  EXPECT_EQ(stages_of(cut(trace, 2, "microbatches: 32 memory_weight: 0.66")), "0 0 0 0 1 1 1 1 1 1");
+  EXPECT_EQ(stages_of(cut(trace, 2, "microbatches: 32 memory_weight: 0.1")), "0 0 0 0 0 1 1 1 1 1");
+  EXPECT_EQ(stages_of(cut(trace, 2, "microbatches: 32 memory_weight: 0.8")), "0 1 1 1 1 1 1 1 1 1");
   EXPECT_EQ(stages_of(cut(trace, 2, "microbatches: 32 optimize: MEMORY")), "0 1 1 1 1 1 1 1 1 1");
 }
 

@@ -102,8 +102,6 @@ TEST(Search, IsWithinTwoPercentOfExhaustiveSearchUnderAMemoryLimit) {
       const double best = std::ranges::find_if(outcomes, [&](const auto& o) { return o.second <= limit; })->first;
       const proto::Plan plan = plan_of(trace, partitions, absl::StrCat(settings, " memory_limit: ", limit));
       EXPECT_LE(peak_of(plan), limit);
-      if (step_seconds(plan) / best > 1.02)
-        std::cout << trial << " " << share << " " << step_seconds(plan) / best << " DEBUG\n";
       worst = std::max(worst, step_seconds(plan) / best);
     }
   }
@@ -197,7 +195,7 @@ TEST(Memory, IfNothingFitsTheErrorSaysWhatIsLargestAndWhatWould) {
   EXPECT_THAT(message, AllOf(HasSubstr("no plan fits in 100.0 MiB"), HasSubstr("\"h.5.weight\", of 500.0 MiB"),
                              HasSubstr("more partitions")));
   std::smatch advice;
-  ASSERT_TRUE(std::regex_search(message, advice, std::regex("memory_limit=([0-9.]+MiB)")));
+  ASSERT_TRUE(std::regex_search(message, advice, std::regex("memory_limit=([0-9.]+[MG]iB)")));
   EXPECT_EQ(refusal_of(trace, 2, absl::StrCat("microbatches: 4 memory_limit: '", advice.str(1), "'")), "");
 }
 
