@@ -65,7 +65,9 @@ StepResult DistributedModel::train(const Binder& bind, StepOptions options) {
   return impl_->stepper.train(bind, options);
 }
 StepResult DistributedModel::evaluate(const Binder& bind) { return impl_->stepper.evaluate(bind); }
-void DistributedModel::plan_for(const Binder& bind, const Optimizers& optimizers) { impl_->stepper.prepare(bind, optimizers); }
+void DistributedModel::plan_for(const Binder& bind, const Optimizers& optimizers) {
+  impl_->stepper.prepare(bind, optimizers);
+}
 NamedTensors DistributedModel::run(const std::function<NamedTensors()>& code) { return impl_->stepper.run(code); }
 
 double DistributedModel::clip_grad_norm(double max_norm) {

@@ -37,7 +37,8 @@ void add_update_costs(const ModelCore& core, const Optimizers& optimizers, bool 
   for (size_t i = 0; proto::Trace::Parameter& parameter : *trace.mutable_parameters()) {
     if (const std::optional<int> count = states[i++]; count && parameter.trainable()) {
       parameter.set_optimizer_bytes(*count * parameter.bytes());
-      parameter.set_update_seconds(kUpdateSecondsPerTensor + rate * static_cast<double>((2 + *count) * parameter.bytes()));
+      parameter.set_update_seconds(kUpdateSecondsPerTensor +
+                                   rate * static_cast<double>((2 + *count) * parameter.bytes()));
     }
   }
 }
@@ -65,7 +66,8 @@ proto::Trace trace_of(const ModelCore& core, const PlanRequest& request, bool ti
 
 template <class Message>
 void broadcast_message(Job& job, Message& message, int from) {
-  ABSL_CHECK(message.ParseFromString(job.or_end([&] { return broadcast(job.world(), message.SerializeAsString(), from); })));
+  ABSL_CHECK(
+      message.ParseFromString(job.or_end([&] { return broadcast(job.world(), message.SerializeAsString(), from); })));
 }
 
 }  // namespace
@@ -97,8 +99,9 @@ proto::Plan agree_on_plan(const ModelCore& core, const PlanRequest& request) {
   on_rank(planner, [&] {
     proto::Config config = core.config();
     config.set_microbatches(static_cast<int>(request.step.microbatches.size()));
-    plan = make_plan(trace, config,
-                     {job.size(), job.local_size(), device_memory_bytes() / job.local_size(), request.call != Call::kEvalStep});
+    plan = make_plan(
+        trace, config,
+        {job.size(), job.local_size(), device_memory_bytes() / job.local_size(), request.call != Call::kEvalStep});
   });
   broadcast_message(job, plan, planner);
   if (reports) on_rank(0, [&] { report_plan(core.config(), plan); });

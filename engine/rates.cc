@@ -39,7 +39,8 @@ proto::Trace::Link measure_link(Job& job, int peer) {
              for (const auto [from, to] : {std::pair(0, peer), std::pair(peer, 0)}) {
                (world.rank() == from ? world.send(tensor, to) : world.receive(tensor, from))();
              }
-           }) / 2;
+           }) /
+           2;
   };
   proto::Trace::Link link;
   if (world.rank() == 0 || world.rank() == peer) {
@@ -47,7 +48,8 @@ proto::Trace::Link measure_link(Job& job, int peer) {
     const std::clock_t cpu_before = std::clock();
     const Stopwatch watch;
     link.set_bytes_per_second(kBytes / one_way(kBytes));
-    link.set_busy_share(std::min(static_cast<double>(std::clock() - cpu_before) / CLOCKS_PER_SEC / watch.seconds(), 1.0));
+    link.set_busy_share(
+        std::min(static_cast<double>(std::clock() - cpu_before) / CLOCKS_PER_SEC / watch.seconds(), 1.0));
   }
   ABSL_CHECK(link.ParseFromString(broadcast(world, link.SerializeAsString(), 0)));
   return link;

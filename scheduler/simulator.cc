@@ -148,8 +148,7 @@ class Simulator {
     record.peak_bytes = std::max(record.peak_bytes, rank.bytes - before + during);
     rank.bytes += after - before;
     if (training_) rank.held += workload_.change_in_live(action);
-    record.peak_microbatches =
-        std::max(record.peak_microbatches, rank.held / workload_.stages_of(index).size());
+    record.peak_microbatches = std::max(record.peak_microbatches, rank.held / workload_.stages_of(index).size());
 
     if (kind == kBackwardWeights) return;
     own.finish = rank.clock;

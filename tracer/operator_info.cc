@@ -82,8 +82,8 @@ OperatorInfo describe(const c10::OperatorHandle& handle) {
   // Nothing is known of a custom operator, so the worst is assumed.
   op.random = op.is_custom() || handle.hasTag(at::Tag::nondeterministic_seeded);
   op.needs_strides = op.is_custom() || among(op.builtin,
-                                                 "view view_as _unsafe_view _reshape_alias view_as_complex "
-                                                 "as_strided as_strided_copy as_strided_scatter");
+                                             "view view_as _unsafe_view _reshape_alias view_as_complex "
+                                             "as_strided as_strided_copy as_strided_scatter");
   op.leaves_memory_unset =
       among(op.builtin, "empty empty_like empty_strided empty_permuted new_empty new_empty_strided");
   if (among(op.builtin,

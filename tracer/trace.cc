@@ -82,7 +82,9 @@ class MemoryLedger {
   template <class IsFirst>
   int64_t hold(const Node& node, const Cost::Held& held, IsFirst is_first) {
     int64_t bytes = held.bytes;
-    const auto add = [&](ValueId value) { bytes += value != kNoValue && is_first(memory(value)) ? memory(value).bytes : 0; };
+    const auto add = [&](ValueId value) {
+      bytes += value != kNoValue && is_first(memory(value)) ? memory(value).bytes : 0;
+    };
     for (const int input : held.inputs) add(node.inputs[input]);
     for (const int output : held.outputs) add(node.outputs[output]);
     return bytes;

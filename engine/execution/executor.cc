@@ -20,11 +20,13 @@ using Kind = Action::Kind;
 
 class Executor {
  public:
-  Executor(const Site& site, std::span<const Microbatch> microbatches, const Backward* backward, StepProducts& products, const OnComputed& on_computed)
+  Executor(const Site& site, std::span<const Microbatch> microbatches, const Backward* backward, StepProducts& products,
+           const OnComputed& on_computed)
       : site_(site), microbatches_(microbatches), backward_(backward), products_(products), on_computed_(on_computed) {}
 
   void perform(const Action& action) {
-    const Address address{action.direction(), action.microbatch,
+    const Address address{action.direction(),
+                          action.microbatch,
                           {std::min(action.stage, action.peer), std::max(action.stage, action.peer)}};
     if (action.is_send()) return send(address, action.peer);
     if (action.is_receive()) return receive(address, action.peer);
@@ -61,9 +63,11 @@ class Executor {
 
   Messages compute(const Action& action, Messages received) {
     const auto [kind, stage, microbatch, peer] = action;
-    const auto run = runs_.try_emplace({stage, microbatch}, microbatches_[microbatch], stage, site_.model,
-                                       backward_ != nullptr ? &backward_->gradients : nullptr,
-                                       site_.placement.recomputes(stage)).first;
+    const auto run =
+        runs_
+            .try_emplace({stage, microbatch}, microbatches_[microbatch], stage, site_.model,
+                         backward_ != nullptr ? &backward_->gradients : nullptr, site_.placement.recomputes(stage))
+            .first;
     Messages sent;
     if (kind == Kind::kForward) {
       sent = run->second.forward(std::move(received), microbatch, products_);
@@ -104,7 +108,8 @@ class Executor {
     const auto crossing = program.crossings.find(address.link);
     if (crossing == program.crossings.end()) return;
     Parcel& parcel = parcels_[address];
-    for (const ValueId value : address.direction == Direction::kForward ? crossing->second.values : crossing->second.gradients) {
+    for (const ValueId value :
+         address.direction == Direction::kForward ? crossing->second.values : crossing->second.gradients) {
       const TensorType& type = program.graph.type(value);
       parcel.tensors.push_back(at::empty(type.sizes, type.dtype));
       parcel.arrivals.push_back(site_.pipeline.receive(parcel.tensors.back(), site_.placement.partition_of(peer)));
@@ -143,8 +148,8 @@ void execute(const Site& site, Job& job, std::span<const Action> actions, std::s
       } catch (const LinkError&) {
         throw;
       } catch (const std::exception&) {
-        throw Error(absl::StrCat("in the ", action.direction() == Direction::kForward ? "forward" : "backward", " of microbatch ",
-                                 action.microbatch, ": ", message_of(std::current_exception())));
+        throw Error(absl::StrCat("in the ", action.direction() == Direction::kForward ? "forward" : "backward",
+                                 " of microbatch ", action.microbatch, ": ", message_of(std::current_exception())));
       }
     }
     executor.finish_sends();

@@ -20,8 +20,13 @@ at::Tensor with_sink(const at::Tensor& tensor, std::function<void(at::Tensor)> t
 
 }  // namespace
 
-StageRun::StageRun(const Microbatch& microbatch, int stage, const ModelTensors& model, GradientBuckets* gradients, bool recompute)
-    : microbatch_(microbatch), program_(*microbatch.program), stage_(stage), model_(model), gradients_(gradients),
+StageRun::StageRun(const Microbatch& microbatch, int stage, const ModelTensors& model, GradientBuckets* gradients,
+                   bool recompute)
+    : microbatch_(microbatch),
+      program_(*microbatch.program),
+      stage_(stage),
+      model_(model),
+      gradients_(gradients),
       recompute_(recompute && gradients != nullptr) {}
 
 Messages StageRun::forward(Messages received, int microbatch_index, StepProducts& products) {
@@ -55,7 +60,8 @@ Messages StageRun::backward(Messages received, std::span<const double> pool_scal
     seeds.push_back(std::move(gradient));
   };
   for (auto& [link, tensors] : received) {
-    for (size_t i = 0; i < tensors.size(); ++i) start_at(program_.crossings.at(link).gradients[i], std::move(tensors[i]));
+    for (size_t i = 0; i < tensors.size(); ++i)
+      start_at(program_.crossings.at(link).gradients[i], std::move(tensors[i]));
   }
   for (size_t i = 0; i < microbatch_.terms.size(); ++i) {
     const auto [coefficient, pool, differentiable] = microbatch_.terms[i];

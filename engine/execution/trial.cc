@@ -123,7 +123,8 @@ class Trial {
     cost_.backward_scratch = meter.peak();
     for (const ValueId input : node_.inputs) {
       const Value& value = graph_.values[input];
-      if (value.type.requires_grad && value.source == Value::Source::kNode) cost_.backward_scratch -= value.type.bytes();
+      if (value.type.requires_grad && value.source == Value::Source::kNode)
+        cost_.backward_scratch -= value.type.bytes();
     }
     cost_.backward_scratch = std::max<int64_t>(cost_.backward_scratch, 0);
   }

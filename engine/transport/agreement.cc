@@ -71,7 +71,8 @@ std::string name_of(const Record& record) {
                                      "update",
                                      "gather_replicas",
                                      "gather_state",
-                                     "gather_gradients", "prepare"};
+                                     "gather_gradients",
+                                     "prepare"};
   return kNames.at(record.call);
 }
 

@@ -56,8 +56,9 @@ std::optional<ParameterState> read_state(const optim::Optimizer& optimizer, cons
     });
   });
   if (!result.kind.empty()) return result;
-  throw Error(absl::StrCat("an optimizer keeps its state as ", c10::demangle(typeid(any).name()),
-                           ", which cannot leave its rank. Keep it in one of LibTorch's types, such as AdamParamState."));
+  throw Error(
+      absl::StrCat("an optimizer keeps its state as ", c10::demangle(typeid(any).name()),
+                   ", which cannot leave its rank. Keep it in one of LibTorch's types, such as AdamParamState."));
 }
 
 void write_state(optim::Optimizer& optimizer, const at::Tensor& parameter, const ParameterState& given) {

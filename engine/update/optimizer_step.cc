@@ -103,13 +103,15 @@ uint64_t digest_of(const Optimizer& optimizer) {
   return digest.add(std::string_view(typeid(optimizer).name())).value();
 }
 
-std::vector<const torch::optim::OptimizerOptions*> options_by_parameter(const ModelTensors& model, const Optimizer& optimizer) {
+std::vector<const torch::optim::OptimizerOptions*> options_by_parameter(const ModelTensors& model,
+                                                                        const Optimizer& optimizer) {
   absl::flat_hash_map<const c10::TensorImpl*, const torch::optim::OptimizerOptions*> held;
   for (const auto& group : optimizer.param_groups()) {
     for (const at::Tensor& parameter : group.params()) held[parameter.unsafeGetTensorImpl()] = &group.options();
   }
   std::vector<const torch::optim::OptimizerOptions*> options;
-  for (const ModelTensors::Entry& parameter : model.parameters()) options.push_back(held[parameter.tensor.unsafeGetTensorImpl()]);
+  for (const ModelTensors::Entry& parameter : model.parameters())
+    options.push_back(held[parameter.tensor.unsafeGetTensorImpl()]);
   return options;
 }
 

@@ -18,8 +18,8 @@ namespace pipewright {
 // A module, spread over the ranks of a world. The first step plans the cuts; from then on each rank keeps only its own
 // parameters. They keep their identity, so an optimizer made from the module's parameters still holds them.
 //
-// The constructor, the steps, prepare, clip_grad_norm, update and the gathers are collective: every rank makes them, in the same
-// order. An Error from before any tensor moved reaches every rank, and leaves the model as it was.
+// The constructor, the steps, prepare, clip_grad_norm, update and the gathers are collective: every rank makes them, in
+// the same order. An Error from before any tensor moved reaches every rank, and leaves the model as it was.
 class DistributedModel {
  public:
   // Rank 0's parameters, buffers and seed become everyone's.

@@ -88,12 +88,14 @@ std::vector<std::string> layouts(const std::string& more) {
 
 std::string pipeline(const std::string& more) { return absl::StrCat("partitions=", World::join().size(), ",", more); }
 
-std::vector<std::string> schedules(int virtual_stages) { 
+std::vector<std::string> schedules(int virtual_stages) {
   std::vector<std::string> all;
   for (const char* recompute : {"", ",recompute=always"}) {
-    for (const char* pipeline : {"simple", "interleaved", "zero_bubble", "auto"}) all.push_back(absl::StrCat("pipeline=", pipeline, recompute));
+    for (const char* pipeline : {"simple", "interleaved", "zero_bubble", "auto"})
+      all.push_back(absl::StrCat("pipeline=", pipeline, recompute));
     for (const char* pipeline : {"interleaved", "zero_bubble"}) {
-      if (virtual_stages > 1) all.push_back(absl::StrCat("pipeline=", pipeline, ",virtual_stages=", virtual_stages, recompute));
+      if (virtual_stages > 1)
+        all.push_back(absl::StrCat("pipeline=", pipeline, ",virtual_stages=", virtual_stages, recompute));
     }
   }
   return all;

@@ -23,8 +23,8 @@ constexpr double kLastDigit = 0.00005;
 
 // A microbatch holds two bytes, and `weight_kept` of them once it only waits for its weight gradient.
 double rate(const Published& row, Order order, int virtual_stages, int cap, int weight_kept = 2) {
-  const Workload::Stage costs{0, row.forward, row.backward_input, row.backward_weight,
-                              {.kept = 2, .weight_kept = weight_kept}};
+  const Workload::Stage costs{
+      0, row.forward, row.backward_input, row.backward_weight, {.kept = 2, .weight_kept = weight_kept}};
   const Workload workload = Even{order, row.stages, row.microbatches, virtual_stages, costs, row.latency}.workload();
   const Simulation simulation = simulate(workload, generate(workload, {order, cap}));
   EXPECT_EQ(simulation.fault, "");

@@ -91,7 +91,8 @@ void expect_every_order_sound(int ranks, int virtual_stages, int microbatches, c
       for (const auto& [action, start, finish] : rank.timeline) {
         ASSERT_EQ(action.microbatch, (next[{action.stage, action.kind}]++));
       }
-      ASSERT_EQ(next.size(), microbatches == 0 ? 0 : virtual_stages * (1 + (order != kForwardsOnly) + (order == kZeroBubble)));
+      ASSERT_EQ(next.size(),
+                microbatches == 0 ? 0 : virtual_stages * (1 + (order != kForwardsOnly) + (order == kZeroBubble)));
     }
   }
 }
@@ -125,7 +126,8 @@ TEST(Soundness, EverySizeUpToEightRanksFourVirtualStagesAnd32MicrobatchesWithSki
     for (int virtual_stages = 1; virtual_stages <= 4; ++virtual_stages) {
       for (int microbatches = 1; microbatches <= 32; ++microbatches) {
         const int stages = ranks * virtual_stages;
-        const auto links = links_where(stages, [&](int span) { return span == 1 ? random() % 8 > 0 : random() % stages < 2; });
+        const auto links =
+            links_where(stages, [&](int span) { return span == 1 ? random() % 8 > 0 : random() % stages < 2; });
         ASSERT_NO_FATAL_FAILURE(expect_every_order_sound(ranks, virtual_stages, microbatches, links, random));
       }
     }
