@@ -64,7 +64,7 @@ Subject unet() {
 }
 
 Subject lstm() {
-  models::LstmLanguageModel net(models::LstmOptions{kVocabulary, 8, 2, 0});
+  models::LstmLanguageModel net(models::LstmOptions{kVocabulary, 8, 6, 0});
   return {net.ptr(), [net](const Batch& b) mutable {
             return models::token_loss(net->forward(b.at("target").t(), {}).first, b.at("labels").t());
           }};

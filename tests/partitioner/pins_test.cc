@@ -23,7 +23,7 @@ proto::Trace tied() {
 proto::Trace towers() { return trace_of({{"a.0"}, {"a.1", {0}}, {"b.0"}, {"b.1", {2}}, {"join", {1, 3}}}); }
 
 TEST(Pins, HoldWhileTheRestIsBalanced) {
-  EXPECT_EQ(stages_of(plan_of(trace_of(chain(9)), 3, "pipeline: INTERLEAVED" + pin("h.4", 0))), "0 0 0 0 0 1 1 2 2");
+  EXPECT_EQ(stages_of(plan_of(trace_of(chain(9)), 3, "pipeline: INTERLEAVED" + pin("h.1", 1))), "0 1 1 1 1 2 2 2 2");
 }
 
 TEST(Pins, CoverWholeNamesOnly) {

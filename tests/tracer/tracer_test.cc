@@ -110,7 +110,7 @@ TEST(Graph, HasOneStructureForBatchesThatDifferOnlyInContents) {
   torch::nn::Linear net(3, 3);
   Tracer tracer(*net);
   const auto record = [&](const at::Tensor& x) {
-    return tracer.record([&] { return net(x.sin().unsqueeze(0)).mean(); });
+    return tracer.record([&] { return at::linear(x.sin(), net->weight, net->bias).mean(); });
   };
   const Recording first = record(at::zeros({2, 3}));
   const Recording other = record(at::ones({2, 3}));
@@ -124,7 +124,8 @@ TEST(Trace, NamesEachOperatorsModuleAndCostsAProductByItsSize) {
   torch::nn::Sequential net(
       {{"small", torch::nn::Linear(512, 512)}, {"relu", torch::nn::ReLU()}, {"large", torch::nn::Linear(512, 2048)}});
   Tracer tracer(*net);
-  const Graph graph = tracer.record([&] { return net->forward(at::ones({1, 256, 512})).mean(); }).graph;
+  const auto linear = [&](const at::Tensor& x, int layer) { return at::linear(x, net[layer]->parameters()[0]); };
+  const Graph graph = tracer.record([&] { return linear(linear(at::ones({256, 512}), 0).relu(), 2).mean(); }).graph;
   const proto::Trace trace = make_trace(graph, std::vector{0, 1, 2}, *tracer.model,
                                         [&](const Node& node) { return computed_cost(graph, node); });
 
