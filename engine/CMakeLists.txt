@@ -11,12 +11,12 @@ pipewright_folder(TORCH
   USES ${subfolders} partitioner proto report scheduler tracer)
 
 # Users link one shared library, so Protobuf and Abseil stay out of their builds.
-set(folders engine ${subfolders} partitioner proto report scheduler tracer)
+set(folders engine ${subfolders} kernels kernels/cpu partitioner proto report scheduler tracer)
 string(REPLACE "/" "_" folders "${folders}")
 list(TRANSFORM folders REPLACE ".+" "$<TARGET_OBJECTS:pipewright_\\0>")
 add_library(pipewright SHARED ${folders})
 add_library(pipewright::pipewright ALIAS pipewright)
-target_link_libraries(pipewright PUBLIC torch PRIVATE pipewright_abseil protobuf::libprotobuf)
+target_link_libraries(pipewright PUBLIC torch PRIVATE pipewright_abseil protobuf::libprotobuf hwy::hwy DNNL::dnnl)
 target_link_options(pipewright PRIVATE LINKER:--no-undefined)
 target_compile_features(pipewright PUBLIC cxx_std_20)
 target_include_directories(pipewright PUBLIC

@@ -47,6 +47,7 @@ ModelCore ModelCore::create(std::shared_ptr<Job> job, std::shared_ptr<torch::nn:
   claim.failure = failure_of([&] {
     if (module == nullptr) throw Error("DistributedModel was given a null module.");
     resolved = proto::resolve(config, job->size());
+    rules_of(resolved);
     tensors = std::make_shared<ModelTensors>(*module);
     claim.arguments = digest_of(resolved, *tensors);
     claim.describe = [&] { return describe(config, *tensors); };
@@ -61,6 +62,7 @@ ModelCore::ModelCore(std::shared_ptr<Job> job, std::shared_ptr<torch::nn::Module
       module_(std::move(module)),
       tensors_(std::move(tensors)),
       config_(std::move(resolved)),
+      rules_(rules_of(config_)),
       layout_(config_, job_->size()),
       number_(job_->next_model_number()),
       placement_(Placement::unplanned(layout_.partitions(), static_cast<int>(tensors_->parameters().size()))) {

@@ -29,6 +29,7 @@ class ModelCore {
 
   Job& job() const { return *job_; }
   const proto::Config& config() const { return config_; }
+  std::span<const NamedRule> rules() const { return rules_; }
   const Layout& layout() const { return layout_; }
   int partition() const { return layout_.partition_of(job_->rank()); }
   int replica() const { return layout_.replica_of(job_->rank()); }
@@ -67,6 +68,7 @@ class ModelCore {
   std::shared_ptr<torch::nn::Module> module_;
   std::shared_ptr<ModelTensors> tensors_;
   proto::Config config_;
+  std::vector<NamedRule> rules_;
   Layout layout_;
   int number_;
   Group* pipeline_ = nullptr;

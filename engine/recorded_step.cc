@@ -134,10 +134,13 @@ RecordedStep record_step(ModelCore& core, StepContext& context, const CallScope&
   agree(core.job(), claim);
   step.has_batch = session.has_batch();
 
+  // A read has run the recorded operators, and the step must see the same draws as it did.
+  const bool may_draw =
+      std::ranges::none_of(session.recordings(), [](const Recording& one) { return one.first_read.has_value(); });
   absl::flat_hash_map<uint64_t, std::shared_ptr<Program>> programs;
   for (Recording& recording : session.recordings()) {
     std::shared_ptr<Program>& program = programs[recording.graph.structure.value()];
-    if (program == nullptr) program = std::make_shared<Program>(std::move(recording.graph), core.config().rewrites());
+    if (program == nullptr) program = std::make_shared<Program>(std::move(recording.graph), core.rules(), may_draw);
     step.microbatches.push_back({program, std::move(recording.known), recording.random, std::move(recording.terms),
                                  std::move(recording.pool_weights)});
     if (!step.first_read) step.first_read = recording.first_read;

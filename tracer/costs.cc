@@ -43,24 +43,26 @@ int64_t output_bytes(const Graph& graph, const Node& node) {
   return bytes;
 }
 
-// The attention weights, which its unfused form writes out.
+// The attention weights, which its unfused form writes out under dropout.
 int64_t score_bytes(const Graph& graph, const Node& node) {
-  if (!node.is("scaled_dot_product_attention") || node.arguments[4].toDouble() == 0) return 0;
+  if (!node.is("scaled_dot_product_attention")) return 0;
   const TensorType& query = graph.type(node.inputs[0]);
   return query.bytes() / std::max<int64_t>(query.sizes.back(), 1) * graph.type(node.inputs[1]).sizes.end()[-2];
 }
 
 // The bytes that a plain copy would move in the same time.
-double traffic(const Graph& graph, const Node& node) {
+double traffic(const Graph& graph, const Node& node, std::span<const ValueId> inputs, bool fused) {
   static const auto& passes = *new absl::flat_hash_map<std::string_view, double>{
       {"dropout", 6},   {"gelu", 3}, {"tanh", 2}, {"softmax", 2}, {"log_softmax", 2}, {"cross_entropy_loss", 4},
       {"batch_norm", 2}};
   if (node.is_view || node.op == nullptr) return 0;
   int64_t bytes = output_bytes(graph, node);
   if (node.is("embedding")) return 2 * number(bytes);
-  for (const ValueId input : node.inputs) bytes += graph.type(input).bytes();
+  for (const ValueId input : inputs) bytes += graph.type(input).bytes();
+  if (fused) return number(bytes) + 4 * number(score_bytes(graph, node));
+  const double score_passes = node.is("scaled_dot_product_attention") && node.arguments[4].toDouble() > 0 ? 20 : 4;
   const auto found = passes.find(node.op->builtin);
-  return number(bytes) * (found == passes.end() ? 1 : found->second) + 20 * number(score_bytes(graph, node));
+  return number(bytes) * (found == passes.end() ? 1 : found->second) + score_passes * number(score_bytes(graph, node));
 }
 
 bool has_backward(const Graph& graph, const Node& node) {
@@ -69,15 +71,16 @@ bool has_backward(const Graph& graph, const Node& node) {
          });
 }
 
-Times computed_times(const Graph& graph, const Node& node) {
+Times times_of(const Graph& graph, const Node& node, std::span<const ValueId> inputs, bool fused) {
   const double flops = product_flops(graph, node);
-  const double seconds = kDispatchSeconds + flops / kFlopsPerSecond + traffic(graph, node) / kBytesPerSecond;
+  const double seconds =
+      kDispatchSeconds + flops / kFlopsPerSecond + traffic(graph, node, inputs, fused) / kBytesPerSecond;
   if (!has_backward(graph, node)) return {seconds};
   if (flops == 0) return {seconds, seconds};
 
   // A product's backward is one more product for each factor that needs a gradient.
   const auto needs_gradient = [&](bool parameter) {
-    return std::ranges::any_of(node.inputs, [&](ValueId input) {
+    return std::ranges::any_of(inputs, [&](ValueId input) {
       const Value& value = graph.values[input];
       return value.type.requires_grad && (value.source == Value::Source::kParameter) == parameter;
     });
@@ -88,8 +91,12 @@ Times computed_times(const Graph& graph, const Node& node) {
 
 }  // namespace
 
+Times computed_times(const Graph& graph, const Node& node, std::span<const ValueId> inputs) {
+  return times_of(graph, node, inputs, true);
+}
+
 Cost computed_cost(const Graph& graph, const Node& node) {
-  Cost cost{computed_times(graph, node)};
+  Cost cost{times_of(graph, node, node.inputs, false)};
   for (int i = 0; i < std::ssize(node.outputs) && has_backward(graph, node); ++i) cost.kept.outputs.push_back(i);
   return cost;
 }

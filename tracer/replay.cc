@@ -31,10 +31,12 @@ at::Tensor conform(const at::Tensor& tensor, const TensorType& type, bool at_sta
   return fits ? tensor : copy_as(tensor, type);
 }
 
-at::Tensor writable(at::Tensor tensor, const TensorType& type) {
+// A write through a view needs the recorded strides. One to the whole tensor keeps those that a kernel has chosen.
+at::Tensor writable(at::Tensor tensor, const TensorType& type, bool through_view) {
   if (!type.dense()) return tensor.clone();
   const bool ours = tensor.use_count() == 1 && tensor.storage().use_count() == 1 && !tensor.is_view() &&
                     !(tensor.is_leaf() && tensor.requires_grad());
+  if (!through_view && tensor.is_non_overlapping_and_dense()) return ours ? tensor : tensor.clone();
   if (ours && tensor.storage_offset() == 0 && laid_out_as(tensor, type)) return tensor;
   return copy_as(tensor, type);
 }
@@ -61,11 +63,13 @@ Tensors replay_operator(const Graph& graph, const Node& node, Tensors inputs, Ra
       inputs[i] = conform(inputs[i], graph.type(node.inputs[i]), addresses_storage);
     }
   }
+  const bool through_view =
+      std::ranges::any_of(node.writes, [](const Node::Write& write) { return write.view.has_value(); });
   Tensors memories;
   const int first_memory = node.writes.empty() ? 0 : node.writes.front().output;
   for (const Node::Write& write : node.writes) {
     if (write.output - first_memory < std::ssize(memories)) continue;
-    memories.push_back(writable(std::move(inputs[write.input]), graph.type(node.inputs[write.input])));
+    memories.push_back(writable(std::move(inputs[write.input]), graph.type(node.inputs[write.input]), through_view));
   }
 
   const ModeGuard modes(node.grad_mode && at::GradMode::is_enabled(), node.autocast);

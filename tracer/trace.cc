@@ -115,6 +115,7 @@ proto::Trace make_trace(const Graph& graph, std::span<const int> nodes, const Mo
   MemoryLedger ledger(graph, nodes);
   absl::flat_hash_map<uint64_t, Cost> costs;
   std::vector<int> traced(graph.values.size(), -1);
+  std::vector<int> ordinals(model.parameters().size());
   for (const int index : nodes) {
     const Node& node = graph.nodes[index];
     proto::Trace::Operator& op = *trace.add_operators();
@@ -130,7 +131,8 @@ proto::Trace make_trace(const Graph& graph, std::span<const int> nodes, const Mo
       if (value.source != Value::Source::kParameter) continue;
       proto::Trace::Use& use = *op.add_uses();
       use.set_parameter(value.index);
-      use.set_ordinal(value.ordinal);
+      // A kernel may use its weight later than the operator did that it replaces.
+      use.set_ordinal(ordinals[value.index] = std::max(ordinals[value.index], value.ordinal));
     }
     for (const ValueId output : node.outputs) {
       if (output == kNoValue) continue;

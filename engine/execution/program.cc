@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <ranges>
 
-#include "engine/rewrite/passes.h"
+#include "engine/rewrite/liveness.h"
 #include "engine/transport/job.h"
 #include "pipewright/error.h"
 
@@ -93,13 +93,14 @@ void find_last_uses(Program& program, int stage) {
   }
 }
 
-void split_backwards(Program& program, int stage) {
+void find_direct_inputs(Program& program, int stage) {
   for (Instruction& instruction : program.stages[stage].instructions) {
-    const Node& node = *instruction.node;
-    const std::optional<SplitBackward> split = split_backward_of(program.graph, node);
-    // A weight that travels here has its bucket on another rank.
-    if (split && program.has_gradient[node.outputs[0]] && program.stage_of[node.inputs[split->weight]] == stage) {
-      instruction.split = split;
+    instruction.kernel = program.kernel_of(*instruction.node);
+    for (size_t i = 0; instruction.kernel != nullptr && i < instruction.node->inputs.size(); ++i) {
+      const ValueId input = instruction.node->inputs[i];
+      // A parameter that travels here has its bucket on another rank.
+      instruction.direct[i] = program.graph.values[input].source == Value::Source::kParameter &&
+                              program.has_gradient[input] && program.stage_of[input] == stage;
     }
   }
 }
@@ -116,10 +117,15 @@ void find_trained(Program& program) {
 
 }  // namespace
 
-Program::Program(Graph recorded, bool rewrites) : graph(std::move(recorded)), rewrites(rewrites) {
-  if (rewrites) fold_transposed_weights(graph);
-  live = live_nodes(graph);
-  has_gradient = reached_by_gradient(graph);
+Program::Program(Graph recorded, std::span<const NamedRule> rules, bool may_draw)
+    : graph(std::move(recorded)),
+      has_gradient(reached_by_gradient(graph)),
+      kernels(rewrite(graph, rules, may_draw)),
+      live(live_nodes(graph)) {}
+
+const Kernel* Program::kernel_of(const Node& node) const {
+  const auto found = kernels.find(&node);
+  return found == kernels.end() ? nullptr : &found->second;
 }
 
 void place(std::span<Program* const> programs, const Placement& placement) {
@@ -133,7 +139,7 @@ void place(std::span<Program* const> programs, const Placement& placement) {
     find_trained(*program);
     for (int stage = 0; stage < placement.stages(); ++stage) {
       find_last_uses(*program, stage);
-      if (program->rewrites) split_backwards(*program, stage);
+      find_direct_inputs(*program, stage);
     }
   }
 }

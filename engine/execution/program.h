@@ -3,11 +3,10 @@
 
 #include <algorithm>
 #include <map>
-#include <optional>
 #include <span>
 #include <vector>
 
-#include "engine/rewrite/split_backward.h"
+#include "engine/rewrite/rewriter.h"
 #include "partitioner/placement.h"
 #include "scheduler/schedule.h"
 #include "tracer/graph.h"
@@ -17,7 +16,9 @@ namespace pipewright {
 
 struct Instruction {
   const Node* node;
-  std::optional<SplitBackward> split;
+  const Kernel* kernel = nullptr;
+  // The kernel's inputs that are parameters, and whose gradients are summed on this stage.
+  InputSet direct;
   // Values that nothing needs once this instruction has its inputs, or has made them.
   ValueIds last_uses;
 };
@@ -35,16 +36,18 @@ struct StageProgram {
 };
 
 struct Program {
-  // Rewrites the graph, if `rewrites`. Nothing is placed yet.
-  Program(Graph recorded, bool rewrites);
+  // Rewrites the graph. Nothing is placed yet.
+  Program(Graph recorded, std::span<const NamedRule> rules, bool may_draw);
 
+  // Null for a node that runs as it was recorded.
+  const Kernel* kernel_of(const Node& node) const;
   // The stage that hands in a result. That is the first for a known one.
   int owner_of(ValueId value) const { return std::max(stage_of[value], 0); }
 
   Graph graph;
-  bool rewrites;
-  std::vector<int> live;
   std::vector<bool> has_gradient;  // by value
+  absl::flat_hash_map<const Node*, Kernel> kernels;
+  std::vector<int> live;
 
   std::vector<int> stage_of;  // by value; known values are on every stage
   std::vector<StageProgram> stages;

@@ -128,27 +128,26 @@ void StageRun::accept(const Crossing& crossing, Tensors tensors) {
 void StageRun::execute(const Instruction& instruction) {
   const Graph& graph = program_.graph;
   const Node& node = *instruction.node;
-  const SplitBackward* split = instruction.split && tracked_ ? &*instruction.split : nullptr;
-  const int weight = split != nullptr ? graph.values[node.inputs[split->weight]].index : -1;
+  const InputSet direct = tracked_ ? instruction.direct : InputSet();
+  const auto parameter_at = [&graph, &node](size_t input) { return graph.values[node.inputs[input]].index; };
   Tensors inputs;
-  for (int i = 0; i < std::ssize(node.inputs); ++i) {
-    inputs.push_back(split != nullptr && i == split->weight ? parameter(weight, false) : fetch(node.inputs[i]));
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    const bool is_direct = direct.any() && direct[i];
+    if (is_direct) ++due_[parameter_at(i)];
+    inputs.push_back(is_direct ? parameter(parameter_at(i), false) : fetch(node.inputs[i]));
   }
   // Before the operator runs, so that one which writes in place may find itself the only owner.
   for (const ValueId value : instruction.last_uses) values_.erase(value);
 
   Tensors outputs;
   try {
-    if (split != nullptr) {
-      ++due_[weight];
-      const auto hand_over = [this, weight](AddGradient add) {
-        if (!put_off_) return add_gradient(weight, add);
-        put_off_->emplace_back(weight, std::move(add));
-      };
-      outputs = {split->run(node, std::move(inputs), hand_over)};
-    } else {
-      outputs = replay(graph, node, std::move(inputs), microbatch_.random);
-    }
+    const auto hand_over = [this, parameter_at](int input, Gradient gradient) {
+      if (!put_off_ || std::holds_alternative<at::Tensor>(gradient)) return add_gradient(parameter_at(input), gradient);
+      put_off_->emplace_back(parameter_at(input), std::move(gradient));
+    };
+    outputs = instruction.kernel != nullptr ? run_kernel(*instruction.kernel, graph, node, std::move(inputs),
+                                                         microbatch_.random, direct, hand_over)
+                                            : replay(graph, node, std::move(inputs), microbatch_.random);
   } catch (const std::exception&) {
     rethrow_with_place(graph, node, model_);
   }
@@ -180,12 +179,7 @@ at::Tensor StageRun::parameter(int index, bool tracked) {
   at::Tensor& alias = tracked_parameters_[index];
   if (!alias.defined()) {
     ++due_[index];
-    alias = with_sink(tensor, [this, index](const at::Tensor& gradient) {
-      add_gradient(index, [&](const at::Tensor& sum, bool empty) {
-        if (empty && gradient.is_sparse()) sum.zero_();
-        empty && !gradient.is_sparse() ? sum.copy_(gradient) : sum.add_(gradient);
-      });
-    });
+    alias = with_sink(tensor, [this, index](const at::Tensor& gradient) { add_gradient(index, gradient); });
   }
   return alias;
 }
@@ -207,8 +201,8 @@ void StageRun::collect(int microbatch_index, StepProducts& products) {
   }
 }
 
-void StageRun::add_gradient(int parameter, const AddGradient& add) {
-  gradients_->add(parameter, add);
+void StageRun::add_gradient(int parameter, const Gradient& gradient) {
+  gradients_->add(parameter, [&](const at::Tensor& sum, bool empty) { add_gradient_to(sum, empty, gradient); });
   if (--due_[parameter] == 0) gradients_->complete(parameter);
 }
 

@@ -31,7 +31,7 @@ class StageRun {
   // Takes the values of the links that end here, and returns those of the links that start here.
   Messages forward(Messages received, int microbatch_index, StepProducts& products);
   // The same for gradients, the other way. `pool_scales` is one over each pool's total weight. The weight gradients of
-  // split operators are added at once, or else `put_off` until `finish`.
+  // kernels are added at once, or else `put_off` until `finish`.
   Messages backward(Messages received, std::span<const double> pool_scales, bool put_off);
   void finish();
 
@@ -45,7 +45,7 @@ class StageRun {
   at::Tensor fetch(ValueId value);
   at::Tensor parameter(int index, bool tracked);
   void collect(int microbatch_index, StepProducts& products);
-  void add_gradient(int parameter, const AddGradient& add);
+  void add_gradient(int parameter, const Gradient& gradient);
 
   const Microbatch& microbatch_;
   const Program& program_;
@@ -64,7 +64,7 @@ class StageRun {
   absl::flat_hash_map<ValueId, at::Tensor> entry_gradients_;
   // By parameter: the gradients that the backward has yet to add.
   absl::flat_hash_map<int, int> due_;
-  std::optional<std::deque<std::pair<int, AddGradient>>> put_off_;
+  std::optional<std::deque<std::pair<int, Gradient>>> put_off_;
 };
 
 }  // namespace pipewright

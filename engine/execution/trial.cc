@@ -4,6 +4,7 @@
 #include <absl/container/flat_hash_set.h>
 
 #include <algorithm>
+#include <map>
 #include <vector>
 
 #include "engine/execution/stopwatch.h"
@@ -41,13 +42,17 @@ class Watch {
 class Trial {
  public:
   Trial(const Microbatch& microbatch, const Node& node)
-      : microbatch_(microbatch), graph_(microbatch.program->graph), node_(node) {
-    if (microbatch.program->rewrites) split_ = split_backward_of(graph_, node);
-    for (const ValueId input : node.inputs) {
-      const Value& value = graph_.values[input];
+      : microbatch_(microbatch),
+        graph_(microbatch.program->graph),
+        node_(node),
+        kernel_(microbatch.program->kernel_of(node)) {
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      const Value& value = graph_.values[node.inputs[i]];
       inputs_.push_back(value.source == Value::Source::kKnown ? microbatch.known[value.index] : made_up(value.type));
+      if (kernel_ == nullptr || value.source != Value::Source::kParameter || !value.type.requires_grad) continue;
+      direct_[i] = true;
+      sums_[i] = at::zeros_like(inputs_[i]);
     }
-    if (split_) sum_ = at::zeros_like(inputs_[split_->weight]);
   }
 
   Cost run() {
@@ -56,7 +61,7 @@ class Trial {
     forward();
     if (roots_.empty()) return cost_;
     backward();
-    if (add_gradient_) backward_weight(whole);
+    if (!put_off_.empty()) backward_weight(whole);
     return cost_;
   }
 
@@ -75,7 +80,7 @@ class Trial {
     Tensors tensors;
     for (int i = 0; i < std::ssize(inputs_); ++i) {
       const at::Tensor& tensor = tensors.emplace_back(inputs_[i].tensor_data());
-      if (!graph_.type(node_.inputs[i]).requires_grad || (split_ && i == split_->weight)) continue;
+      if (!graph_.type(node_.inputs[i]).requires_grad || sums_.contains(i)) continue;
       attach_backward({&tensor, 1}, {}, [](const Gradients&) { return Gradients(); });
     }
     return tensors;
@@ -86,9 +91,13 @@ class Trial {
     Tensors tensors = arguments();
     const MemoryMeter meter;
     const Stopwatch watch;
-    tensors = split_ ? Tensors{split_->run(node_, std::move(tensors),
-                                           [this](AddGradient add) { add_gradient_ = std::move(add); })}
-                     : replay(graph_, node_, std::move(tensors), microbatch_.random);
+    const auto hand_over = [this](int input, Gradient gradient) {
+      if (std::holds_alternative<at::Tensor>(gradient)) return add_gradient_to(sums_[input], false, gradient);
+      put_off_.emplace_back(input, std::move(gradient));
+    };
+    tensors = kernel_ != nullptr
+                  ? run_kernel(*kernel_, graph_, node_, std::move(tensors), microbatch_.random, direct_, hand_over)
+                  : replay(graph_, node_, std::move(tensors), microbatch_.random);
     cost_.seconds.forward = watch.seconds();
 
     std::vector<std::pair<int, Watch>> made;
@@ -133,7 +142,7 @@ class Trial {
     cost_.weight_kept = {.inputs = held_inputs(), .bytes = std::max<int64_t>(whole.bytes(), 0)};
     const MemoryMeter meter;
     const Stopwatch watch;
-    std::exchange(add_gradient_, nullptr)(sum_, false);
+    for (const auto& [input, gradient] : std::exchange(put_off_, {})) add_gradient_to(sums_[input], false, gradient);
     cost_.seconds.backward_weight = watch.seconds();
     cost_.weight_scratch = meter.peak();
   }
@@ -141,13 +150,14 @@ class Trial {
   const Microbatch& microbatch_;
   const Graph& graph_;
   const Node& node_;
-  std::optional<SplitBackward> split_;
+  const Kernel* kernel_;
   Tensors inputs_;
-  at::Tensor sum_;
+  InputSet direct_;
+  std::map<int, at::Tensor> sums_;  // by direct input
 
   torch::autograd::edge_list roots_;
   std::vector<const TensorType*> root_types_;
-  AddGradient add_gradient_;
+  std::vector<std::pair<int, Gradient>> put_off_;
   Cost cost_;
 };
 
@@ -166,7 +176,9 @@ Times median_times(Trial& trial) {
 }  // namespace
 
 Cost try_node(const Microbatch& microbatch, const Node& node, bool timed) {
-  Cost computed = computed_cost(microbatch.program->graph, node);
+  const Kernel* kernel = microbatch.program->kernel_of(node);
+  Cost computed =
+      kernel != nullptr ? Cost{kernel->seconds, {.outputs = {0}}} : computed_cost(microbatch.program->graph, node);
   if (!timed && (node.op == nullptr || node.op->is_custom())) return computed;
   try {
     Trial trial(microbatch, node);

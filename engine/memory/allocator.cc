@@ -69,7 +69,8 @@ class CountingAllocator final : public c10::Allocator {
 }  // namespace
 
 void install_allocator() {
-  if (c10::GetCPUAllocator() != c10::GetDefaultCPUAllocator()) return;
+  if (c10::GetCPUAllocator() != c10::GetDefaultCPUAllocator() || std::getenv("PIPEWRIGHT_KEEP_ALLOCATOR") != nullptr)
+    return;
   mallopt(M_MMAP_MAX, 0);
   mallopt(M_TRIM_THRESHOLD, std::numeric_limits<int>::max());
   static auto* const allocator = new CountingAllocator;

@@ -9,7 +9,8 @@
 
 namespace pipewright {
 
-// Leaves an allocator that the program has installed itself in place; nothing is counted then.
+// Does nothing if the program has installed an allocator itself, or PIPEWRIGHT_KEEP_ALLOCATOR is set. Nothing is
+// counted then.
 void install_allocator();
 // Gives freed memory back to the system.
 void release_free_memory();

@@ -1,1 +1,4 @@
-pipewright_folder(TORCH SOURCES passes.cc split_backward.cc USES tracer)
+pipewright_folder(TORCH
+  SOURCES
+    activation_rules.cc image_rules.cc kernel.cc liveness.cc matcher.cc product_rules.cc rewriter.cc row_rules.cc
+  USES kernels proto tracer)

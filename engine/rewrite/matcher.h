@@ -1,0 +1,68 @@
+// What the rules see of a graph. They match operators, never a particular model.
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "engine/rewrite/kernel.h"
+#include "tracer/graph.h"
+
+namespace pipewright {
+
+class Matcher {
+ public:
+  // Unless `may_draw`, random operators must stay as they are.
+  Matcher(const Graph& graph, std::span<const int> live, bool may_draw);
+
+  const Graph& graph() const { return graph_; }
+  const TensorType& type(ValueId value) const { return graph_.type(value); }
+  bool may_draw() const { return may_draw_; }
+
+  // The node that makes `value`, if it runs in the same modes as `user`. Otherwise null.
+  const Node* before(const Node& user, ValueId value) const;
+  // The same, if also nothing else uses the value, so that a kernel for both need not keep it.
+  const Node* only_for(const Node& user, ValueId value) const;
+
+  // Whether all are strided, not empty, and of this dtype.
+  bool all_are(std::span<const ValueId> values, at::ScalarType dtype) const;
+  // Whether it is a + b, or a += b, of two tensors.
+  bool is_sum(const Node& node) const;
+
+ private:
+  const Graph& graph_;
+  std::vector<int> uses_;  // by value
+  bool may_draw_;
+};
+
+// Whether `node` is this operator, or its in-place form on the whole of its first input. False for null.
+bool applies(const Node* node, std::string_view builtin);
+// Of a node that `applies` an operator.
+inline ValueId result_of(const Node& node) { return node.outputs.back(); }
+
+// What takes the place of the node that a rule matched, and gives its result.
+struct Rewrite {
+  ValueIds inputs;
+  Kernel kernel;
+  // If the kernel also gives the later outputs of an earlier node, it runs in that one's place.
+  const Node* place = nullptr;
+};
+
+// A rule looks back from the last node of its pattern. What it passes over is dropped, unless something else needs it.
+using Rule = std::optional<Rewrite>(const Matcher& matcher, const Node& node);
+
+// product_rules.cc
+Rule match_product;
+Rule match_cross_entropy;
+Rule match_embedding;
+// image_rules.cc
+Rule match_convolution;
+Rule match_batch_norm;
+// row_rules.cc
+Rule match_attention;
+Rule match_norm;
+Rule match_dropout;
+// activation_rules.cc
+Rule match_activation;
+
+}  // namespace pipewright

@@ -1,0 +1,66 @@
+#include "kernels/cross_entropy.h"
+
+#include "kernels/cpu/rows.h"
+#include "kernels/loops.h"
+#include "kernels/product.h"
+
+namespace pipewright::kernels {
+
+LinearCrossEntropy::LinearCrossEntropy(at::Tensor x, at::Tensor w, at::Tensor bias, const at::Tensor& labels,
+                                       int64_t ignored_label, int64_t most_bytes)
+    : x_(std::move(x)),
+      w_(std::move(w)),
+      bias_(std::move(bias)),
+      labels_(packed(labels)),
+      ignored_label_(ignored_label),
+      chunk_rows_(at::divup(x_.size(0), at::divup(x_.size(0) * w_.size(1) * x_.element_size(), most_bytes))),
+      losses_(at::empty({x_.size(0)}, at::kFloat)) {}
+
+void LinearCrossEntropy::for_each_chunk(absl::FunctionRef<void(int64_t, const at::Tensor&)> visit) {
+  if (dlogits_.defined()) return visit(0, dlogits_);
+  const int64_t classes = w_.size(1);
+  for (int64_t first = 0; first < x_.size(0); first += chunk_rows_) {
+    const at::Tensor logits = product(x_.slice(0, first, first + chunk_rows_), w_, bias_);
+    for_rows(logits.size(0), classes, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        const int64_t label = labels_.const_data_ptr<int64_t>()[first + row];
+        float& loss = *floats(losses_, first + row);
+        if (label == ignored_label_) {
+          loss = 0;
+          std::fill_n(floats(logits, row * classes), classes, 0);
+          continue;
+        }
+        TORCH_CHECK_INDEX(label >= 0 && label < classes, "Target ", label, " is out of bounds for ", classes,
+                          " classes.");
+        loss = cpu::cross_entropy(floats(logits, row * classes), label, classes);
+      }
+    });
+    visit(first, logits);
+    if (chunk_rows_ == x_.size(0)) dlogits_ = logits;
+  }
+}
+
+at::Tensor LinearCrossEntropy::forward(bool x_needs_gradient) {
+  if (x_needs_gradient) dx_ = at::empty(x_.sizes(), at::kFloat);
+  for_each_chunk([&](int64_t first, const at::Tensor& dlogits) {
+    if (x_needs_gradient) add_product(dx_.narrow(0, first, dlogits.size(0)), true, dlogits, w_.t());
+  });
+  return losses_.clone();
+}
+
+at::Tensor LinearCrossEntropy::x_gradient(const at::Tensor& dy) { return std::exchange(dx_, {}).mul_(dy.unsqueeze(1)); }
+
+void LinearCrossEntropy::add_w_gradient(const at::Tensor& sum, bool empty, const at::Tensor& dy) {
+  const at::Tensor scaled = x_ * dy.unsqueeze(1);
+  for_each_chunk([&](int64_t first, const at::Tensor& dlogits) {
+    add_product(sum, empty && first == 0, scaled.narrow(0, first, dlogits.size(0)).t(), dlogits);
+  });
+}
+
+void LinearCrossEntropy::add_bias_gradient(const at::Tensor& sum, bool empty, const at::Tensor& dy) {
+  for_each_chunk([&](int64_t first, const at::Tensor& dlogits) {
+    sum.addmv_(dlogits.t(), dy.narrow(0, first, dlogits.size(0)).contiguous(), empty && first == 0 ? 0 : 1);
+  });
+}
+
+}  // namespace pipewright::kernels

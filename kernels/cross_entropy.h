@@ -1,0 +1,43 @@
+// cross_entropy(x w + bias, labels) of each row, in fp32.
+//
+// Unfused, the logits exist four times over: as themselves, as log-probabilities, and as the gradient of each. Here one
+// buffer holds them and then their gradient. If even that would pass `most_bytes`, the rows go through it in chunks, at
+// the price of computing the logits again for the weight's gradient.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <absl/functional/function_ref.h>
+
+namespace pipewright::kernels {
+
+class LinearCrossEntropy {
+ public:
+  // `x` is [rows, width] and `w` is [width, classes]. The bias may be undefined.
+  LinearCrossEntropy(at::Tensor x, at::Tensor w, at::Tensor bias, const at::Tensor& labels, int64_t ignored_label,
+                     int64_t most_bytes = int64_t{128} << 20);
+
+  // The losses, with 0 for an ignored row. Throws for a label that is no class.
+  at::Tensor forward(bool x_needs_gradient);
+
+  // `dy` is the gradient of the losses. The last two add to `sum`, or overwrite it if it is `empty`.
+  at::Tensor x_gradient(const at::Tensor& dy);
+  void add_w_gradient(const at::Tensor& sum, bool empty, const at::Tensor& dy);
+  void add_bias_gradient(const at::Tensor& sum, bool empty, const at::Tensor& dy);
+
+ private:
+  // Calls `visit` with each chunk's first row, and the gradient of its logits if every loss has the gradient 1.
+  void for_each_chunk(absl::FunctionRef<void(int64_t first, const at::Tensor& dlogits)> visit);
+
+  at::Tensor x_;
+  at::Tensor w_;
+  at::Tensor bias_;
+  at::Tensor labels_;
+  int64_t ignored_label_;
+  int64_t chunk_rows_;
+
+  at::Tensor losses_;
+  at::Tensor dlogits_;  // if there is only one chunk
+  at::Tensor dx_;
+};
+
+}  // namespace pipewright::kernels
