@@ -6,7 +6,7 @@ BUILD := build/default
 export PATH := $(CURDIR)/.deps/env/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-.PHONY: all demo test test-bench bench bench-planner bench-parts lint install
+.PHONY: all demo test test-bench bench bench-ablation bench-planner bench-parts lint install
 .NOTPARALLEL:
 
 all: $(BUILD)/build.ninja
@@ -25,6 +25,9 @@ test: all
 bench: race-programs
 	python -m bench.race $(ARGS)
 
+bench-ablation: race-programs
+	python -m bench.race.ablation $(ARGS)
+
 bench-planner: race-programs
 	python -m bench.race.planner $(ARGS)
 
@@ -37,7 +40,7 @@ test-bench: race-programs
 
 .PHONY: race-programs
 race-programs: .deps/environment-dev.done $(BUILD)/build.ninja
-	cmake --build --preset default --target pipewright_command race_worker
+	cmake --build --preset default --target pipewright_command race_worker race_fma_peak
 
 sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard -- $(1)))
 

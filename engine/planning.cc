@@ -87,7 +87,9 @@ proto::Plan agree_on_plan(const ModelCore& core, const PlanRequest& request) {
     if (timed && job.local_size() > 1) *trace.mutable_within_machine() = measure_link(job, 1);
     if (timed && job.local_size() < job.size()) *trace.mutable_between_machines() = measure_link(job, job.local_size());
   });
-  on_rank(planner, [&] { trace.MergeFrom(trace_of(core, request, timed)); });
+  // Ranks on one machine share its caches, its memory and perhaps its cores, so they are timed while all are at work.
+  const bool traces = job.rank() == planner || (timed && !request.step.microbatches.empty());
+  on_rank(traces ? job.rank() : planner, [&] { trace.MergeFrom(trace_of(core, request, timed)); });
 
   // Before planning, which may fail: `pipewright plan` can then try other clusters.
   const bool reports = !core.config().report_dir().empty();

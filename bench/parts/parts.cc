@@ -1,6 +1,7 @@
 // The parts of a step that are Pipewright's own, each alone in one process.
 #include <benchmark/benchmark.h>
 
+#include "engine/memory/allocator.h"
 #include "engine/update/optimizer_step.h"
 #include "models/gpt2.h"
 #include "models/token_loss.h"
@@ -75,6 +76,7 @@ BENCHMARK_CAPTURE(adamw, fused, true)->Unit(benchmark::kMillisecond);
 
 int main(int argc, char** argv) {
   at::set_num_threads(1);
+  pipewright::install_allocator();
   benchmark::Initialize(&argc, argv);
   benchmark::RunSpecifiedBenchmarks();
 }

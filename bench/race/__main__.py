@@ -9,6 +9,7 @@ from bench.race import report
 from bench.race.arguments import parse_with_shared_flags
 from bench.race.contestant import CONTESTANTS, ROOT, Entry, RaceError
 from bench.race.heat import run_heat
+from bench.race.peak import peak_flops_per_second, step_flops
 from bench.race.tuning import Tuner
 from bench.race.workload import load_workloads
 
@@ -48,8 +49,9 @@ def main() -> None:
         print(f"Workload {name}", file=sys.stderr)
         tuned = [tuner.tune(entry, workloads[name], afresh=entry.contestant in args.retune) for entry in entries]
         print("Racing", file=sys.stderr)
-        races[name] = run_heat(tuned, workloads[name], args.rounds, programs)
-        args.json.write_text(json.dumps(report.to_json(races, workloads), indent=2) + "\n")
+        results = run_heat(tuned, workloads[name], args.rounds, programs)
+        races[name] = report.Race(workloads[name], step_flops(workloads[name]), peak_flops_per_second(programs), results)
+        args.json.write_text(json.dumps(report.to_json(races), indent=2) + "\n")
     print(report.to_table(races))
     print(f"\nEvery round is in {args.json}")
 

@@ -35,7 +35,11 @@ class RaceError(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """Who runs, and how. Pipewright's settings are its config's fields; the peer's are a pipeline.Settings."""
+    """Who runs, and how.
+
+    Pipewright's settings are its config's fields or, in capitals, environment variables. The peer's are a
+    pipeline.Settings.
+    """
 
     contestant: str
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -51,7 +55,8 @@ class Entry:
         shared = [f"--channel={channel}", f"--workload={workload.to_json()}"]
         if self.contestant == "pipewright":
             launch = [str(programs / "pipewright"), "launch", "-n", str(RANKS), "--"]
-            return [[*launch, str(programs / "race_worker"), *shared, f"--config={self.describe_settings()}"]]
+            config = ",".join(f"{key}={value}" for key, value in self.settings.items() if not key.isupper())
+            return [[*launch, str(programs / "race_worker"), *shared, f"--config={config}"]]
         worker = [sys.executable, "-m", "bench.race.worker", self.contestant, f"--settings={json.dumps(self.settings)}"]
         return [[*worker, *shared, f"--rank={rank}"] for rank in range(self.ranks)]
 
@@ -133,6 +138,7 @@ def start(entry: Entry, workload: Workload, programs: Path) -> Iterator[Contesta
         pipes = {kind: [open_pipe(f"{kind}.{rank}") for rank in range(entry.ranks)] for kind in ("commands", "replies")}
         threads = str(RANKS // entry.ranks)
         environment = os.environ | {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
+        environment |= {key: value for key, value in entry.settings.items() if key.isupper()}
         with (channel / "output").open("w") as output:
             for command in entry.commands(workload, programs, channel):
                 if not os.access(command[0], os.X_OK):

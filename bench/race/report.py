@@ -14,6 +14,14 @@ from bench.race.heat import Result
 from bench.race.workload import Workload
 
 
+@dataclasses.dataclass(frozen=True)
+class Race:
+    workload: Workload
+    flops: int  # in a step
+    peak_flops_per_second: float
+    results: Sequence[Result]
+
+
 def describe_machine() -> dict[str, Any]:
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {
@@ -31,7 +39,7 @@ def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in (header, rule, *rows))
 
 
-def to_table(races: Mapping[str, Sequence[Result]]) -> str:
+def to_table(races: Mapping[str, Race]) -> str:
     """Each time is also given as a multiple of the time of its workload's first contestant."""
     header = [
         "workload",
@@ -39,24 +47,26 @@ def to_table(races: Mapping[str, Sequence[Result]]) -> str:
         "s a step",
         "min to max",
         "relative",
+        "of FMA peak",
         "peak MiB a rank",
         "last loss",
         "settings",
     ]
     rows = []
-    for name, results in races.items():
+    for name, race in races.items():
         rows += [
             [
                 name,
                 result.entry.contestant,
                 f"{result.median:.3f}",
                 f"{min(result.seconds):.3f} to {max(result.seconds):.3f}",
-                f"{result.median / results[0].median:.2f}",
+                f"{result.median / race.results[0].median:.2f}",
+                f"{race.flops / race.peak_flops_per_second / result.median:.0%}",
                 ", ".join(str(peak >> 20) for peak in result.peak_bytes),
                 f"{result.losses[-1]:.3f}",
                 result.entry.describe_settings(),
             ]
-            for result in results
+            for result in race.results
         ]
     return markdown_table(header, rows)
 
@@ -65,14 +75,11 @@ def result_to_json(result: Result) -> dict[str, Any]:
     return dataclasses.asdict(result) | {"median_seconds": result.median}
 
 
-def to_json(races: Mapping[str, Sequence[Result]], workloads: Mapping[str, Workload]) -> dict[str, Any]:
+def to_json(races: Mapping[str, Race]) -> dict[str, Any]:
     return {
         "machine": describe_machine(),
         "races": {
-            name: {
-                "workload": dataclasses.asdict(workloads[name]),
-                "results": [result_to_json(result) for result in results],
-            }
-            for name, results in races.items()
+            name: dataclasses.asdict(race) | {"results": [result_to_json(result) for result in race.results]}
+            for name, race in races.items()
         },
     }

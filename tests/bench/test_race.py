@@ -13,10 +13,12 @@ import torch.multiprocessing
 from toys import PROGRAMS, TOYS
 
 from bench.race import RANKS
+from bench.race.ablation import CHANGES
 from bench.race.contestant import Entry, RaceError
 from bench.race.forecast import Cost, action_orders, forecast, simulate
 from bench.race.gpt2 import token_loss
 from bench.race.heat import run_heat
+from bench.race.peak import step_flops
 from bench.race.pipeline import LAYOUTS, Pipeline, Settings
 from bench.race.task import Chain, make_task
 from bench.race.tuning import climb
@@ -130,10 +132,21 @@ class HeatTest(unittest.TestCase):
             microbatches = RANKS if model == "unet" else MICROBATCHES
             self.assert_trains_like_the_plain_model(model, Entry("pipewright", {"microbatches": microbatches}))
 
+    def test_so_it_does_with_any_optimisation_turned_off(self):
+        for change in CHANGES.values():
+            self.assert_trains_like_the_plain_model("gpt2", Entry("pipewright", {"microbatches": 2} | change))
+
     def test_a_contestant_that_fails_is_reported_with_its_output(self):
         settings = {"schedule": "Sideways", "ranks": [0, 1], "cuts": [4], "microbatches": 4}
         with self.assertRaisesRegex(RaceError, "(?s)exited early.*Unknown schedule name 'Sideways'"):
             run_heat([Entry("pipelining", settings)], TOYS["gpt2"], 1, PROGRAMS)
+
+
+class PeakTest(unittest.TestCase):
+    def test_a_step_has_six_flops_for_each_weight_and_token(self):
+        weights = 4 * 8 * 16 * 16 + 16 * 50
+        # The first state has no gradient, which saves one product in each layer.
+        self.assertEqual(step_flops(TOYS["lstm"]), 8 * (6 * 6 * weights - 4 * 2 * 4 * 16 * 16))
 
 
 class TuningTest(unittest.TestCase):
