@@ -54,14 +54,30 @@ proto::Trace trace_of(const ModelCore& core, const PlanRequest& request, bool ti
   }
   const GeneratorGuard generator;
   const bool costs_matter = core.config().plan_file().empty() || !core.config().report_dir().empty();
-  proto::Trace trace = make_trace(program.graph, nodes, *core.tensors(), [&](const Node& node) {
-    return costs_matter ? try_node(microbatch, node, timed) : Cost();
+  proto::Trace trace = make_trace(program.graph, nodes, *core.tensors(), [&](std::span<const Node* const> distinct) {
+    return costs_matter ? try_nodes(microbatch, distinct, timed) : std::vector<Cost>(distinct.size());
   });
   add_update_costs(core, request.optimizers, timed, trace);
   trace.set_known_bytes(known_bytes(request.step.microbatches) / std::ssize(request.step.microbatches));
   trace.set_record_seconds(kRecordSecondsPerNode * static_cast<double>(program.graph.nodes.size()));
   trace.set_microbatches(request.totals.microbatches);
   return trace;
+}
+
+// Collective. Ranks wait for each other, so the slowest sets the pace. `counts` on those that traced the same graph.
+void scale_to_slowest(Job& job, bool counts, proto::Trace& trace) {
+  double own = 0;
+  for (const proto::Trace::Operator& op : trace.operators()) {
+    own += op.forward_seconds() + op.backward_input_seconds() + op.backward_weight_seconds();
+  }
+  const at::Tensor all = at::empty({job.size(), 1}, at::kDouble);
+  job.world().gather(all, at::full({1}, counts ? own : 0, at::kDouble))();
+  const double factor = own > 0 ? all.max().item<double>() / own : 1;
+  for (proto::Trace::Operator& op : *trace.mutable_operators()) {
+    op.set_forward_seconds(factor * op.forward_seconds());
+    op.set_backward_input_seconds(factor * op.backward_input_seconds());
+    op.set_backward_weight_seconds(factor * op.backward_weight_seconds());
+  }
 }
 
 template <class Message>
@@ -90,6 +106,7 @@ proto::Plan agree_on_plan(const ModelCore& core, const PlanRequest& request) {
   // Ranks on one machine share its caches, its memory and perhaps its cores, so they are timed while all are at work.
   const bool traces = job.rank() == planner || (timed && !request.step.microbatches.empty());
   on_rank(traces ? job.rank() : planner, [&] { trace.MergeFrom(trace_of(core, request, timed)); });
+  if (timed) job.or_end([&] { scale_to_slowest(job, core.replica() == request.totals.largest, trace); });
 
   // Before planning, which may fail: `pipewright plan` can then try other clusters.
   const bool reports = !core.config().report_dir().empty();

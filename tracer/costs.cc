@@ -95,6 +95,12 @@ Times computed_times(const Graph& graph, const Node& node, std::span<const Value
   return times_of(graph, node, inputs, true);
 }
 
+std::vector<Cost> computed_costs(const Graph& graph, std::span<const Node* const> nodes) {
+  std::vector<Cost> costs;
+  for (const Node* node : nodes) costs.push_back(computed_cost(graph, *node));
+  return costs;
+}
+
 Cost computed_cost(const Graph& graph, const Node& node) {
   Cost cost{times_of(graph, node, node.inputs, false)};
   for (int i = 0; i < std::ssize(node.outputs) && has_backward(graph, node); ++i) cost.kept.outputs.push_back(i);

@@ -33,6 +33,7 @@ struct Cost {
 // From FLOPs and bytes, at the fixed rates of a nominal core. The same on every machine, so plans are reproducible.
 // Memory is only guessed: the node keeps its outputs.
 Cost computed_cost(const Graph& graph, const Node& node);
+std::vector<Cost> computed_costs(const Graph& graph, std::span<const Node* const> nodes);
 // The same for a kernel that does the node's arithmetic, on these inputs, in one pass over memory.
 Times computed_times(const Graph& graph, const Node& node, std::span<const ValueId> inputs);
 

@@ -96,10 +96,16 @@ class MemoryLedger {
   int64_t gradient_bytes_ = 0;    // what the gradients of the open memories will take, when the backward is here
 };
 
+uint64_t cost_key(const Graph& graph, const Node& node) {
+  Digest key(node.signature);
+  key.add(node.outputs.size());
+  for (const ValueId input : node.inputs) key.add(graph.values[input].source);
+  return key.value();
+}
+
 }  // namespace
 
-proto::Trace make_trace(const Graph& graph, std::span<const int> nodes, const ModelTensors& model,
-                        absl::FunctionRef<Cost(const Node&)> cost) {
+proto::Trace make_trace(const Graph& graph, std::span<const int> nodes, const ModelTensors& model, CostsOf costs_of) {
   proto::Trace trace;
   trace.set_format(proto::kTraceFormat);
   for (const ModelTensors::Entry& entry : model.parameters()) {
@@ -112,8 +118,15 @@ proto::Trace make_trace(const Graph& graph, std::span<const int> nodes, const Mo
     trace.set_buffer_bytes(trace.buffer_bytes() + TensorType::of(buffer.tensor).bytes());
   }
 
+  absl::flat_hash_map<uint64_t, size_t> kinds;
+  std::vector<const Node*> distinct;
+  for (const int index : nodes) {
+    const Node& node = graph.nodes[index];
+    if (kinds.try_emplace(cost_key(graph, node), distinct.size()).second) distinct.push_back(&node);
+  }
+  const std::vector<Cost> costs = costs_of(distinct);
+
   MemoryLedger ledger(graph, nodes);
-  absl::flat_hash_map<uint64_t, Cost> costs;
   std::vector<int> traced(graph.values.size(), -1);
   std::vector<int> ordinals(model.parameters().size());
   for (const int index : nodes) {
@@ -122,11 +135,8 @@ proto::Trace make_trace(const Graph& graph, std::span<const int> nodes, const Mo
     op.set_name(node.name());
     op.set_module(model.module_of(graph.anchor(node)));
 
-    Digest key(node.signature);
-    key.add(node.outputs.size());
     for (const ValueId input : node.inputs) {
       const Value& value = graph.values[input];
-      key.add(value.source);
       if (traced[input] >= 0) op.add_inputs(traced[input]);
       if (value.source != Value::Source::kParameter) continue;
       proto::Trace::Use& use = *op.add_uses();
@@ -143,12 +153,11 @@ proto::Trace make_trace(const Graph& graph, std::span<const int> nodes, const Mo
       value.set_has_gradient(graph.type(output).requires_grad);
     }
 
-    const auto [found, fresh] = costs.try_emplace(key.value());
-    if (fresh) found->second = cost(node);
-    op.set_forward_seconds(found->second.seconds.forward);
-    op.set_backward_input_seconds(found->second.seconds.backward_input);
-    op.set_backward_weight_seconds(found->second.seconds.backward_weight);
-    ledger.charge(node, found->second, op);
+    const Cost& cost = costs[kinds.at(cost_key(graph, node))];
+    op.set_forward_seconds(cost.seconds.forward);
+    op.set_backward_input_seconds(cost.seconds.backward_input);
+    op.set_backward_weight_seconds(cost.seconds.backward_weight);
+    ledger.charge(node, cost, op);
   }
   return trace;
 }

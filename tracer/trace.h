@@ -10,9 +10,10 @@
 
 namespace pipewright {
 
-// Sums up the given nodes of a graph for the partitioner. `cost` is asked once for each signature. What the optimizer,
-// the batch and the links cost is left to the caller.
-proto::Trace make_trace(const Graph& graph, std::span<const int> nodes, const ModelTensors& model,
-                        absl::FunctionRef<Cost(const Node&)> cost);
+using CostsOf = absl::FunctionRef<std::vector<Cost>(std::span<const Node* const> nodes)>;
+
+// Sums up the given nodes of a graph for the partitioner. `costs_of` is asked about one node of each signature. What
+// the optimizer, the batch and the links cost is left to the caller.
+proto::Trace make_trace(const Graph& graph, std::span<const int> nodes, const ModelTensors& model, CostsOf costs_of);
 
 }  // namespace pipewright

@@ -31,7 +31,7 @@ class Microbatch {
     const Graph graph = record(length).graph;
     std::vector<int> nodes(graph.nodes.size());
     std::iota(nodes.begin(), nodes.end(), 0);
-    return make_trace(graph, nodes, *model_, [&](const Node& node) { return computed_cost(graph, node); });
+    return make_trace(graph, nodes, *model_, std::bind_front(computed_costs, std::cref(graph)));
   }
 
  private:

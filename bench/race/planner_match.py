@@ -13,6 +13,7 @@ from bench.race.heat import Result, run_heat
 from bench.race.workload import Workload
 
 FINALISTS = 3
+STEPS_AFTER_PLANNING = 4
 AUTOS = {
     "computed": {"pipeline": "auto"},
     "timed": {"pipeline": "auto", "trace_execution_times": "true"},
@@ -49,6 +50,7 @@ class Match:
     trials: list[Trial]
     finalists: list[Result]
     autos: list[Auto]
+    forecasts: list[tuple[float, float]]  # the seconds expected and measured, in each fresh start with timed costs
 
     @property
     def best_by_hand(self) -> Result:
@@ -110,6 +112,12 @@ def _final(
         ]
 
 
+def _forecast(workload: Workload, programs: Path) -> tuple[float, float]:
+    """The steps follow the timing of the costs at once, before the machine's speed has drifted far."""
+    [(result, timeline)] = _final([AUTOS["timed"]], workload, STEPS_AFTER_PLANNING, programs)
+    return timeline.expected_step_seconds, result.median
+
+
 def play(workload: Workload, rounds: int, programs: Path) -> Match:
     workload = dataclasses.replace(workload, steps_per_turn=1)
     trials = [_screen(settings, workload, programs) for settings in hand_settings(workload.planner_cuts)]
@@ -121,4 +129,5 @@ def play(workload: Workload, rounds: int, programs: Path) -> Match:
     finalists = [trials[index].settings for _, index in ranked[:FINALISTS]]
     outcomes = _final([*AUTOS.values(), *finalists], workload, rounds, programs)
     autos = [Auto(costs, *outcome) for costs, outcome in zip(AUTOS, outcomes, strict=False)]
-    return Match(trials, [result for result, _ in outcomes[len(AUTOS) :]], autos)
+    forecasts = [_forecast(workload, programs) for _ in range(rounds)]
+    return Match(trials, [result for result, _ in outcomes[len(AUTOS) :]], autos, forecasts)

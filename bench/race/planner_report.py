@@ -1,10 +1,11 @@
 """The planner benchmark's results, as Markdown tables and as JSON."""
 
 import dataclasses
+import statistics
 from collections.abc import Mapping
 from typing import Any
 
-from bench.race.planner_match import Auto, Match
+from bench.race.planner_match import AUTOS, Auto, Match
 from bench.race.report import describe_machine, markdown_table, result_to_json
 from bench.race.workload import Workload
 
@@ -13,8 +14,8 @@ def _error_percent(expected: float, measured: float) -> float:
     return 100 * (expected / measured - 1)
 
 
-def _time_error(auto: Auto) -> float:
-    return _error_percent(auto.timeline.expected_step_seconds, auto.result.median)
+def _time_errors(match: Match) -> list[float]:
+    return [_error_percent(expected, measured) for expected, measured in match.forecasts]
 
 
 def _peak_errors(auto: Auto) -> list[float]:
@@ -41,26 +42,17 @@ def speed_table(matches: Mapping[str, Match]) -> str:
 
 
 def prediction_table(matches: Mapping[str, Match]) -> str:
-    def mebibytes(peaks: list[int]) -> str:
-        return ", ".join(f"{peak / 2**20:.1f}" for peak in peaks)
+    def row(name: str, match: Match) -> list[str]:
+        errors = _time_errors(match)
+        return [
+            name,
+            f"{statistics.median(errors):+.1f}%",
+            f"{min(errors):+.0f}% to {max(errors):+.0f}%",
+            *(", ".join(f"{error:+.1f}%" for error in _peak_errors(auto)) for auto in match.autos),
+        ]
 
-    return markdown_table(
-        ["workload", "costs", "expected s", "measured s", "error", "expected MiB", "measured MiB", "error by rank"],
-        [
-            [
-                name,
-                auto.costs,
-                f"{auto.timeline.expected_step_seconds:.3f}",
-                f"{auto.result.median:.3f}",
-                f"{_time_error(auto):+.1f}%",
-                mebibytes(auto.timeline.expected_peak_bytes),
-                mebibytes(auto.timeline.measured_peak_bytes),
-                ", ".join(f"{error:+.1f}%" for error in _peak_errors(auto)),
-            ]
-            for name, match in matches.items()
-            for auto in match.autos
-        ],
-    )
+    header = ["workload", "step error", "min to max", *(f"peak error by rank, {costs}" for costs in AUTOS)]
+    return markdown_table(header, [row(name, match) for name, match in matches.items()])
 
 
 def to_json(matches: Mapping[str, Match], workloads: Mapping[str, Workload]) -> dict[str, Any]:
@@ -71,12 +63,13 @@ def to_json(matches: Mapping[str, Match], workloads: Mapping[str, Workload]) -> 
                 "workload": dataclasses.asdict(workloads[name]),
                 "trials": [dataclasses.asdict(trial) for trial in match.trials],
                 "finalists": [result_to_json(result) for result in match.finalists],
+                "forecasts": match.forecasts,
+                "step_error_percent": statistics.median(_time_errors(match)),
                 "autos": {
                     auto.costs: {
                         "result": result_to_json(auto.result),
                         "timeline": dataclasses.asdict(auto.timeline),
                         "over_best_by_hand": auto.result.median / match.best_by_hand.median,
-                        "step_error_percent": _time_error(auto),
                         "peak_error_percent": _peak_errors(auto),
                     }
                     for auto in match.autos

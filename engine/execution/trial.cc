@@ -4,7 +4,9 @@
 #include <absl/container/flat_hash_set.h>
 
 #include <algorithm>
+#include <deque>
 #include <map>
+#include <ranges>
 #include <vector>
 
 #include "engine/execution/stopwatch.h"
@@ -16,8 +18,10 @@
 namespace pipewright {
 namespace {
 
-constexpr int kTimedRuns = 5;
-constexpr double kSecondsOfTiming = 0.2;
+constexpr int64_t kBytesAtOnce = 64 << 20;
+constexpr size_t kFewestRounds = 3;
+constexpr size_t kMostRounds = 100;
+constexpr double kSecondsOfTiming = 1;
 
 at::Tensor made_up(const TensorType& type) {
   const at::Tensor tensor = type.dense() ? at::empty_strided(type.sizes, type.strides, at::dtype(type.dtype))
@@ -55,15 +59,14 @@ class Trial {
     }
   }
 
-  Cost run() {
-    cost_ = {};
-    const MemoryMeter whole;
-    forward();
-    if (roots_.empty()) return cost_;
-    backward();
-    if (!put_off_.empty()) backward_weight(whole);
-    return cost_;
-  }
+  Trial(const Trial&) = delete;
+  Trial& operator=(const Trial&) = delete;
+
+  // Each once, in this order. The memory figures are right only if nothing else is made or freed in between.
+  void forward();
+  void backward();
+  void backward_weight();
+  const Cost& cost() const { return cost_; }
 
  private:
   // The positions of the inputs that something besides this trial holds.
@@ -86,67 +89,6 @@ class Trial {
     return tensors;
   }
 
-  void forward() {
-    const at::AutoGradMode tracked(true);
-    Tensors tensors = arguments();
-    const MemoryMeter meter;
-    const Stopwatch watch;
-    const auto hand_over = [this](int input, Gradient gradient) {
-      if (std::holds_alternative<at::Tensor>(gradient)) return add_gradient_to(sums_[input], false, gradient);
-      put_off_.emplace_back(input, std::move(gradient));
-    };
-    tensors = kernel_ != nullptr
-                  ? run_kernel(*kernel_, graph_, node_, std::move(tensors), microbatch_.random, direct_, hand_over)
-                  : replay(graph_, node_, std::move(tensors), microbatch_.random);
-    cost_.seconds.forward = watch.seconds();
-
-    std::vector<std::pair<int, Watch>> made;
-    absl::flat_hash_set<const c10::StorageImpl*> seen;
-    for (const at::Tensor& input : inputs_) seen.insert(storage_of(input));
-    roots_.clear();
-    root_types_.clear();
-    for (int i = 0; i < std::ssize(tensors); ++i) {
-      if (node_.outputs[i] == kNoValue) continue;
-      if (seen.insert(storage_of(tensors[i])).second) made.emplace_back(i, tensors[i]);
-      if (!tensors[i].requires_grad()) continue;
-      roots_.push_back(torch::autograd::impl::gradient_edge(tensors[i]));
-      root_types_.push_back(&graph_.type(node_.outputs[i]));
-    }
-    tensors.clear();
-    cost_.kept = {.inputs = held_inputs(), .bytes = meter.bytes()};
-    cost_.forward_scratch = meter.peak() - meter.bytes();
-    for (const auto& [position, output] : made) {
-      if (output.held()) cost_.kept.outputs.push_back(position);
-      cost_.kept.bytes = std::max<int64_t>(cost_.kept.bytes - output.bytes(), 0);
-    }
-  }
-
-  // The gradients of the inputs are left out of the scratch; the trace knows of those.
-  void backward() {
-    Gradients seeds;
-    for (const TensorType* type : root_types_) seeds.push_back(made_up(*type));
-    const MemoryMeter meter;
-    Stopwatch watch;
-    run_backward(std::exchange(roots_, {}), std::move(seeds), [&] { watch = {}; });
-    cost_.seconds.backward_input = watch.seconds();
-    cost_.backward_scratch = meter.peak();
-    for (const ValueId input : node_.inputs) {
-      const Value& value = graph_.values[input];
-      if (value.type.requires_grad && value.source == Value::Source::kNode)
-        cost_.backward_scratch -= value.type.bytes();
-    }
-    cost_.backward_scratch = std::max<int64_t>(cost_.backward_scratch, 0);
-  }
-
-  void backward_weight(const MemoryMeter& whole) {
-    cost_.weight_kept = {.inputs = held_inputs(), .bytes = std::max<int64_t>(whole.bytes(), 0)};
-    const MemoryMeter meter;
-    const Stopwatch watch;
-    for (const auto& [input, gradient] : std::exchange(put_off_, {})) add_gradient_to(sums_[input], false, gradient);
-    cost_.seconds.backward_weight = watch.seconds();
-    cost_.weight_scratch = meter.peak();
-  }
-
   const Microbatch& microbatch_;
   const Graph& graph_;
   const Node& node_;
@@ -158,40 +100,148 @@ class Trial {
   torch::autograd::edge_list roots_;
   std::vector<const TensorType*> root_types_;
   std::vector<std::pair<int, Gradient>> put_off_;
+  MemoryMeter start_;
   Cost cost_;
 };
 
-Times median_times(Trial& trial) {
-  std::vector<Times> samples;
-  for (const Stopwatch watch; samples.size() < kTimedRuns && watch.seconds() < kSecondsOfTiming;) {
-    samples.push_back(trial.run().seconds);
-  }
-  const auto median = [&](double Times::* part) {
-    std::ranges::sort(samples, {}, part);
-    return samples[(samples.size() - 1) / 2].*part;
+void Trial::forward() {
+  start_ = {};
+  const at::AutoGradMode tracked(true);
+  Tensors tensors = arguments();
+  const MemoryMeter meter;
+  const Stopwatch watch;
+  const auto hand_over = [this](int input, Gradient gradient) {
+    if (std::holds_alternative<at::Tensor>(gradient)) return add_gradient_to(sums_[input], false, gradient);
+    put_off_.emplace_back(input, std::move(gradient));
   };
-  return {median(&Times::forward), median(&Times::backward_input), median(&Times::backward_weight)};
+  tensors = kernel_ != nullptr
+                ? run_kernel(*kernel_, graph_, node_, std::move(tensors), microbatch_.random, direct_, hand_over)
+                : replay(graph_, node_, std::move(tensors), microbatch_.random);
+  cost_.seconds.forward = watch.seconds();
+
+  std::vector<std::pair<int, Watch>> made;
+  absl::flat_hash_set<const c10::StorageImpl*> seen;
+  for (const at::Tensor& input : inputs_) seen.insert(storage_of(input));
+  for (int i = 0; i < std::ssize(tensors); ++i) {
+    if (node_.outputs[i] == kNoValue) continue;
+    if (seen.insert(storage_of(tensors[i])).second) made.emplace_back(i, tensors[i]);
+    if (!tensors[i].requires_grad()) continue;
+    roots_.push_back(torch::autograd::impl::gradient_edge(tensors[i]));
+    root_types_.push_back(&graph_.type(node_.outputs[i]));
+  }
+  tensors.clear();
+  cost_.kept = {.inputs = held_inputs(), .bytes = meter.bytes()};
+  cost_.forward_scratch = meter.peak() - meter.bytes();
+  for (const auto& [position, output] : made) {
+    if (output.held()) cost_.kept.outputs.push_back(position);
+    cost_.kept.bytes = std::max<int64_t>(cost_.kept.bytes - output.bytes(), 0);
+  }
+}
+
+// The gradients of the inputs are left out of the scratch; the trace knows of those.
+void Trial::backward() {
+  if (roots_.empty()) return;
+  Gradients seeds;
+  for (const TensorType* type : root_types_) seeds.push_back(made_up(*type));
+  const MemoryMeter meter;
+  Stopwatch watch;
+  run_backward(std::exchange(roots_, {}), std::move(seeds), [&] { watch = {}; });
+  cost_.seconds.backward_input = watch.seconds();
+  cost_.backward_scratch = meter.peak();
+  for (const ValueId input : node_.inputs) {
+    const Value& value = graph_.values[input];
+    if (value.type.requires_grad && value.source == Value::Source::kNode) cost_.backward_scratch -= value.type.bytes();
+  }
+  cost_.backward_scratch = std::max<int64_t>(cost_.backward_scratch, 0);
+}
+
+void Trial::backward_weight() {
+  if (put_off_.empty()) return;
+  cost_.weight_kept = {.inputs = held_inputs(), .bytes = std::max<int64_t>(start_.bytes(), 0)};
+  const MemoryMeter meter;
+  const Stopwatch watch;
+  for (const auto& [input, gradient] : std::exchange(put_off_, {})) add_gradient_to(sums_[input], false, gradient);
+  cost_.seconds.backward_weight = watch.seconds();
+  cost_.weight_scratch = meter.peak();
+}
+
+Cost untried_cost(const Program& program, const Node& node) {
+  const Kernel* kernel = program.kernel_of(node);
+  return kernel != nullptr ? Cost{kernel->seconds, {.outputs = {0}}} : computed_cost(program.graph, node);
+}
+
+std::optional<Cost> try_node(const Microbatch& microbatch, const Node& node) {
+  try {
+    Trial trial(microbatch, node);
+    trial.forward();
+    trial.backward();
+    trial.backward_weight();
+    return trial.cost();
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+}
+
+// All forwards, then all backwards, so that each finds in the caches about what it will in a step. Memory is bounded by
+// taking a run of nodes at a time.
+std::vector<Times> time_round(const Microbatch& microbatch, std::span<const Node* const> nodes) {
+  std::vector<Times> times;
+  while (times.size() < nodes.size()) {
+    const MemoryMeter meter;
+    std::deque<Trial> trials;
+    while (times.size() + trials.size() < nodes.size() && meter.bytes() < kBytesAtOnce) {
+      trials.emplace_back(microbatch, *nodes[times.size() + trials.size()]);
+    }
+    std::ranges::for_each(trials, &Trial::forward);
+    std::ranges::for_each(std::views::reverse(trials), &Trial::backward);
+    std::ranges::for_each(std::views::reverse(trials), &Trial::backward_weight);
+    for (const Trial& trial : trials) times.push_back(trial.cost().seconds);
+  }
+  return times;
+}
+
+// A step is a sum, so this takes means. The slowest round of each is left out: it has paid for fresh memory.
+void time_nodes(const Microbatch& microbatch, std::span<const Node* const> nodes, std::span<Cost* const> costs) {
+  std::vector<std::vector<Times>> rounds;
+  for (const Stopwatch watch;
+       rounds.size() < kFewestRounds || (rounds.size() < kMostRounds && watch.seconds() < kSecondsOfTiming);) {
+    rounds.push_back(time_round(microbatch, nodes));
+  }
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    for (double Times::* part : {&Times::forward, &Times::backward_input, &Times::backward_weight}) {
+      double sum = 0;
+      double slowest = 0;
+      for (const std::vector<Times>& round : rounds) {
+        sum += round[i].*part;
+        slowest = std::max(slowest, round[i].*part);
+      }
+      costs[i]->seconds.*part = (sum - slowest) / static_cast<double>(rounds.size() - 1);
+    }
+  }
 }
 
 }  // namespace
 
-Cost try_node(const Microbatch& microbatch, const Node& node, bool timed) {
-  const Kernel* kernel = microbatch.program->kernel_of(node);
-  Cost computed =
-      kernel != nullptr ? Cost{kernel->seconds, {.outputs = {0}}} : computed_cost(microbatch.program->graph, node);
-  if (!timed && (node.op == nullptr || node.op->is_custom())) return computed;
-  try {
-    Trial trial(microbatch, node);
-    Cost cost = trial.run();
+std::vector<Cost> try_nodes(const Microbatch& microbatch, std::span<const Node* const> nodes, bool timed) {
+  std::vector<Cost> costs(nodes.size());
+  std::vector<const Node*> runnable;
+  std::vector<Cost*> runnable_costs;
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    const Node& node = *nodes[i];
+    costs[i] = untried_cost(*microbatch.program, node);
+    const bool is_tried = timed || (node.op != nullptr && !node.op->is_custom());
+    std::optional<Cost> tried = is_tried ? try_node(microbatch, node) : std::nullopt;
+    if (!tried) continue;
+    Times seconds = costs[i].seconds;
     // Where the backward is not split, the weights' share of it cannot be put off.
-    if (cost.seconds.backward_weight == 0) {
-      computed.seconds.backward_input += std::exchange(computed.seconds.backward_weight, 0);
-    }
-    cost.seconds = timed ? median_times(trial) : computed.seconds;
-    return cost;
-  } catch (const std::exception&) {
-    return computed;
+    if (tried->seconds.backward_weight == 0) seconds.backward_input += std::exchange(seconds.backward_weight, 0);
+    costs[i] = *std::move(tried);
+    costs[i].seconds = seconds;
+    runnable.push_back(&node);
+    runnable_costs.push_back(&costs[i]);
   }
+  if (timed) time_nodes(microbatch, runnable, runnable_costs);
+  return costs;
 }
 
 }  // namespace pipewright

@@ -126,8 +126,8 @@ TEST(Trace, NamesEachOperatorsModuleAndCostsAProductByItsSize) {
   Tracer tracer(*net);
   const auto linear = [&](const at::Tensor& x, int layer) { return at::linear(x, net[layer]->parameters()[0]); };
   const Graph graph = tracer.record([&] { return linear(linear(at::ones({256, 512}), 0).relu(), 2).mean(); }).graph;
-  const proto::Trace trace = make_trace(graph, std::vector{0, 1, 2}, *tracer.model,
-                                        [&](const Node& node) { return computed_cost(graph, node); });
+  const proto::Trace trace =
+      make_trace(graph, std::vector{0, 1, 2}, *tracer.model, std::bind_front(computed_costs, std::cref(graph)));
 
   std::vector<std::string> places;
   for (const auto& op : trace.operators()) places.push_back(op.name() + " in " + op.module());
