@@ -60,6 +60,8 @@ class Session {
   void record_one(const std::function<StepOutput()>& step, int64_t rows, RandomKey random) {
     Recording& recording = recordings_.emplace_back();
     recording.random = random;
+    recording.graph.nodes.reserve(recordings_.front().graph.nodes.size());
+    recording.graph.values.reserve(recordings_.front().graph.values.size());
     evaluator_.begin(recording);
     const ModeGuard modes(context_.training && scope_.grad_mode(), scope_.autocast());
     const ReadValue read = [&](ValueId value, std::span<const ValueId> live) {

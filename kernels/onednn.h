@@ -6,12 +6,17 @@
 #include <absl/container/inlined_vector.h>
 #include <oneapi/dnnl/dnnl.hpp>
 
+#include <random>
 #include <unordered_map>
 
 namespace pipewright::kernels::onednn {
 
 inline const dnnl::engine& engine() {
-  static const auto& cpu = *new dnnl::engine(dnnl::engine::kind::cpu, 0);
+  static const auto& cpu = *[] {
+    // Its own cache would keep 400 MiB of code in a job whose shapes keep changing. `remembered` keeps less.
+    dnnl::set_primitive_cache_capacity(0);
+    return new dnnl::engine(dnnl::engine::kind::cpu, 0);
+  }();
   return cpu;
 }
 
@@ -64,14 +69,16 @@ class Routine {
 
 using Key = absl::InlinedVector<int64_t, 32>;
 
-// What `make` returned for this key on this thread, if that was not too many keys ago. Valid until the next call.
+// What `make` returned for this key on this thread, unless that has been dropped to make room. Valid until the next
+// call. The one to drop is picked at random, which still keeps most of a cycle of keys that is slightly too long.
 template <class Make>
 const auto& remembered(Key key, Make make) {
   constexpr size_t kMostKeys = 256;
   thread_local absl::flat_hash_map<Key, decltype(make())> made;
+  thread_local std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed)
   key.push_back(at::get_num_threads());
   if (const auto found = made.find(key); found != made.end()) return found->second;
-  if (made.size() == kMostKeys) made.clear();
+  if (made.size() == kMostKeys) made.erase(std::next(made.begin(), random() % kMostKeys));
   return made.emplace(std::move(key), make()).first->second;
 }
 

@@ -25,13 +25,27 @@ constexpr std::array kPresets = {
            {.vocabulary = 50257, .positions = 1024, .width = 1280, .layers = 36, .heads = 20, .dropout = 0.1}},
 };
 
+// A linear layer whose weight is [inputs, outputs], as in the published checkpoints. Gpt2Impl initialises it.
+class ProjectionImpl : public nn::Module {
+ public:
+  ProjectionImpl(int64_t inputs, int64_t outputs)
+      : weight_(register_parameter("weight", torch::empty({inputs, outputs}))), bias_(register_parameter("bias", torch::empty({outputs}))) {}
+
+  at::Tensor forward(const at::Tensor& x) const { return torch::linear(x, weight_.t(), bias_); }
+
+ private:
+  at::Tensor weight_;
+  at::Tensor bias_;
+};
+TORCH_MODULE(Projection);
+
 class Attention : public nn::Module {
  public:
   explicit Attention(const Gpt2Options& options)
       : heads_(options.heads),
         dropout_(options.dropout),
-        c_attn_(register_module("c_attn", nn::Linear(options.width, 3 * options.width))),
-        c_proj_(register_module("c_proj", nn::Linear(options.width, options.width))) {}
+        c_attn_(register_module("c_attn", Projection(options.width, 3 * options.width))),
+        c_proj_(register_module("c_proj", Projection(options.width, options.width))) {}
 
   at::Tensor forward(const at::Tensor& x) {
     const std::vector<at::Tensor> qkv = c_attn_(x).chunk(3, /*dim=*/2);
@@ -43,16 +57,16 @@ class Attention : public nn::Module {
  private:
   int64_t heads_;
   double dropout_;
-  nn::Linear c_attn_;
-  nn::Linear c_proj_;
+  Projection c_attn_;
+  Projection c_proj_;
 };
 
 class Mlp : public nn::Module {
  public:
   explicit Mlp(const Gpt2Options& options)
       : dropout_(options.dropout),
-        c_fc_(register_module("c_fc", nn::Linear(options.width, 4 * options.width))),
-        c_proj_(register_module("c_proj", nn::Linear(4 * options.width, options.width))) {}
+        c_fc_(register_module("c_fc", Projection(options.width, 4 * options.width))),
+        c_proj_(register_module("c_proj", Projection(4 * options.width, options.width))) {}
 
   at::Tensor forward(const at::Tensor& x) {
     return torch::dropout(c_proj_(torch::gelu(c_fc_(x), "tanh")), dropout_, is_training());
@@ -60,8 +74,8 @@ class Mlp : public nn::Module {
 
  private:
   double dropout_;
-  nn::Linear c_fc_;
-  nn::Linear c_proj_;
+  Projection c_fc_;
+  Projection c_proj_;
 };
 
 class Block : public nn::Module {

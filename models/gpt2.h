@@ -23,8 +23,8 @@ std::optional<Gpt2Options> gpt2_preset(std::string_view name);
 // Smallest first.
 std::vector<std::string> gpt2_preset_names();
 
-// GPT-2, with its head tied to the token embedding. Modules have Hugging Face's names (wte, h.0.attn.c_attn, ln_f), but
-// the projections are nn::Linear, so their weights are the transposes of Hugging Face's.
+// GPT-2, with its head tied to the token embedding. Its parameters have the names and shapes of Hugging Face's
+// GPT2Model (wte.weight, h.0.attn.c_attn.weight), so either loads the other's weights.
 class Gpt2Impl : public torch::nn::Module {
  public:
   explicit Gpt2Impl(const Gpt2Options& options);

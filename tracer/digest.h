@@ -27,14 +27,17 @@ class Digest {
 
   template <class Range>
   Digest& add_all(const Range& range) {
-    add(range.size());
-    for (const auto& element : range) add(element);
-    return *this;
+    // Shapes are most of what a recording hashes. Each element is mixed apart from the others, so they can overlap.
+    uint64_t sum = range.size();
+    for (uint64_t position = 0; const auto& element : range) sum += Digest(position += kStride).add(element).value();
+    return add(sum);
   }
 
   uint64_t value() const { return state_; }
 
  private:
+  static constexpr uint64_t kStride = 0xd1b54a32d192ed03;
+
   uint64_t state_ = 0;
 };
 

@@ -24,7 +24,9 @@ bool TensorType::same_view(const TensorType& other) const {
   return dtype == other.dtype && offset == other.offset && sizes == other.sizes && strides == other.strides;
 }
 
-void TensorType::add_to(Digest& digest) const { digest.add(dtype).add(requires_grad).add_all(sizes).add_all(strides); }
+void TensorType::add_to(Digest& digest) const {
+  digest.add(2 * static_cast<int>(dtype) + requires_grad).add_all(sizes).add_all(strides);
+}
 
 std::string TensorType::to_string() const {
   return absl::StrCat(c10::toString(dtype), "[", absl::StrJoin(sizes, ", "), "]");

@@ -57,8 +57,8 @@ void report(const std::string& label, const std::string& mine) {
 }
 
 // The race's `deep` workload. Steps of length 64 alternate with steps of a length that none had before.
-void measure_share() {
-  Training training({256, 80, 128, 12, 4, 0.1}, "microbatches=8");
+void measure_share(const std::string& config) {
+  Training training({256, 80, 128, 12, 4, 0.1}, config.c_str());
   for (int i = 0; i < 2; ++i) training.step(32, 64);
   std::vector<double> same;
   std::vector<double> fresh;
@@ -72,8 +72,8 @@ void measure_share() {
     return absl::StrFormat("%.1f%% (%.1f to %.1f)", 100 * shares[shares.size() / 2], 100 * shares.front(),
                            100 * shares.back());
   };
-  report("recording and agreeing, same length, by rank", summary(same));
-  report("recording and agreeing, new length, by rank", summary(fresh));
+  report("recording and agreeing, same length, " + config, summary(same));
+  report("recording and agreeing, new length, " + config, summary(fresh));
 }
 
 void measure_errors() {
@@ -117,6 +117,6 @@ void measure_memory() {
 
 int main() {
   measure_memory();
-  measure_share();
+  for (const char* config : {"microbatches=4", "microbatches=8"}) measure_share(config);
   measure_errors();
 }

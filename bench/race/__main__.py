@@ -50,7 +50,9 @@ def main() -> None:
         tuned = [tuner.tune(entry, workloads[name], afresh=entry.contestant in args.retune) for entry in entries]
         print("Racing", file=sys.stderr)
         results = run_heat(tuned, workloads[name], args.rounds, programs)
-        races[name] = report.Race(workloads[name], step_flops(workloads[name]), peak_flops_per_second(programs), results)
+        races[name] = report.Race(
+            workloads[name], step_flops(workloads[name]), peak_flops_per_second(programs), results
+        )
         args.json.write_text(json.dumps(report.to_json(races), indent=2) + "\n")
     print(report.to_table(races))
     print(f"\nEvery round is in {args.json}")

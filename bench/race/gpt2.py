@@ -21,12 +21,22 @@ class Embeddings(nn.Module):
         return functional.dropout(self.wte(ids) + self.wpe(torch.arange(ids.size(1))), self.dropout)
 
 
+class Projection(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(inputs, outputs))
+        self.bias = nn.Parameter(torch.empty(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight.t(), self.bias)
+
+
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.ln_1 = nn.LayerNorm(width)
-        self.c_attn = nn.Linear(width, 3 * width)
-        self.c_proj = nn.Linear(width, width)
+        self.c_attn = Projection(width, 3 * width)
+        self.c_proj = Projection(width, width)
         self.heads = heads
         self.dropout = dropout
 
@@ -42,8 +52,8 @@ class Mlp(nn.Module):
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
         self.ln_2 = nn.LayerNorm(width)
-        self.c_fc = nn.Linear(width, 4 * width)
-        self.c_proj = nn.Linear(4 * width, width)
+        self.c_fc = Projection(width, 4 * width)
+        self.c_proj = Projection(4 * width, width)
         self.dropout = dropout
 
     def forward(self, x: Tensor) -> Tensor:
