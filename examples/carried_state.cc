@@ -21,8 +21,9 @@ struct Window {
 
 int main() {
   const pw::World world = pw::World::join();
+  torch::manual_seed(0);
   models::LstmLanguageModel net(models::LstmOptions{.vocabulary = 20, .width = 32, .layers = 2, .dropout = 0.1});
-  torch::optim::Adam optimizer(net->parameters(), 0.02);
+  torch::optim::Adam optimizer(net->parameters(), 0.03);
   pw::DistributedModel model(world, net.ptr(), pw::parse_config("microbatches=4"));
 
   // Eight streams that count, each from its own start.

@@ -33,7 +33,7 @@ def _entry(workload: Workload, change: dict[str, str]) -> Entry:
 def slowdowns(workload: Workload, rounds: int, programs: Path) -> dict[str, float]:
     """By change: the median step over that of the unchanged entry in the same rounds."""
     idle = REWRITES if workload.model == "unet" else IMAGE_REWRITES
-    ratios = {}
+    ratios: dict[str, float] = {}
     for names in itertools.batched((name for name in CHANGES if name not in idle), AT_ONCE, strict=False):
         entries = [_entry(workload, change) for change in ({}, *(CHANGES[name] for name in names))]
         unchanged, *changed = run_heat(entries, workload, rounds, programs)

@@ -18,7 +18,7 @@ def step_flops(workload: Workload) -> int:
     # The counter does not see into oneDNN's LSTM.
     with torch.backends.mkldnn.flags(enabled=False), FlopCounterMode(display=False) as counter:
         row.loss(Chain(row.pieces)(*row.inputs), row.labels).backward()
-    return counter.get_total_flops() * workload.batch
+    return int(counter.get_total_flops()) * workload.batch
 
 
 def peak_flops_per_second(programs: Path) -> float:

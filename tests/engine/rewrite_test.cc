@@ -81,7 +81,7 @@ TEST_F(Rewrites, AGateJoinsItsActivationUnlessThatHasAnotherUse) {
 
 TEST_F(Rewrites, AProductTakesAnyWeightAndOnlyATrueBias) {
   EXPECT_EQ(operators_of([](Toy& net, const at::Tensor& x) {
-              return x.matmul(net.layers[0]->weight.t()) + net.layers[3]->bias;
+              return x.matmul(net.layers[0]->weight.t()) + net.layers[0]->bias;
             }),
             "add");
   EXPECT_EQ(operators_of([](Toy& net, const at::Tensor& x) { return x.matmul(net.layers[0]->weight.tanh()).add_(x); }),
