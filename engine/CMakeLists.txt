@@ -1,4 +1,4 @@
-set(subfolders launch memory transport batch rewrite update execution)
+set(subfolders launch memory transport batch rewrite update execution checkpoint)
 foreach(subfolder IN LISTS subfolders)
   add_subdirectory(${subfolder})
 endforeach()
@@ -7,7 +7,8 @@ list(TRANSFORM subfolders PREPEND engine/)
 pipewright_folder(TORCH
   SOURCES
     config.cc distributed_model.cc gathers.cc gradient_sum.cc model_core.cc plan.cc planning.cc rates.cc
-    recorded_step.cc relocation.cc reporter.cc step_result.cc step_totals.cc stepper.cc world.cc
+    recorded_step.cc relocation.cc reporter.cc resuming.cc saving.cc step_result.cc step_totals.cc stepper.cc
+    weights.cc world.cc
   USES ${subfolders} partitioner proto report scheduler tracer)
 
 # Users link one shared library, so Protobuf and Abseil stay out of their builds.
@@ -16,7 +17,7 @@ string(REPLACE "/" "_" folders "${folders}")
 list(TRANSFORM folders REPLACE ".+" "$<TARGET_OBJECTS:pipewright_\\0>")
 add_library(pipewright SHARED ${folders})
 add_library(pipewright::pipewright ALIAS pipewright)
-target_link_libraries(pipewright PUBLIC torch PRIVATE pipewright_abseil protobuf::libprotobuf hwy::hwy DNNL::dnnl)
+target_link_libraries(pipewright PUBLIC torch PRIVATE pipewright_abseil absl::crc32c protobuf::libprotobuf hwy::hwy DNNL::dnnl)
 target_link_options(pipewright PRIVATE LINKER:--no-undefined)
 target_compile_features(pipewright PUBLIC cxx_std_20)
 target_include_directories(pipewright PUBLIC

@@ -6,11 +6,13 @@
 #include <set>
 
 #include "engine/call_scope.h"
+#include "engine/checkpoints.h"
 #include "engine/gathers.h"
 #include "engine/model_core.h"
 #include "engine/stepper.h"
 #include "engine/update/clipping.h"
 #include "engine/update/optimizer_step.h"
+#include "engine/weights.h"
 #include "tracer/placeholder.h"
 
 namespace pipewright {
@@ -18,17 +20,13 @@ namespace pipewright {
 struct DistributedModel::Impl {
   explicit Impl(ModelCore created) : core(std::move(created)), stepper(core) {}
 
-  // Agrees on a call that needs finished gradients. `check` may throw, and may add to the claim.
-  template <class Check>
-  void agree_on_gradients(Call call, Check check) const {
+  // For a call that cannot come between accumulated batches.
+  Claim claim_outside_sum(Call call) const {
     Claim claim = core.claim(call);
-    claim.failure = failure_of([&] {
-      if (stepper.accumulating()) {
-        throw Error("the gradients are not finished: the last train_step had `accumulate`. Call it once without.");
-      }
-      check(claim);
-    });
-    agree(core.job(), claim);
+    if (stepper.accumulating()) {
+      claim.failure = std::make_exception_ptr(Error("the gradients are not finished: the last train_step had `accumulate`. Call it once without."));
+    }
+    return claim;
   }
 
   // An optimizer that was made from local_parameters() would never see what a later plan brought here.
@@ -73,7 +71,8 @@ NamedTensors DistributedModel::run(const std::function<NamedTensors()>& code) { 
 double DistributedModel::clip_grad_norm(double max_norm) {
   const CallScope scope;
   const ModelCore& core = impl_->core;
-  impl_->agree_on_gradients(Call::kClipGradNorm, [&](Claim& claim) {
+  Claim claim = impl_->claim_outside_sum(Call::kClipGradNorm);
+  agree_after(impl_->core.job(), claim, [&] {
     if (!(max_norm >= 0)) throw Error(absl::StrCat("clip_grad_norm was given ", max_norm, ". A norm is 0 or more."));
     claim.arguments = std::bit_cast<uint64_t>(max_norm);
     claim.describe = [=] { return absl::StrCat("max_norm ", max_norm); };
@@ -84,14 +83,15 @@ double DistributedModel::clip_grad_norm(double max_norm) {
 
 bool DistributedModel::update(torch::optim::Optimizer& optimizer) {
   const CallScope scope;
-  impl_->agree_on_gradients(Call::kUpdate, [&](Claim& claim) {
+  Claim claim = impl_->claim_outside_sum(Call::kUpdate);
+  agree_after(impl_->core.job(), claim, [&] {
     check_optimizer(optimizer);
+    if (impl_->core.shares()) Shares::check(optimizer);
     impl_->check_follows_plan(optimizer);
     claim.arguments = digest_of(optimizer);
     claim.arguments_are = "optimizers or learning rates";
   });
-  impl_->core.job().or_end([&] { impl_->stepper.update(optimizer); });
-  return true;
+  return impl_->core.job().or_end([&] { return impl_->stepper.update(optimizer); });
 }
 
 int DistributedModel::partition() const { return impl_->core.partition(); }
@@ -131,8 +131,28 @@ NamedTensors DistributedModel::gather_state() {
 
 NamedTensors DistributedModel::gather_gradients() {
   const CallScope scope;
-  impl_->agree_on_gradients(Call::kGatherGradients, [](Claim&) {});
+  agree(impl_->core.job(), impl_->claim_outside_sum(Call::kGatherGradients));
   return impl_->core.job().or_end([&] { return pipewright::gather_gradients(impl_->core); });
+}
+
+LoadReport DistributedModel::load_weights(const std::filesystem::path& safetensors_file_or_folder, const LoadOptions& options) {
+  const CallScope scope;
+  return pipewright::load_weights(impl_->core, impl_->claim_outside_sum(Call::kLoadWeights), safetensors_file_or_folder, options);
+}
+
+void DistributedModel::save_weights(const std::filesystem::path& safetensors_file) {
+  const CallScope scope;
+  pipewright::save_weights(impl_->core, impl_->claim_outside_sum(Call::kSaveWeights), safetensors_file);
+}
+
+void DistributedModel::save_checkpoint(const std::filesystem::path& dir, const Optimizers& optimizers, const CheckpointOptions& options) {
+  const CallScope scope;
+  pipewright::save_checkpoint(impl_->core, impl_->stepper, impl_->claim_outside_sum(Call::kSaveCheckpoint), dir, optimizers, options);
+}
+
+std::optional<Resumed> DistributedModel::resume(const std::filesystem::path& dir, const Optimizers& optimizers) {
+  const CallScope scope;
+  return pipewright::resume(impl_->core, impl_->stepper, impl_->claim_outside_sum(Call::kResume), dir, optimizers);
 }
 
 }  // namespace pipewright

@@ -8,6 +8,7 @@
 
 #include "engine/transport/exchange.h"
 #include "pipewright/error.h"
+#include "tracer/deferred.h"
 
 namespace pipewright {
 namespace {
@@ -29,7 +30,7 @@ NamedTensors gather_parameters(const ModelCore& core, Pick pick) {
     if (present[owner(i)][i] == 0) continue;
     const auto& [tensor, names] = parameters[i];
     const at::Tensor copy = at::empty(tensor.sizes(), tensor.options());
-    if (mine[i] != 0) copy.copy_(pick(tensor));
+    if (mine[i] != 0) copy.copy_(contents_of(pick(tensor)));
     shared.push_back({copy, owner(i)});
     for (const std::string& name : names) result[name] = copy;
   }

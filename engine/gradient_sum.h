@@ -28,7 +28,8 @@ using RunPass = std::function<StepProducts(const Pass& pass, const Backward* bac
 
 class GradientSum {
  public:
-  GradientSum(GradientBuckets& buckets, const Site& site);
+  // The backward is that of the loss times `loss_scale`, and the finished gradients are divided by it.
+  GradientSum(GradientBuckets& buckets, const Site& site, double loss_scale);
 
   // Each runs `pass`, with or without its backward.
   StepProducts add(const Pass& pass, const StepTotals& totals, const RunPass& run);
@@ -42,6 +43,7 @@ class GradientSum {
 
   GradientBuckets& buckets_;
   Site site_;
+  double loss_scale_;
   std::vector<double> weights_;  // by pool
   std::vector<bool> trained_;    // by parameter
 

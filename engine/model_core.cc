@@ -10,9 +10,24 @@
 #include "engine/transport/exchange.h"
 #include "pipewright/error.h"
 #include "proto/config.h"
+#include "tracer/deferred.h"
 
 namespace pipewright {
 namespace {
+
+// All that decides the contents of the module: its tensors, and for the deferred ones their seeds.
+std::vector<at::Tensor> contents_or_seeds(const ModelTensors& tensors) {
+  std::vector<at::Tensor> all;
+  std::set<const at::Tensor*> lists;
+  for (const auto* entries : {&tensors.parameters(), &tensors.buffers()}) {
+    for (const ModelTensors::Entry& entry : *entries) {
+      const Source* source = source_of(entry.tensor);
+      const std::span<const at::Tensor> own = source != nullptr ? source->seeds() : std::span(&entry.tensor, 1);
+      if (lists.insert(own.data()).second) all.insert(all.end(), own.begin(), own.end());
+    }
+  }
+  return all;
+}
 
 uint64_t digest_of(const proto::Config& config, const ModelTensors& tensors) {
   Digest digest;
@@ -20,6 +35,7 @@ uint64_t digest_of(const proto::Config& config, const ModelTensors& tensors) {
   for (const auto* entries : {&tensors.parameters(), &tensors.buffers()}) {
     for (const auto& [tensor, names] : *entries) TensorType::of(tensor).add_to(digest.add_all(names));
   }
+  for (const at::Tensor& tensor : contents_or_seeds(tensors)) TensorType::of(tensor).add_to(digest);
   return digest.value();
 }
 
@@ -69,6 +85,7 @@ ModelCore::ModelCore(std::shared_ptr<Job> job, std::shared_ptr<torch::nn::Module
   job_->or_end([&] {
     pipeline_ = &job_->add_pipeline(layout_.pipeline(replica()));
     replicas_ = &job_->group(Job::Purpose::kControl, layout_.ranks_of({partition()}));
+    if (config_.shard_optimizer_state() && layout_.replicas() > 1) shares_.emplace(*replicas_);
     copy_from_rank_zero();
   });
   for (const std::string& warning : proto::warnings(config_)) warn_once(warning, warning);
@@ -78,10 +95,8 @@ void ModelCore::copy_from_rank_zero() {
   const uint64_t own_seed = config_.has_seed() ? config_.seed() : at::detail::getDefaultCPUGenerator().current_seed();
   const at::Tensor seed = at::full({1}, static_cast<int64_t>(own_seed), at::kLong);
   std::vector<Shared> shared{{seed, 0}};
-  for (const auto* entries : {&tensors_->parameters(), &tensors_->buffers()}) {
-    for (const ModelTensors::Entry& entry : *entries) {
-      if (const auto tensor = fillable(entry.tensor)) shared.push_back({*tensor, 0});
-    }
+  for (const at::Tensor& contents : contents_or_seeds(*tensors_)) {
+    if (const auto tensor = fillable(contents)) shared.push_back({*tensor, 0});
   }
   broadcast_all(job_->world(), shared);
   config_.set_seed(static_cast<uint64_t>(seed.item<int64_t>()));
@@ -95,15 +110,30 @@ Claim ModelCore::claim(Call call) const {
 
 void ModelCore::adopt(proto::Plan plan, const Optimizers& optimizers) {
   Placement next(plan);
-  relocate(site(), next, optimizers, [&](int index) {
+  relocate(*this, next, optimizers, [&](int index) {
     return absl::StrCat("parameter '", tensors_->parameters()[index].name(), "' lives on rank ",
                         layout_.rank_of(next.holders(index).front(), replica()), ", and this is rank ", job_->rank(),
                         ". Use the module inside its own model's train_step, eval_step or run; read parameters "
                         "with local_parameters() or gather_state().");
   });
-  release_free_memory();
   placement_ = std::move(next);
   plan_ = std::move(plan);
+  for (const ModelTensors::Entry& parameter : tensors_->parameters()) fill_deferred(parameter.tensor);
+  for (const auto& [parameter, tensor] : std::exchange(unfilled_, {})) fill_with(parameter, tensor);
+  release_free_memory();
+}
+
+void ModelCore::fill_with(int parameter, const at::Tensor& tensor) {
+  if (!plan_is_final()) {
+    unfilled_.emplace(parameter, tensor);
+  } else if (placement_.holds(partition(), parameter)) {
+    fill_deferred(tensor);
+  }
+}
+
+std::optional<at::ScalarType> ModelCore::autocast() const {
+  if (config_.fp16()) return at::kHalf;
+  return config_.bf16() ? std::optional(at::kBFloat16) : std::nullopt;
 }
 
 void ModelCore::note_changed_buffer(int buffer) {

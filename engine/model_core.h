@@ -3,6 +3,7 @@
 
 #include <torch/nn/module.h>
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -11,6 +12,7 @@
 #include "engine/execution/executor.h"
 #include "engine/transport/agreement.h"
 #include "engine/transport/job.h"
+#include "engine/update/shares.h"
 #include "partitioner/layout.h"
 #include "partitioner/placement.h"
 #include "pipewright/step.h"
@@ -34,21 +36,30 @@ class ModelCore {
   int partition() const { return layout_.partition_of(job_->rank()); }
   int replica() const { return layout_.replica_of(job_->rank()); }
   RandomKey seed() const { return {config_.seed()}; }
+  void set_seed(RandomKey seed) { config_.set_seed(seed.value); }
+  // What the step function runs under, if the config asks for mixed precision.
+  std::optional<at::ScalarType> autocast() const;
 
   // This replica's ranks, by partition; and this partition's ranks, by replica.
   Group& pipeline() const { return *pipeline_; }
   Group& replicas() const { return *replicas_; }
+  // Nothing unless the optimizer's state is sharded.
+  const std::optional<Shares>& shares() const { return shares_; }
 
   const std::shared_ptr<ModelTensors>& tensors() const { return tensors_; }
   const Placement& placement() const { return placement_; }
   Site site() const { return {*tensors_, placement_, *pipeline_}; }
   const std::optional<proto::Plan>& plan() const { return plan_; }
+  // Whether there is one that was made for training. One made for evaluation gives way to that.
+  bool plan_is_final() const { return plan_ && !plan_->forward_only(); }
 
   // The start of this model's claim to make a call. From here on the job's timeout is this model's.
   Claim claim(Call call) const;
 
   // Collective. Moves each parameter to the partitions that `plan` names, and frees it elsewhere; see relocate.
   void adopt(proto::Plan plan, const Optimizers& optimizers);
+  // Fills a deferred tensor on the ranks that hold `parameter` under the final plan: now, or when that is adopted.
+  void fill_with(int parameter, const at::Tensor& tensor);
 
   // Replicas change their buffers apart from each other. All ranks must note the same ones.
   void note_changed_buffer(int buffer);
@@ -73,9 +84,11 @@ class ModelCore {
   int number_;
   Group* pipeline_ = nullptr;
   Group* replicas_ = nullptr;
+  std::optional<Shares> shares_;
 
   Placement placement_;
   std::optional<proto::Plan> plan_;
+  std::multimap<int, at::Tensor> unfilled_;  // by parameter
   std::set<int> differing_buffers_;
   std::set<std::string> warned_;
 };

@@ -1,19 +1,18 @@
 // The one way in which state goes from one plan to another.
 #pragma once
 
-#include "engine/execution/executor.h"
-#include "pipewright/step.h"
+#include "engine/model_core.h"
 
 namespace pipewright {
 
 // Collective within a pipeline. Copies each parameter, with its gradient and what the optimizers keep for it, to the
-// partitions that hold it under `next` and did not under the site's placement. Then frees all that where it is no
+// partitions that hold it under `next` and did not under the core's placement. Then frees all that where it is no
 // longer held; a later use there throws `absence(parameter)`. One parameter is on its way at a time.
-void relocate(const Site& site, const Placement& next, const Optimizers& optimizers,
+void relocate(const ModelCore& core, const Placement& next, const Optimizers& optimizers,
               absl::FunctionRef<std::string(int parameter)> absence);
 
 // Throws an Error if `relocate` could not move some of their state. Otherwise returns a digest of which parameters each
 // holds, which must be the same on all ranks.
-uint64_t check_movable(const ModelTensors& model, const Optimizers& optimizers);
+uint64_t check_movable(const ModelCore& core, const Optimizers& optimizers);
 
 }  // namespace pipewright

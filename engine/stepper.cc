@@ -34,17 +34,22 @@ Pass prepare_pass(const ModelCore& core, std::vector<Microbatch> microbatches, c
 
 }  // namespace
 
+Stepper::Stepper(ModelCore& core) : core_(core) {
+  if (core.config().stop_on_signal()) stop_signal_.emplace();
+  if (core.config().fp16()) progress_.loss_scale.emplace();
+}
+
 StepResult Stepper::train(const Binder& bind, StepOptions options) {
   const CallScope scope;
   Claim claim = core_.claim(options.accumulate ? Call::kAccumulate : Call::kTrainStep);
   const std::vector<bool> trainable = core_.tensors()->trainable();
   claim.arguments = Digest().add_all(trainable).value();
   claim.arguments_are = "parameters frozen";
-  StepResult result = step(scope, claim, key_for(Call::kTrainStep, train_steps_), bind,
+  StepResult result = step(scope, claim, key_for(Call::kTrainStep, progress_.train_steps), bind,
                            [&](const Pass& pass, const StepTotals& totals) {
                              return train_pass(pass, totals, trainable, !options.accumulate);
                            });
-  ++train_steps_;
+  ++progress_.train_steps;
   return result;
 }
 
@@ -55,18 +60,18 @@ StepResult Stepper::evaluate(const Binder& bind) {
     agree(core_.job(), claim);
     core_.job().or_end([&] { core_.align_buffers(); });
   }
-  StepResult result = step(scope, claim, key_for(Call::kEvalStep, eval_steps_), bind,
+  StepResult result = step(scope, claim, key_for(Call::kEvalStep, progress_.eval_steps), bind,
                            [&](const Pass& pass, const StepTotals&) { return run_pass(pass, nullptr); });
-  ++eval_steps_;
+  ++progress_.eval_steps;
   return result;
 }
 
 NamedTensors Stepper::run(const std::function<NamedTensors()>& code) {
   const CallScope scope;
   StepContext context(core_.tensors(), shapes_, /*training=*/false);
-  NamedTensors outputs = record_and_run(core_, context, scope, key_for(Call::kRun, runs_), code);
+  NamedTensors outputs = record_and_run(core_, context, scope, key_for(Call::kRun, progress_.runs), code);
   context.buffers.keep();
-  ++runs_;
+  ++progress_.runs;
   return outputs;
 }
 
@@ -77,51 +82,53 @@ void Stepper::prepare(const Binder& bind, const Optimizers& optimizers) {
   claim.failure = failure_of([&] {
     if (accumulating())
       throw Error("prepare cannot come between accumulated batches. Call it after the closing train_step.");
-    claim.arguments = Digest(check_movable(*core_.tensors(), optimizers)).add_all(core_.tensors()->trainable()).value();
+    claim.arguments = Digest(check_movable(core_, optimizers)).add_all(core_.tensors()->trainable()).value();
     check_state_follows(optimizers);
   });
   StepContext context(core_.tensors(), shapes_, /*training=*/true);
   const RecordedStep recorded =
-      record_step(core_, context, scope, claim, key_for(Call::kTrainStep, train_steps_), bind);
+      record_step(core_, context, scope, claim, key_for(Call::kTrainStep, progress_.train_steps), bind);
   const StepTotals totals = core_.job().or_end([&] { return total_over_replicas(core_, recorded, {}); });
   if (totals.microbatches == 0)
     throw Error("prepare was given no rows on any replica. Pass the largest batch expected.");
   replan({Call::kPrepare, recorded, totals, optimizers});
 }
 
-void Stepper::update(torch::optim::Optimizer& optimizer) {
+bool Stepper::update(torch::optim::Optimizer& optimizer) {
   if (log_) log_->begin_update();
-  step_optimizer(optimizer);
+  if (!overflowed_) core_.shares() ? core_.shares()->step(optimizer) : step_optimizer(optimizer);
   for (auto& group : optimizer.param_groups()) {
-    for (at::Tensor& parameter : group.params()) {
-      parameter.mutable_grad().reset();
-      // Adagrad makes its state when it is constructed, which is before the parameters are spread.
-      if (lacks_contents(parameter) && plan_is_final_) optimizer.state().erase(parameter.unsafeGetTensorImpl());
-    }
+    for (at::Tensor& parameter : group.params()) parameter.mutable_grad().reset();
   }
   note_state(optimizer);
   if (log_) std::exchange(log_, std::nullopt)->publish(core_);
+  return !overflowed_;
 }
 
 void Stepper::replan(const PlanRequest& request) {
   proto::Plan plan = agree_on_plan(core_, request);
+  core_.job().or_end([&] { adopt(std::move(plan), request.optimizers); });
+}
+
+void Stepper::adopt(proto::Plan plan, const Optimizers& optimizers) {
   buckets_.reset();
   schedules_.clear();
   log_.reset();
-  core_.job().or_end([&] { core_.adopt(std::move(plan), request.optimizers); });
-  plan_is_final_ = request.call != Call::kEvalStep;
-
-  state_bytes_.clear();
-  for (const torch::optim::Optimizer& optimizer : request.optimizers) note_state(optimizer);
+  core_.adopt(std::move(plan), optimizers);
+  for (torch::optim::Optimizer& optimizer : optimizers) note_state(optimizer);
 }
 
-void Stepper::note_state(const torch::optim::Optimizer& optimizer) {
-  for (int index = 0; const auto* options : options_by_parameter(*core_.tensors(), optimizer)) {
+void Stepper::note_state(torch::optim::Optimizer& optimizer) {
+  const auto options = options_by_parameter(*core_.tensors(), optimizer);
+  for (int index = 0; index < std::ssize(options); ++index) {
+    if (options[index] == nullptr) continue;
     const at::Tensor& parameter = core_.tensors()->parameters()[index].tensor;
-    if (options != nullptr && optimizer.state().count(parameter.unsafeGetTensorImpl()) > 0) {
-      state_bytes_[index] = state_tensors(*options) * static_cast<int64_t>(parameter.nbytes());
-    }
-    ++index;
+    // Adagrad makes its state when it is constructed, and `resume` may come before the parameters are spread.
+    if (lacks_contents(parameter) && core_.plan_is_final()) optimizer.state().erase(parameter.unsafeGetTensorImpl());
+    state_bytes_.erase(index);
+    if (optimizer.state().count(parameter.unsafeGetTensorImpl()) == 0) continue;
+    const TensorType type = TensorType::of(parameter);
+    state_bytes_[index] = state_tensors(*options[index]) * (core_.shares() ? core_.shares()->type_of(type) : type).bytes();
   }
 }
 
@@ -158,11 +165,11 @@ StepResult Stepper::step(const CallScope& scope, const Claim& claim, RandomKey r
 
   StepResult result;
   result.done_ = !totals.any_batch;
-  if (totals.microbatches > 0 && (!core_.plan() || (training && !plan_is_final_))) {
+  if (totals.microbatches > 0 && (!core_.plan() || (training && !core_.plan_is_final()))) {
     const Optimizers unknown;
     replan({claim.call, recorded, totals, unknown});
   }
-  if (!core_.plan() || (training && !plan_is_final_)) return result;
+  if (!core_.plan() || (training && !core_.plan_is_final())) return result;
   advise(recorded, totals);
 
   job.or_end([&] {
@@ -216,13 +223,18 @@ StepProducts Stepper::train_pass(const Pass& pass, const StepTotals& totals, std
       const auto bytes = static_cast<int64_t>(core_.config().bucket_cap_mb() * (1 << 20));
       buckets_.emplace(*core_.tensors(), core_.placement(), core_.layout(), core_.job(), bytes, std::move(trainable));
     }
-    sum_.emplace(*buckets_, core_.site());
+    sum_.emplace(*buckets_, core_.site(), progress_.loss_scale ? progress_.loss_scale->scale : 1);
   }
   absl::Cleanup end_sum = [&] { sum_.reset(); };
   const RunPass run = std::bind_front(&Stepper::run_pass, this);
-  if (closing) return sum_->close(pass, totals, run);
-  StepProducts products = sum_->add(pass, totals, run);
-  std::move(end_sum).Cancel();
+  StepProducts products = closing ? sum_->close(pass, totals, run) : sum_->add(pass, totals, run);
+  if (!closing) std::move(end_sum).Cancel();
+  if (closing && progress_.loss_scale) {
+    overflowed_ = !progress_.loss_scale->review(*core_.tensors(), core_.job().world());
+    if (overflowed_ && progress_.loss_scale->scale < 1) {
+      core_.warn_once("overflow", "gradients overflow under fp16 even without a loss scale, so updates are being skipped. Look for a NaN in the data, lower the learning rate, or use bf16.");
+    }
+  }
   return products;
 }
 
@@ -265,13 +277,14 @@ void Stepper::share(const Pass& pass, StepProducts products, const StepTotals& t
   }
   broadcast_all(core_.pipeline(), shared);
 
-  // One more element, so that no rank leaves a step that has failed on another.
-  products.loss_sums.push_back(0);
+  // With this last element there is always a sum, so no rank leaves a step that has failed on another.
+  products.loss_sums.push_back(stop_signal_ && stop_signal_->came() ? 1 : 0);
   core_.job().world().sum(at::from_blob(products.loss_sums.data(), {std::ssize(products.loss_sums)}, at::kDouble))();
   for (size_t pool = 0; pool < totals.weights.size(); ++pool) {
     if (totals.weights[pool] > 0) result.loss_ += products.loss_sums[pool] / totals.weights[pool];
     if (pool <= 1) result.weight_ = totals.weights[pool];
   }
+  result.stop_requested_ = products.loss_sums.back() > 0;
   result.has_rows_ = !pass.microbatches.empty();
 }
 

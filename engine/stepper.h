@@ -5,28 +5,45 @@
 #include <optional>
 
 #include "engine/gradient_sum.h"
+#include "engine/launch/stop_signal.h"
 #include "engine/model_core.h"
 #include "engine/planning.h"
 #include "engine/recorded_step.h"
 #include "engine/reporter.h"
 #include "engine/update/gradient_buckets.h"
+#include "engine/update/loss_scale.h"
 #include "pipewright/step.h"
 #include "tracer/shape_inference.h"
 
 namespace pipewright {
 
+// What a run has come to, beside its tensors.
+struct Progress {
+  // Counted apart, so that evaluating does not change the draws of training.
+  uint64_t train_steps = 0;
+  uint64_t eval_steps = 0;
+  uint64_t runs = 0;
+  std::optional<LossScale> loss_scale;  // under fp16
+};
+
 class Stepper {
  public:
   using Binder = std::function<detail::BoundBatch(int microbatches)>;
 
-  explicit Stepper(ModelCore& core) : core_(core) {}
+  explicit Stepper(ModelCore& core);
 
   StepResult train(const Binder& bind, StepOptions options);
   StepResult evaluate(const Binder& bind);
   NamedTensors run(const std::function<NamedTensors()>& code);
   void prepare(const Binder& bind, const Optimizers& optimizers);
-  // The ranks have agreed on it.
-  void update(torch::optim::Optimizer& optimizer);
+  // The ranks have agreed on these two.
+  bool update(torch::optim::Optimizer& optimizer);
+  void adopt(proto::Plan plan, const Optimizers& optimizers);
+  // Drops the optimizer's state for parameters that live elsewhere, and counts the rest.
+  void note_state(torch::optim::Optimizer& optimizer);
+
+  Progress& progress() { return progress_; }
+  const Progress& progress() const { return progress_; }
 
   // Whether a train_step with `accumulate` still waits for its closing call.
   bool accumulating() const { return sum_.has_value(); }
@@ -37,7 +54,6 @@ class Stepper {
   StepResult step(const CallScope& scope, const Claim& claim, RandomKey random, const Binder& bind,
                   const Execute& execute);
   void replan(const PlanRequest& request);
-  void note_state(const torch::optim::Optimizer& optimizer);
   void check_state_follows(const Optimizers& optimizers) const;
   int64_t resident_bytes(const Pass& pass) const;
   void check(const StepTotals& totals, bool training) const;
@@ -51,17 +67,14 @@ class Stepper {
   ShapeInference shapes_;
   std::optional<GradientBuckets> buckets_;
   std::optional<GradientSum> sum_;
-  // Whether the plan was made for training. One made for evaluation gives way to it.
-  bool plan_is_final_ = false;
   // By links, microbatches, and whether there is a backward.
   std::map<std::tuple<std::vector<Link>, int, bool>, std::vector<Action>> schedules_;
   // By parameter: the bytes of state that the optimizer which last stepped it has on this rank.
   std::map<int, int64_t> state_bytes_;
   std::optional<StepLog> log_;
-  // Counted apart, so that evaluating does not change the draws of training.
-  uint64_t train_steps_ = 0;
-  uint64_t eval_steps_ = 0;
-  uint64_t runs_ = 0;
+  std::optional<StopSignal> stop_signal_;
+  Progress progress_;
+  bool overflowed_ = false;  // in the latest sum of gradients
   uint64_t closed_steps_ = 0;
 };
 

@@ -41,7 +41,9 @@ at::Tensor product(const at::Tensor& a, const at::Tensor& b, const at::Tensor& b
 }
 
 void add_product(const at::Tensor& sum, bool empty, const at::Tensor& a, const at::Tensor& b) {
-  if (!suits_onednn(a, b) || !sum.is_non_overlapping_and_dense()) {
+  if (sum.dtype() != a.dtype()) {
+    empty ? sum.copy_(a.mm(b)) : sum.add_(a.mm(b));
+  } else if (!suits_onednn(a, b) || !sum.is_non_overlapping_and_dense()) {
     sum.addmm_(a, b, empty ? 0 : 1);
   } else if (sum.is_contiguous()) {
     multiply(sum, !empty, without_gaps(a), without_gaps(b), {});
@@ -56,7 +58,7 @@ void add_rows(const at::Tensor& sum, bool empty, const at::Tensor& a) {
     cpu::sum_columns(floats(a, begin * width), end - begin, width, sums);
   };
   const at::Tensor rows =
-      a.scalar_type() == at::kFloat && a.is_contiguous() ? sum_over_rows(a.size(0), width, add) : a.sum(0);
+      a.scalar_type() == at::kFloat && a.is_contiguous() ? sum_over_rows(a.size(0), width, add) : a.sum(0, false, sum.scalar_type());
   empty ? sum.copy_(rows) : sum.add_(rows);
 }
 

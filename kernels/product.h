@@ -11,7 +11,7 @@ namespace pipewright::kernels {
 // a b + bias, which has an element for each column or is undefined.
 at::Tensor product(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias = {});
 
-// These add to `sum`, or overwrite it if it is `empty`: a b, and the sum of a's rows.
+// These add to `sum`, or overwrite it if it is `empty`: a b, and the sum of a's rows. It may have a wider dtype.
 void add_product(const at::Tensor& sum, bool empty, const at::Tensor& a, const at::Tensor& b);
 void add_rows(const at::Tensor& sum, bool empty, const at::Tensor& a);
 

@@ -58,7 +58,8 @@ struct Chain {
   };
 
   // `order` lists the anchors, each after its ancestors. Without `training` there is no backward and no update.
-  Chain(const proto::Trace& trace, std::vector<int> order, const Pins& pins, int partitions, bool training);
+  // The optimizer's state and work are split into `shares`.
+  Chain(const proto::Trace& trace, std::vector<int> order, const Pins& pins, int partitions, bool training, int shares = 1);
 
   int size() const { return static_cast<int>(pieces.size()); }
 

@@ -29,6 +29,10 @@ Config defaults_for(const Config& given, int ranks) {
   config.set_bucket_cap_mb(25);
   config.set_timeout_seconds(600);
   config.set_rewrites(true);
+  config.set_fp16(false);
+  config.set_bf16(false);
+  config.set_shard_optimizer_state(false);
+  config.set_stop_on_signal(false);
   return config;
 }
 
@@ -87,6 +91,7 @@ Config resolve(Config config, int ranks) {
     Config resolved = defaults_for(config, ranks);
     resolved.MergeFrom(config);
     check_cutting(resolved);
+    if (resolved.fp16() && resolved.bf16()) throw Error("fp16 and bf16 are both true. Keep one; bf16 needs no loss scale.");
     check_partition("default_partition", resolved.default_partition(), resolved.partitions());
     for (const Config::Pin& pin : resolved.assign()) {
       check_partition("assign of " + quote(pin.module()), pin.partition(), resolved.partitions());

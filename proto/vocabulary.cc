@@ -27,8 +27,8 @@ constexpr struct {
 constexpr std::string_view kAnyValue = "*";
 constexpr std::string_view kCpuOnly = "this build runs on CPUs only";
 constexpr std::string_view kNoTensorParallelism = "there is no tensor parallelism";
-constexpr std::string_view kNoSharding = "replicas do not shard their state";
-constexpr std::string_view kNoMixedPrecision = "there is no mixed precision";
+constexpr std::string_view kNoSharding = "replicas shard only their optimizer state, with shard_optimizer_state=true";
+constexpr std::string_view kFp32Weights = "weights and gradients stay in fp32; set fp16=true for mixed precision";
 constexpr std::string_view kNoOffloading = "activations are not offloaded";
 constexpr std::string_view kGlooOnly = "the launcher picks the port, and ranks talk through Gloo";
 constexpr std::string_view kAlwaysRecorded = "every microbatch is recorded afresh";
@@ -39,17 +39,14 @@ constexpr struct {
     {"tensor_parallel_degree", "1", kNoTensorParallelism},
     {"tensor_parallel_seed", "0", kNoTensorParallelism},
     {"prescaled_batch", "false", kNoTensorParallelism},
-    {"shard_optimizer_state", "false", kNoSharding},
     {"sharded_data_parallel_degree", "1", kNoSharding},
     {"sdp_reduce_bucket_size", "5e8", kNoSharding},
     {"sdp_param_persistence_threshold", "1e6", kNoSharding},
     {"sdp_max_live_parameters", "1e9", kNoSharding},
     {"sdp_hierarchical_allgather", "true", kNoSharding},
     {"sdp_gradient_clipping", "1", kNoSharding},
-    {"fp16", "false", kNoMixedPrecision},
-    {"bf16", "false", kNoMixedPrecision},
-    {"fp16_params", "false", kNoMixedPrecision},
-    {"_fp32_grad_accumulation", "false", kNoMixedPrecision},
+    {"fp16_params", "false", kFp32Weights},
+    {"_fp32_grad_accumulation", kAnyValue, kFp32Weights},
     {"offload_activations", "false", kNoOffloading},
     {"activation_loading_horizon", "4", kNoOffloading},
     {"ddp_dist_backend", "auto", kGlooOnly},
@@ -60,9 +57,8 @@ constexpr struct {
     {"skip_tracing", "false", kAlwaysRecorded},
     {"static_mode", "false", kAlwaysRecorded},
     {"fast_mode", "false", kAlwaysRecorded},
-    {"delayed_parameter_initialization", "false", "every rank builds the whole model"},
+    {"delayed_parameter_initialization", "false", "the program defers a model itself, by building it inside pipewright::deferred"},
     {"device", "cpu", kCpuOnly},
-    {"stop_on_signal", "false", "a signal ends the job at once"},
 };
 
 constexpr struct {

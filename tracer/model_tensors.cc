@@ -4,6 +4,7 @@
 #include <absl/strings/str_cat.h>
 
 #include "pipewright/error.h"
+#include "tracer/deferred.h"
 #include "tracer/placeholder.h"
 
 namespace pipewright {
@@ -17,7 +18,7 @@ std::vector<ModelTensors::Entry> distinct(const torch::OrderedDict<std::string, 
       throw Error(absl::StrCat("'", item.key(), "' is on ", item.value().device().str(),
                                ", and this build of Pipewright runs on CPUs. Build the module on the CPU."));
     }
-    if (lacks_contents(item.value())) {
+    if (lacks_contents(item.value()) && source_of(item.value()) == nullptr) {
       throw Error(absl::StrCat("'", item.key(),
                                "' lives on another rank: an earlier DistributedModel has spread this module. Build a "
                                "new module, and fill it from that model's gather_state()."));
@@ -38,6 +39,7 @@ bool fills_storage(const at::Tensor& tensor) {
 
 ModelTensors::ModelTensors(const torch::nn::Module& module)
     : parameters_(distinct(module.named_parameters())), buffers_(distinct(module.named_buffers())) {
+  for (const Entry& buffer : buffers_) fill_deferred(buffer.tensor);
   separate_parameters();
   index_storages();
 }
@@ -50,14 +52,16 @@ void ModelTensors::separate_parameters() {
     }
     std::vector<const Entry*>& others = sharing[storage_of(parameter.tensor)];
     for (const Entry* other : others) {
-      if (at::get_overlap_status(parameter.tensor, other->tensor) == at::MemOverlapStatus::No) continue;
+      const bool apart = !lacks_contents(parameter.tensor) && at::get_overlap_status(parameter.tensor, other->tensor) == at::MemOverlapStatus::No;
+      if (apart) continue;
       throw Error(absl::StrCat("parameters '", other->name(), "' and '", parameter.name(),
                                "' are different tensors in the same memory. To tie them, use one tensor for both."));
     }
     others.push_back(&parameter);
   }
   for (const Entry& parameter : parameters_) {
-    if (!fills_storage(parameter.tensor)) parameter.tensor.set_data(parameter.tensor.detach().clone());
+    if (lacks_contents(parameter.tensor) || fills_storage(parameter.tensor)) continue;
+    parameter.tensor.set_data(parameter.tensor.detach().clone());
   }
 }
 

@@ -9,12 +9,6 @@ namespace {
 
 constexpr c10::DispatchKeySet kKeys({c10::DispatchKey::CPU, kTracerKey});
 
-c10::Storage forbidden_storage(const std::string& message) {
-  c10::Storage storage(c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, at::kCPU));
-  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
-  return storage;
-}
-
 const c10::Storage& placeholder_storage() {
   static const auto& storage = *new c10::Storage(forbidden_storage(
       "raw access to the memory of an activation (data_ptr, accessor, printing) cannot be recorded: inside a step "
@@ -24,6 +18,18 @@ const c10::Storage& placeholder_storage() {
 }
 
 }  // namespace
+
+c10::Storage forbidden_storage(const std::string& message, c10::DataPtr context) {
+  c10::Storage storage(c10::Storage::use_byte_size_t(), 0, std::move(context));
+  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+  return storage;
+}
+
+at::Tensor without_contents(const TensorType& type, c10::Storage storage) {
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), kKeys, c10::scalarTypeToTypeMeta(type.dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef(type.sizes), at::IntArrayRef(type.strides), type.offset);
+  return tensor;
+}
 
 Placeholder::Placeholder(const TensorType& type, Origin origin)
     : TensorImpl(c10::Storage(placeholder_storage()), kKeys, c10::scalarTypeToTypeMeta(type.dtype)),
@@ -59,10 +65,7 @@ c10::intrusive_ptr<c10::TensorImpl> Placeholder::shallow_copy_and_detach(c10::Va
 }
 
 void release_contents(const at::Tensor& parameter, const std::string& message) {
-  const at::Tensor empty =
-      at::detail::make_tensor<c10::TensorImpl>(forbidden_storage(message), kKeys, parameter.dtype());
-  empty.unsafeGetTensorImpl()->set_sizes_and_strides(parameter.sizes(), parameter.strides());
-  restore_contents(parameter, empty);
+  restore_contents(parameter, without_contents(TensorType::of(parameter), forbidden_storage(message)));
 }
 
 void restore_contents(const at::Tensor& parameter, const at::Tensor& contents) {

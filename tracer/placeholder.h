@@ -56,6 +56,11 @@ class Placeholder final : public c10::TensorImpl {
   mutable bool was_copied_ = false;
 };
 
+// Asking for its address throws `message`. It owns `context`, whose address is null.
+c10::Storage forbidden_storage(const std::string& message, c10::DataPtr context = {nullptr, at::kCPU});
+// `storage` is a forbidden one.
+at::Tensor without_contents(const TensorType& type, c10::Storage storage);
+
 // Frees a parameter's memory and keeps its identity. Any use outside a recording then throws `message`.
 void release_contents(const at::Tensor& parameter, const std::string& message);
 // Gives it memory again.

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "engine/transport/exchange.h"
+#include "tracer/deferred.h"
 #include "tracer/replay.h"
 
 namespace pipewright {
@@ -114,8 +115,9 @@ at::Tensor Evaluator::bring(Frame& frame, ValueId value, int partition) {
     if (source.source == Value::Source::kState)
       return partition == me ? site_.model.buffers()[source.index].tensor : at::Tensor();
     ABSL_CHECK(source.source == Value::Source::kParameter);
-    const bool here = site_.placement.holds(me, source.index);
-    frame.values[value] = {here ? site_.model.parameters()[source.index].tensor.tensor_data() : at::Tensor(),
+    // Before there is a plan all hold it and only one uses it, and a deferred one costs something to make.
+    const bool here = site_.placement.holds(me, source.index) && (me == 0 || site_.placement.stages() > 1);
+    frame.values[value] = {here ? contents_of(site_.model.parameters()[source.index].tensor) : at::Tensor(),
                            site_.placement.holders(source.index)};
   }
   Held& held = frame.values.at(value);

@@ -1,1 +1,1 @@
-pipewright_folder(TORCH SOURCES children.cc environment.cc job_store.cc launcher.cc)
+pipewright_folder(TORCH SOURCES children.cc environment.cc job_store.cc launcher.cc stop_signal.cc)

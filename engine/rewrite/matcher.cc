@@ -31,8 +31,7 @@ bool Matcher::all_are(std::span<const ValueId> values, at::ScalarType dtype) con
 }
 
 bool Matcher::is_sum(const Node& node) const {
-  return applies(&node, "add") && node.inputs.size() == 2 && node.arguments[2].toScalar().equal(1) &&
-         all_are(node.inputs, type(result_of(node)).dtype);
+  return applies(&node, "add") && node.inputs.size() == 2 && node.arguments[2].toScalar().equal(1);
 }
 
 bool applies(const Node* node, std::string_view builtin) {

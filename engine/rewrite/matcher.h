@@ -26,7 +26,7 @@ class Matcher {
 
   // Whether all are strided, not empty, and of this dtype.
   bool all_are(std::span<const ValueId> values, at::ScalarType dtype) const;
-  // Whether it is a + b, or a += b, of two tensors.
+  // Whether it is a + b, or a += b, of two tensors of any dtypes.
   bool is_sum(const Node& node) const;
 
  private:
@@ -46,6 +46,8 @@ struct Rewrite {
   Kernel kernel;
   // If the kernel also gives the later outputs of an earlier node, it runs in that one's place.
   const Node* place = nullptr;
+  // Whether the kernel casts its inputs as autocast did.
+  bool casts = false;
 };
 
 // A rule looks back from the last node of its pattern. What it passes over is dropped, unless something else needs it.

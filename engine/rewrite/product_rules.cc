@@ -15,6 +15,7 @@ struct Product {
   ValueIds inputs;  // x, w, and perhaps the bias
   bool transposed;
   const Node* node;
+  at::ScalarType dtype;  // that it computes in
 
   at::Tensor oriented(const at::Tensor& matrix) const { return transposed ? matrix.t() : matrix; }
 };
@@ -46,7 +47,9 @@ std::optional<Product> product_at(const Matcher& matcher, const Node& node) {
   if (first != &node) inputs.push_back(node.inputs[1]);
 
   const TensorType& result = matcher.type(result_of(*first));
-  const bool covered = at::isFloatingType(result.dtype) && matcher.all_are(inputs, result.dtype) &&
+  product->dtype = result.dtype;
+  const auto fits = [&](ValueId input) { return matcher.all_are({&input, 1}, result.dtype) || (node.autocast && matcher.all_are({&input, 1}, at::kFloat)); };
+  const bool covered = at::isFloatingType(result.dtype) && matcher.type(result_of(node)).dtype == result.dtype && std::ranges::all_of(inputs, fits) &&
                        matcher.type(inputs[1]).sizes.size() == 2 && inputs.size() <= 3 &&
                        (inputs.size() == 2 || matcher.type(inputs[2]).sizes == at::DimVector{result.sizes.back()});
   if (!covered) return std::nullopt;
@@ -58,21 +61,22 @@ std::optional<Product> product_at(const Matcher& matcher, const Node& node) {
 }
 
 Kernel::Result run_product(const Product& product, const Kernel::Call& call) {
-  const at::Tensor x = as_rows(call.inputs[0]);
+  const auto cast = [&product](const at::Tensor& tensor) { return tensor.defined() && tensor.dtype() != product.dtype ? tensor.to(product.dtype) : tensor; };
+  const at::Tensor x = cast(as_rows(call.inputs[0]));
   const at::Tensor w = product.oriented(call.inputs[1]);
   const at::DimVector x_sizes(call.inputs[0].sizes());
   at::DimVector sizes = x_sizes;
   sizes.back() = w.size(1);
-  const auto backward = [&product, x_sizes, w, needs_x = call.wanted[0],
+  const auto backward = [&product, cast, x_sizes, w, needs_x = call.wanted[0],
                          x = call.wanted[1] ? x : at::Tensor()](const at::Tensor& gradient) -> Kernel::Gradients {
     const at::Tensor dy = as_rows(gradient);
-    return {needs_x ? kernels::product(dy, w.t()).view(x_sizes) : at::Tensor(),
+    return {needs_x ? kernels::product(dy, cast(w).t()).view(x_sizes) : at::Tensor(),
             [&product, x, dy](const at::Tensor& sum, bool empty) {
               kernels::add_product(product.oriented(sum), empty, x.t(), dy);
             },
             [dy](const at::Tensor& sum, bool empty) { kernels::add_rows(sum, empty, dy); }};
   };
-  return {{kernels::product(x, w, call.optional_input(2)).view(sizes)}, backward};
+  return {{kernels::product(x, cast(w), cast(call.optional_input(2))).view(sizes)}, backward};
 }
 
 // The labels are the last input.
@@ -113,7 +117,7 @@ std::optional<Rewrite> match_product(const Matcher& matcher, const Node& node) {
   if (!product) return std::nullopt;
   return Rewrite{
       product->inputs,
-      {std::bind_front(run_product, *product), computed_times(matcher.graph(), *product->node, product->inputs)}};
+      {std::bind_front(run_product, *product), computed_times(matcher.graph(), *product->node, product->inputs)}, nullptr, /*casts=*/true};
 }
 
 // (logits, labels, class weights, reduction, ignored label, smoothing)

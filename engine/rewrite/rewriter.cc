@@ -24,6 +24,11 @@ constexpr NamedRule kRules[] = {{"product", match_product},
                                 {"dropout", match_dropout},
                                 {"activation", match_activation}};
 
+// Autocast may have given the recorded operators another dtype than their inputs have.
+bool keeps_dtype(const Graph& graph, const Node& last, const Rewrite& rewrite) {
+  return graph.type(result_of(last)).dtype == graph.type(rewrite.inputs[0]).dtype;
+}
+
 // Returns the node that the kernel is for.
 const Node& apply(Graph& graph, Node& last, const Rewrite& rewrite, std::string_view rule) {
   const auto index = static_cast<int>((rewrite.place != nullptr ? rewrite.place : &last) - graph.nodes.data());
@@ -66,9 +71,10 @@ absl::flat_hash_map<const Node*, Kernel> rewrite(Graph& graph, std::span<const N
   const Matcher matcher(graph, live_nodes(graph), may_draw);
   live_nodes(graph, [&](int index) {
     Node& node = graph.nodes[index];
-    if (node.op == nullptr || node.autocast || kernels.contains(&node)) return;
+    if (node.op == nullptr || kernels.contains(&node)) return;
     for (const auto& [name, match] : rules) {
-      if (std::optional<Rewrite> found = match(matcher, node)) {
+      std::optional<Rewrite> found = match(matcher, node);
+      if (found && (found->casts || keeps_dtype(graph, node, *found))) {
         const Node& replaced = apply(graph, node, *found, name);
         kernels[&replaced] = std::move(found->kernel);
         return;

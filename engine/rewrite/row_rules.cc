@@ -84,7 +84,7 @@ std::optional<Rewrite> match_norm(const Matcher& matcher, const Node& node) {
 std::optional<Rewrite> match_dropout(const Matcher& matcher, const Node& node) {
   const Node* dropout = &node;
   ValueIds inputs = node.inputs;
-  if (matcher.is_sum(node) && matcher.type(inputs[0]).sizes == matcher.type(inputs[1]).sizes) {
+  if (matcher.is_sum(node) && matcher.all_are(inputs, at::kFloat) && matcher.type(inputs[0]).sizes == matcher.type(inputs[1]).sizes) {
     if (!is_dropout(matcher, matcher.only_for(node, inputs[0]))) std::swap(inputs[0], inputs[1]);
     dropout = matcher.only_for(node, inputs[0]);
   }

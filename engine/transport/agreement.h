@@ -25,6 +25,10 @@ enum class Call : uint8_t {
   kGatherState,
   kGatherGradients,
   kPrepare,
+  kLoadWeights,
+  kSaveWeights,
+  kSaveCheckpoint,
+  kResume,
 };
 
 // What one rank is about to do.
@@ -59,6 +63,13 @@ std::exception_ptr failure_of(Check&& check) {
   } catch (...) {
     return std::current_exception();
   }
+}
+
+// Runs `work`, unless the claim has failed already, and agrees on the outcome. `work` may add to the claim.
+template <class Work>
+void agree_after(Job& job, Claim& claim, Work&& work) {
+  if (!claim.failure) claim.failure = failure_of(std::forward<Work>(work));
+  agree(job, claim);
 }
 
 }  // namespace pipewright

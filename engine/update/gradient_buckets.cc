@@ -130,13 +130,14 @@ void GradientBuckets::send_complete_buckets() {
   }
 }
 
-void GradientBuckets::close() {
+void GradientBuckets::close(double factor) {
   ABSL_CHECK_EQ(sent_, buckets_.size());
   for (const Wait& wait : std::exchange(reductions_, {})) wait();
   for (size_t parameter = 0; parameter < slots_.size(); ++parameter) {
     Slot& slot = slots_[parameter];
     if (!slot.sum.defined()) continue;
     at::Tensor gradient = std::exchange(slot.carried, {});
+    if (wanted_[parameter] && factor != 1) slot.sum.mul_(factor);
     if (wanted_[parameter]) gradient = gradient.defined() ? slot.sum.add_(gradient) : slot.sum;
     model_.parameters()[parameter].tensor.mutable_grad() = std::move(gradient);
   }

@@ -38,8 +38,8 @@ class GradientBuckets {
   // `complete` are to come on this one.
   void expect(std::vector<bool> wanted, const std::vector<int>& contributions);
   void complete(int parameter);
-  // Waits for the reductions, and gives each wanted parameter its gradient.
-  void close();
+  // Waits for the reductions, and gives each wanted parameter its gradient, times `factor`.
+  void close(double factor);
 
  private:
   struct Slot {

@@ -12,7 +12,7 @@ namespace pipewright {
 struct ParameterState {
   std::string kind;  // "adam", "adamw", "sgd", "rmsprop" or "adagrad"
   int64_t step = 0;
-  std::map<std::string, at::Tensor> tensors;  // each of the parameter's shape
+  std::map<std::string, at::Tensor> tensors;  // each of the parameter's shape, or of its share's
 };
 
 // Nothing if the optimizer has no state for it. Throws an Error if that is of a type that LibTorch does not define.

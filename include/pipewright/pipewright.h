@@ -11,7 +11,9 @@
 #pragma once
 
 #include "pipewright/batch.h"
+#include "pipewright/checkpoint.h"
 #include "pipewright/config.h"
+#include "pipewright/deferred.h"
 #include "pipewright/distributed_model.h"
 #include "pipewright/error.h"
 #include "pipewright/plan.h"

@@ -24,7 +24,7 @@ struct StepOutput {
 
 struct StepOptions {
   // More batches follow before the update. After the closing call, the gradients are those of the mean loss over all;
-  // until then, clipping, updating and gathering gradients are errors.
+  // until then, clipping, updating, saving and gathering gradients are errors.
   bool accumulate = false;
 };
 
@@ -37,6 +37,8 @@ class StepResult {
   double weight() const { return weight_; }
   // Whether no replica had a batch.
   bool done() const { return done_; }
+  // Under `stop_on_signal`: whether any rank has had SIGTERM or SIGUSR1. It turns true on all at the same step.
+  bool stop_requested() const { return stop_requested_; }
   // What this rank spent before its first stage could start: slicing, recording, and waiting for the others to agree.
   double overhead_seconds() const { return overhead_seconds_; }
 
@@ -52,6 +54,7 @@ class StepResult {
   double weight_ = 0;
   double overhead_seconds_ = 0;
   bool done_ = false;
+  bool stop_requested_ = false;
   bool has_rows_ = false;
   std::map<std::string, std::vector<at::Tensor>> tensors_;
 };

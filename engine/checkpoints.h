@@ -1,0 +1,21 @@
+// Saving a run and taking it up again; checkpoint/folder.h has the files. Both calls are collective, and make their own
+// agreement. `claim` may hold a failure already.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "engine/stepper.h"
+#include "pipewright/checkpoint.h"
+
+namespace pipewright {
+
+void save_checkpoint(ModelCore& core, const Stepper& stepper, Claim claim, const std::filesystem::path& folder,
+                     const Optimizers& optimizers, const CheckpointOptions& options);
+std::optional<Resumed> resume(ModelCore& core, Stepper& stepper, Claim claim, const std::filesystem::path& folder,
+                              const Optimizers& optimizers);
+
+// The config without the fields that have no bearing on a plan.
+std::string planning_settings(proto::Config config);
+
+}  // namespace pipewright

@@ -1,0 +1,102 @@
+#include "engine/update/shares.h"
+
+#include <ATen/ATen.h>
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_cat.h>
+#include <c10/util/Type.h>
+#include <torch/optim.h>
+
+#include "engine/transport/exchange.h"
+#include "engine/update/optimizer_state.h"
+#include "engine/update/optimizer_step.h"
+#include "pipewright/error.h"
+
+namespace pipewright {
+namespace {
+
+// Shares start where a vector of the whole would, so that a kernel rounds each element as it would there.
+constexpr int64_t kAlignment = 64;
+
+at::Tensor empty_as(const TensorType& type) { return at::empty_strided(type.sizes, type.strides, at::dtype(type.dtype)); }
+
+at::Tensor laid_out_as(const at::Tensor& tensor, const TensorType& type) {
+  return tensor.layout() == at::kStrided && tensor.strides() == at::IntArrayRef(type.strides) ? tensor : empty_as(type).copy_(tensor.to_dense());
+}
+
+}  // namespace
+
+void Shares::check(const torch::optim::Optimizer& optimizer) {
+  namespace optim = torch::optim;
+  for (const auto* stock : {&typeid(optim::Adam), &typeid(optim::AdamW), &typeid(optim::SGD), &typeid(optim::RMSprop), &typeid(optim::Adagrad)}) {
+    if (typeid(optimizer) == *stock) return;
+  }
+  throw Error(absl::StrCat("shard_optimizer_state cannot split ", c10::demangle(typeid(optimizer).name()),
+                           ", which may need each parameter whole. Use Adam, AdamW, SGD, RMSprop or Adagrad, or turn it off."));
+}
+
+std::pair<int64_t, int64_t> Shares::range(int64_t elements, int replica) const {
+  const int64_t length = at::divup(elements, kAlignment * replicas_.size()) * kAlignment;
+  return {std::min(replica * length, elements), std::min((replica + 1) * length, elements)};
+}
+
+at::Tensor Shares::view(const at::Tensor& dense, int replica) const {
+  const auto [begin, end] = range(dense.numel(), replica);
+  return dense.tensor_data().as_strided({end - begin}, {1}, dense.storage_offset() + begin).tensor_data();
+}
+
+TensorType Shares::type_of(const TensorType& whole) const {
+  const auto [begin, end] = range(whole.numel(), replicas_.rank());
+  return {.dtype = whole.dtype, .sizes = {end - begin}, .strides = {1}};
+}
+
+at::Tensor Shares::cut(const at::Tensor& tensor, const TensorType& parameter) const {
+  if (tensor.sizes() == at::IntArrayRef(type_of(parameter).sizes)) return tensor;
+  return view(laid_out_as(tensor, parameter), replicas_.rank()).clone();
+}
+
+at::Tensor Shares::join(const at::Tensor& share, const TensorType& parameter) const {
+  at::Tensor whole = empty_as(parameter);
+  view(whole, replicas_.rank()).copy_(cut(share, parameter));
+  exchange({&whole, 1});
+  return whole;
+}
+
+void Shares::exchange(std::span<const at::Tensor> tensors) const {
+  std::vector<Shared> shared;
+  for (const at::Tensor& tensor : tensors) {
+    for (int replica = 0; replica < replicas_.size(); ++replica) shared.push_back({view(tensor, replica), replica});
+  }
+  broadcast_all(replicas_, shared);
+}
+
+// For the length of the optimizer's step, each parameter is its share.
+void Shares::step(torch::optim::Optimizer& optimizer) const {
+  std::vector<at::Tensor> parameters;
+  std::vector<at::Tensor> wholes;
+  const absl::Cleanup restore = [&] {
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      parameters[i].mutable_grad().reset();
+      parameters[i].set_data(wholes[i]);
+    }
+  };
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      if (!parameter.grad().defined()) continue;
+      const TensorType type = TensorType::of(parameter);
+      // Adagrad makes its state when it is constructed.
+      if (std::optional<ParameterState> state = read_state(optimizer, parameter)) {
+        for (auto& [name, tensor] : state->tensors) tensor = cut(tensor, type);
+        write_state(optimizer, parameter, *state);
+      }
+      const at::Tensor gradient = view(laid_out_as(parameter.grad(), type), replicas_.rank());
+      wholes.push_back(parameter.tensor_data());
+      parameters.push_back(parameter);
+      parameter.set_data(view(parameter, replicas_.rank()));
+      parameter.mutable_grad() = gradient;
+    }
+  }
+  step_optimizer(optimizer);
+  exchange(wholes);
+}
+
+}  // namespace pipewright

@@ -1,0 +1,16 @@
+// A model's parameters and buffers, to and from safetensors files.
+#pragma once
+
+#include "engine/checkpoint/weight_files.h"
+#include "engine/model_core.h"
+
+namespace pipewright {
+
+// Both are collective, and make their own agreement. `claim` may hold a failure already.
+LoadReport load_weights(ModelCore& core, Claim claim, const std::filesystem::path& path, const LoadOptions& options);
+void save_weights(ModelCore& core, Claim claim, const std::filesystem::path& file);
+
+// Reads what this rank has contents for. A deferred parameter stays so, with the file as its source.
+void assign_weights(const ModelTensors& model, const WeightMatch& match);
+
+}  // namespace pipewright
