@@ -6,7 +6,7 @@ BUILD := build/default
 export PATH := $(CURDIR)/.deps/env/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-.PHONY: all demo test test-bench bench bench-ablation bench-planner bench-parts lint install
+.PHONY: all demo test test-bench test-hub test-root fuzz bench bench-ablation bench-large bench-planner bench-parts lint install
 .NOTPARALLEL:
 
 all: $(BUILD)/build.ninja
@@ -31,12 +31,28 @@ bench-ablation: race-programs
 bench-planner: race-programs
 	python -m bench.race.planner $(ARGS)
 
+bench-large: .deps/environment-dev.done all
+	python -m bench.large
+
 bench-parts: all
 	$(BUILD)/bin/bench_parts $(ARGS)
 	$(BUILD)/bin/pipewright launch -n 2 -- $(BUILD)/bin/bench_overhead
 
 test-bench: race-programs
 	python -m unittest discover --start-directory tests/bench
+
+# These need the Hugging Face hub, and root.
+test-hub test-root: test-%: .deps/environment-dev.done all
+	python -m unittest discover --start-directory tests/$*
+
+# Each fuzzer runs for SECONDS.
+SECONDS ?= 600
+fuzz: .deps/environment-dev.done $(BUILD)/build.ninja
+	cmake --build --preset default --target fuzzers
+	for name in $(notdir $(wildcard tests/fuzz/seeds/*)); do \
+	  mkdir -p build/fuzz/$$name && $(BUILD)/bin/$${name}_fuzzer -max_total_time=$(SECONDS) -timeout=5 \
+	    -artifact_prefix=build/fuzz/ build/fuzz/$$name tests/fuzz/seeds/$$name || exit; \
+	done
 
 .PHONY: race-programs
 race-programs: .deps/environment-dev.done $(BUILD)/build.ninja

@@ -38,6 +38,7 @@ struct Command {
   int (*run)(const Arguments&);
 };
 
+Command checkpoint_command();
 Command launch_command();
 Command plan_command();
 Command simulate_command();

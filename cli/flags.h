@@ -12,6 +12,7 @@
 
 ABSL_DECLARE_FLAG(std::optional<int>, n);
 ABSL_DECLARE_FLAG(std::string, config);
+ABSL_DECLARE_FLAG(std::string, output);
 ABSL_DECLARE_FLAG(bool, json);
 
 namespace pipewright::cli {

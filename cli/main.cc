@@ -13,12 +13,12 @@ namespace {
 void print_help(std::span<const Command> commands, std::FILE* stream) {
   absl::FPrintF(stream, "Trains LibTorch models across pipeline stages and replicas.\n\n");
   absl::FPrintF(stream, "Usage: pipewright COMMAND [FLAGS]\n\nCommands:\n");
-  for (const Command& command : commands) absl::FPrintF(stream, "  %-10s%s\n", command.name, command.summary);
+  for (const Command& command : commands) absl::FPrintF(stream, "  %-12s%s\n", command.name, command.summary);
   absl::FPrintF(stream, "\n`pipewright COMMAND --help` lists a command's flags.\n");
 }
 
 int dispatch(std::vector<std::string> words) {
-  const Command commands[] = {launch_command(), train_command(), plan_command(), simulate_command()};
+  const Command commands[] = {launch_command(), train_command(), plan_command(), simulate_command(), checkpoint_command()};
   if (words.size() == 2 && words[0] == "help") words = {words[1], "--help"};
   if (words.empty()) {
     print_help(commands, stderr);

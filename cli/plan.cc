@@ -19,7 +19,6 @@
 
 ABSL_FLAG(std::optional<int>, ranks_per_machine, std::nullopt, "number of ranks that share a machine (default: all)");
 ABSL_FLAG(std::string, html, "", "file to write the report to");
-ABSL_FLAG(std::string, output, "", "file to save the plan in, for plan_file");
 
 namespace pipewright::cli {
 namespace {
@@ -144,10 +143,9 @@ Command plan_command() {
       .summary = "Plan a saved trace for any cluster, with no devices",
       .usage = "TRACE [--config CONFIG] [-n N] [FLAGS]",
       .details =
-          "Ranks every split of N ranks into partitions and replicas, for the same microbatches in all. Then prints "
-          "the\n"
-          "plan for the config's partitions, or for the fastest split if it names none. N defaults to those "
-          "partitions.",
+          "Ranks every split of N ranks into partitions and replicas, for the same microbatches in all. Then\n"
+          "prints the plan for the config's partitions, or for the fastest split if it names none. N defaults\n"
+          "to those partitions. --output saves that plan, for plan_file.",
       .flags = {{FLAGS_config, "CONFIG"},
                 {FLAGS_n, "N"},
                 {FLAGS_ranks_per_machine, "N"},

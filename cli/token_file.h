@@ -19,6 +19,8 @@ class TokenFile {
 
   int64_t size() const { return array_.count; }
 
+  bool holds_bytes() const { return array_.width == 1; }
+
   // Fills `ids` from position `first` on. An Error if one lies outside the vocabulary.
   void read(int64_t first, std::span<int64_t> ids);
   // The same check on the whole file.

@@ -2,6 +2,7 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 #include <c10/util/Exception.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
@@ -9,26 +10,40 @@
 
 #include "cli/command.h"
 #include "cli/flags.h"
+#include "cli/gpt2_folder.h"
 #include "cli/launch.h"
 #include "cli/training.h"
+#include "engine/checkpoint/weight_files.h"
 #include "engine/launch/environment.h"
 #include "engine/launch/job_store.h"
 #include "pipewright/error.h"
 #include "proto/config.h"
 
 ABSL_FLAG(std::string, data, "", "file to train on: text, or token ids as .npy or as uint16 in .bin");
-ABSL_FLAG(std::string, model, "gpt2-tiny", "name of the model");
+ABSL_FLAG(std::string, model, "", "name of the model (default: that of --weights, or gpt2-tiny)");
+ABSL_FLAG(std::string, weights, "", "safetensors file or Hugging Face folder of a GPT-2 to start from");
 ABSL_FLAG(int, steps, 300, "number of optimizer steps");
-ABSL_FLAG(int, batch_size, 16, "number of sequences in a step, over all replicas");
+ABSL_FLAG(std::optional<int>, warmup_steps, std::nullopt, "number of steps in which the rate rises (default: a twentieth)");
+ABSL_FLAG(int, batch_size, 16, "number of sequences in a batch, over all replicas");
+ABSL_FLAG(int, accumulate, 1, "number of batches in a step");
 ABSL_FLAG(int, sequence_length, 128, "number of tokens in a sequence");
-ABSL_FLAG(std::optional<double>, learning_rate, std::nullopt, "peak learning rate (default: 0.3 / the model's width)");
+ABSL_FLAG(std::optional<double>, learning_rate, std::nullopt, "peak learning rate (default: 0.3 / width; 5e-5 with --weights)");
 ABSL_FLAG(uint64_t, seed, 0, "number that seeds the weights, the batches and dropout");
+ABSL_FLAG(std::string, eval_data, "", "file of held-out data to report the loss on");
+ABSL_FLAG(int, eval_every, 100, "number of steps between evaluations");
+ABSL_FLAG(std::string, checkpoint_dir, "", "folder to save checkpoints in, and to resume from");
+ABSL_FLAG(int, checkpoint_every, 100, "number of steps between checkpoints");
 
 namespace pipewright::cli {
 namespace {
 
-models::Gpt2Options find_model(const std::string& name) {
-  if (const auto options = models::gpt2_preset(name)) return *options;
+models::Gpt2Options find_model(const std::string& name, const std::string& weights) {
+  if (name.empty() && !weights.empty()) {
+    if (const auto options = read_gpt2_config(weights)) return *options;
+    open_weights(weights);
+    throw Error(absl::StrCat(weights, " comes without a config.json. Name its model with --model."));
+  }
+  if (const auto options = models::gpt2_preset(name.empty() ? "gpt2-tiny" : name)) return *options;
   throw Error(absl::StrCat("there is no model ", name, ". Choose one of ",
                            absl::StrJoin(models::gpt2_preset_names(), ", "), "."));
 }
@@ -44,40 +59,65 @@ Config choose_config(int ranks, int64_t batch_size) {
     const int64_t rows = batch_size / (ranks / partitions);
     config.set_microbatches(static_cast<int>(std::clamp<int64_t>(rows, 1, int64_t{4} * partitions)));
   }
+  if (!config.has_stop_on_signal()) config.set_stop_on_signal(!absl::GetFlag(FLAGS_checkpoint_dir).empty());
   return Config(config);
 }
 
 Training training_from_flags(int ranks) {
   constexpr int64_t kMostSteps = 1'000'000'000;
   constexpr int64_t kLargestBatch = 1 << 20;
-  const models::Gpt2Options model = find_model(absl::GetFlag(FLAGS_model));
+  const std::string weights = absl::GetFlag(FLAGS_weights);
+  const models::Gpt2Options model = find_model(absl::GetFlag(FLAGS_model), weights);
+  const int64_t steps = within("--steps", absl::GetFlag(FLAGS_steps), kMostSteps);
+  const int64_t warmup_steps = absl::GetFlag(FLAGS_warmup_steps).value_or(steps / 20);
+  if (warmup_steps < 0) throw Error(absl::StrCat("--warmup-steps must be 0 or more, not ", warmup_steps, "."));
   const int64_t batch_size = within("--batch-size", absl::GetFlag(FLAGS_batch_size), kLargestBatch);
-  const double rate = absl::GetFlag(FLAGS_learning_rate).value_or(0.3 / static_cast<double>(model.width));
+  const int64_t length = within("--sequence-length", absl::GetFlag(FLAGS_sequence_length), model.positions, " for this model");
+  const double rate = absl::GetFlag(FLAGS_learning_rate).value_or(weights.empty() ? 0.3 / static_cast<double>(model.width) : 5e-5);
   if (!(rate > 0 && std::isfinite(rate))) throw Error(absl::StrCat("--learning-rate must be above 0, not ", rate, "."));
+  const std::string data = absl::GetFlag(FLAGS_data);
+  if (data.empty()) throw Error("train needs a file of text or token ids, as in `pipewright train -n 2 --data book.txt`.");
+  const std::string held_out = absl::GetFlag(FLAGS_eval_data);
   return {
       .model = model,
+      .weights = weights,
       .config = choose_config(ranks, batch_size),
-      .steps = within("--steps", absl::GetFlag(FLAGS_steps), kMostSteps),
+      .steps = steps,
+      .warmup_steps = warmup_steps,
+      .batches_in_step = within("--accumulate", absl::GetFlag(FLAGS_accumulate), kLargestBatch),
       .batch_size = batch_size,
-      .sequence_length =
-          within("--sequence-length", absl::GetFlag(FLAGS_sequence_length), model.positions, " for this model"),
+      .sequence_length = length,
       .learning_rate = rate,
       .seed = absl::GetFlag(FLAGS_seed),
+      .data = TokenFile(data, model.vocabulary, length),
+      .held_out = held_out.empty() ? std::nullopt : std::optional(TokenFile(held_out, model.vocabulary, length)),
+      .eval_every = within("--eval-every", absl::GetFlag(FLAGS_eval_every), kMostSteps),
+      .checkpoint_dir = absl::GetFlag(FLAGS_checkpoint_dir),
+      .checkpoint_every = within("--checkpoint-every", absl::GetFlag(FLAGS_checkpoint_every), kMostSteps),
+      .output = absl::GetFlag(FLAGS_output),
   };
 }
 
-TokenFile open_data(const Training& training) {
-  const std::string file = absl::GetFlag(FLAGS_data);
-  if (file.empty())
-    throw Error("train needs a file of text or token ids, as in `pipewright train -n 2 --data book.txt`.");
-  return TokenFile(file, training.model.vocabulary, training.sequence_length);
+// Now, rather than after hours of training.
+void make_folders(const Training& training) {
+  const std::filesystem::path& output = training.output;
+  for (const auto& folder : {training.checkpoint_dir, output.extension() == ".safetensors" ? output.parent_path() : output}) {
+    std::error_code error;
+    if (folder.empty()) continue;
+    std::filesystem::create_directories(folder, error);
+    if (!error && access(folder.c_str(), W_OK) != 0) error.assign(errno, std::generic_category());
+    if (error) throw Error(absl::StrCat("cannot write into ", folder.string(), ": ", error.message(), ". Name another folder."));
+  }
 }
 
 // Checks all that can be checked without the model, then starts this same command on every rank.
 int start_ranks(const Arguments& arguments) {
   const int ranks = static_cast<int>(within("-n", absl::GetFlag(FLAGS_n).value_or(1), kMostRanks));
-  const Training training = training_from_flags(ranks);
-  open_data(training).check_ids();
+  Training training = training_from_flags(ranks);
+  training.data.check_ids();
+  if (training.held_out) training.held_out->check_ids();
+  if (!training.weights.empty()) open_weights(training.weights);
+  make_folders(training);
   std::vector<std::string> command = arguments.all;
   command.insert(command.begin(), std::filesystem::read_symlink("/proc/self/exe").string());
   return run_job({.ranks = ranks, .command = command});
@@ -90,9 +130,12 @@ int run_rank(const RankEnvironment& rank) {
       throw Error(
           absl::StrCat("-n is ", asked, ", but a launcher has already started ", rank.size, " ranks. Leave -n out."));
     }
-    const Training training = training_from_flags(rank.size);
-    TokenFile data = open_data(training);
-    train(training, data);
+    Training training = training_from_flags(rank.size);
+    make_folders(training);
+    if (rank.rank == 0 && !training.weights.empty() && training.data.holds_bytes() && training.model.vocabulary > 256) {
+      absl::FPrintF(stderr, "pipewright: warning: text is read as bytes, which are not the tokens that a published GPT-2 has learnt. Give --data its tokenizer's ids, as a .npy file.\n");
+    }
+    train(std::move(training));
     return 0;
   } catch (const std::exception& error) {
     const auto* from_libtorch = dynamic_cast<const c10::Error*>(&error);
@@ -124,12 +167,20 @@ Command train_command() {
       .flags = {{FLAGS_n, "N"},
                 {FLAGS_data, "FILE"},
                 {FLAGS_model, "NAME"},
+                {FLAGS_weights, "DIR"},
+                {FLAGS_output, "DIR"},
                 {FLAGS_config, "CONFIG"},
                 {FLAGS_steps, "N"},
+                {FLAGS_warmup_steps, "N"},
                 {FLAGS_batch_size, "N"},
+                {FLAGS_accumulate, "N"},
                 {FLAGS_sequence_length, "N"},
                 {FLAGS_learning_rate, "RATE"},
-                {FLAGS_seed, "N"}},
+                {FLAGS_seed, "N"},
+{FLAGS_eval_data, "FILE"},
+{FLAGS_eval_every, "N"},
+{FLAGS_checkpoint_dir, "DIR"},
+{FLAGS_checkpoint_every, "N"}},
       .run = run_train,
   };
 }

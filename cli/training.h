@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
+#include <optional>
 
 #include "cli/token_file.h"
 #include "models/gpt2.h"
@@ -9,17 +11,27 @@
 
 namespace pipewright::cli {
 
+// An empty path stands for none.
 struct Training {
   models::Gpt2Options model;
+  std::filesystem::path weights;
   Config config;
   int64_t steps;
+  int64_t warmup_steps;
+  int64_t batches_in_step;
   int64_t batch_size;  // Over all replicas.
   int64_t sequence_length;
   double learning_rate;  // At its peak.
   uint64_t seed;
+  TokenFile data;
+  std::optional<TokenFile> held_out;
+  int64_t eval_every;
+  std::filesystem::path checkpoint_dir;
+  int64_t checkpoint_every;
+  std::filesystem::path output;
 };
 
 // One rank's part. Rank 0 prints the plan and the progress.
-void train(const Training& training, TokenFile& data);
+void train(Training training);
 
 }  // namespace pipewright::cli

@@ -48,7 +48,7 @@ std::optional<Found> newest_whole(ModelCore& core, Claim& claim, const fs::path&
   agree_after(job, claim, [&] {
     if (folder.empty()) throw Error("resume was given an empty path. Name a folder.");
     if (job.rank() != 0) return;
-    for (const fs::path& path : is_checkpoint(folder) ? std::vector{folder} : list_checkpoints(folder)) paths += path.string() + kBetween;
+    for (const fs::path& path : checkpoints_at(folder)) paths += path.string() + kBetween;
   });
   paths = job.or_end([&] { return broadcast(job.world(), paths, 0); });
 

@@ -6,6 +6,8 @@ function(pipewright_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 120)
 endfunction()
 
+set(formats ${CMAKE_CURRENT_SOURCE_DIR}/formats)
+
 add_subdirectory(proto)
 add_subdirectory(scheduler)
 add_subdirectory(partitioner)
@@ -16,6 +18,8 @@ add_subdirectory(engine)
 add_subdirectory(models)
 add_subdirectory(cli)
 add_subdirectory(install)
+add_subdirectory(hub)
+add_subdirectory(fuzz)
 
 # Each example must end with a loss below 0.1.
 foreach(example carried_state custom_slice)

@@ -59,7 +59,7 @@ auto or_damage(Read read) {
 
 }  // namespace
 
-std::vector<fs::path> list_checkpoints(const fs::path& folder) { return list(folder, ""); }
+std::vector<fs::path> checkpoints_at(const fs::path& folder) { return is_checkpoint(folder) ? std::vector{folder} : list(folder, ""); }
 
 bool is_checkpoint(const fs::path& path) {
   std::error_code error;
@@ -71,7 +71,7 @@ fs::path begin_checkpoint(const fs::path& folder) {
     throw Error(absl::StrCat(folder.string(), " is itself a checkpoint. Save into the folder that holds it, or another."));
   }
   delete_drafts(folder);
-  const std::vector<fs::path> earlier = list_checkpoints(folder);
+  const std::vector<fs::path> earlier = checkpoints_at(folder);
   fs::path draft = folder / absl::StrCat(name_of(earlier.empty() ? 1 : number_of(earlier.front()).value() + 1), kDraft);
   if (std::error_code error; !fs::create_directories(draft, error)) {
     throw Error(absl::StrCat("cannot make ", draft.string(), ": ", error ? error.message() : "it is there already", ". Use a folder that is writable and has room."));
@@ -91,7 +91,7 @@ void commit_checkpoint(const fs::path& draft, const proto::Checkpoint& manifest,
   file.finish();
   rename_durably(draft, fs::path(draft).replace_extension());
 
-  for (const fs::path& old : list_checkpoints(draft.parent_path()) | std::views::drop(keep)) {
+  for (const fs::path& old : checkpoints_at(draft.parent_path()) | std::views::drop(keep)) {
     rename_durably(old, absl::StrCat(old.string(), kDraft));
   }
   delete_drafts(draft.parent_path());

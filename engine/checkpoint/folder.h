@@ -25,8 +25,8 @@ class Damage : public Error {
   using Error::Error;
 };
 
-// The newest first. None if the folder does not exist.
-std::vector<std::filesystem::path> list_checkpoints(const std::filesystem::path& folder);
+// Those in the folder, the newest first; or the one that it is. None if it does not exist.
+std::vector<std::filesystem::path> checkpoints_at(const std::filesystem::path& folder);
 bool is_checkpoint(const std::filesystem::path& path);
 
 // Makes an empty draft of the next checkpoint, and deletes the drafts that earlier tries left.

@@ -11,7 +11,7 @@ absl::Time second(int count) { return absl::FromUnixSeconds(count); }
 
 TEST(Progress, WritesAPlainLineEveryFewSecondsAndASummary) {
   std::ostringstream out;
-  Progress progress(out, /*is_terminal=*/false, /*steps=*/5, /*tokens_per_step=*/100);
+  Progress progress(out, /*is_terminal=*/false, /*earlier=*/0, /*steps=*/5, /*tokens_per_step=*/100);
   for (int step = 0; step < 5; ++step) progress.record(5 - step, second(2 * step));
   EXPECT_EQ(out.str(),
             "step 1/5  loss 5.0000\n"
@@ -20,10 +20,18 @@ TEST(Progress, WritesAPlainLineEveryFewSecondsAndASummary) {
             "first loss 5.0000, last loss 1.0000\n");
 }
 
+TEST(Progress, TakesItsSpeedFromTheStepsSinceARestart) {
+  std::ostringstream out;
+  Progress progress(out, /*is_terminal=*/false, /*earlier=*/7, /*steps=*/10, /*tokens_per_step=*/100);
+  progress.record(5, second(0));
+  progress.record(4, second(10));
+  EXPECT_EQ(out.str(), "step  8/10  loss 5.0000\nstep  9/10  loss 4.0000  10 tokens/s  10s left\n");
+}
+
 TEST(Progress, RedrawsOneLineOnATerminalAndEndsItIfTrainingStops) {
   std::ostringstream out;
   {
-    Progress progress(out, /*is_terminal=*/true, /*steps=*/92, /*tokens_per_step=*/100);
+    Progress progress(out, /*is_terminal=*/true, /*earlier=*/0, /*steps=*/92, /*tokens_per_step=*/100);
     progress.record(5, second(0));
     progress.record(4, second(1));
   }

@@ -1,8 +1,6 @@
 #include <gmock/gmock.h>
 
-#include <cstdio>
-
-#include "tests/cli/running_command.h"
+#include "tests/cli/train_fixture.h"
 
 namespace pipewright::cli {
 namespace {
@@ -11,40 +9,6 @@ using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::Not;
-
-class Train : public testing::Test {
- protected:
-  struct Losses {
-    double first = 0;
-    double last = 0;
-  };
-
-  Train() {
-    for (int i = 0; i < 50; ++i) text_ += "A pipeline is as fast as its slowest stage. ";
-    scratch_.write("text.txt", text_);
-  }
-
-  // Later flags replace earlier ones.
-  Outcome train(const std::vector<std::string>& flags, std::vector<std::string> arguments = {}) {
-    arguments.insert(arguments.end(), {"train", "--data", scratch_.path("text.txt"), "--steps=5", "--batch-size=6",
-                                       "--sequence-length=16"});
-    arguments.insert(arguments.end(), flags.begin(), flags.end());
-    return pipewright(arguments);
-  }
-
-  static Losses losses(const Outcome& outcome) {
-    EXPECT_EQ(outcome.status, 0) << outcome.err;
-    // From the first summary to the end, so that a second rank's would show.
-    const std::string summary = outcome.out.substr(std::min(outcome.out.find("first loss"), outcome.out.size()));
-    EXPECT_EQ(lines(summary).size(), 1) << outcome.out;
-    Losses losses;
-    EXPECT_EQ(std::sscanf(summary.c_str(), "first loss %lf, last loss %lf", &losses.first, &losses.last), 2);
-    return losses;
-  }
-
-  Scratch scratch_;
-  std::string text_;
-};
 
 TEST_F(Train, LearnsTextOnTwoRanksAndPrintsPlainLines) {
   const Outcome outcome = train({"-n", "2", "--steps", "40"});
@@ -69,6 +33,24 @@ TEST_F(Train, OnlyTheSeedChangesTheLossNotTheLayoutOrTheFormOfTheData) {
   EXPECT_NE(losses(train({"--seed", "1"})).last, alone);
 }
 
+TEST_F(Train, AccumulatedBatchesEqualOneLargeOneAndWarmUpSlowsTheStart) {
+  const double large = losses(train({})).last;
+  EXPECT_NEAR(losses(train({"-n", "2", "--batch-size=2", "--accumulate=3"})).last, large, 1e-3);
+  EXPECT_GT(losses(train({"--warmup-steps=100"})).last, large + 0.1);
+}
+
+TEST_F(Train, SavedWeightsStartTheNextRunAtTheHeldOutLoss) {
+  // With just one sequence in it, a file gives the same batch for training as for evaluation.
+  const std::string one = scratch_.write("one.txt", text_.substr(0, 17));
+  const Outcome first = train({"-n", "2", "--config=ddp=true", "--eval-data", one, "--eval-every=2", "--output", scratch_.path("a/b")});
+  EXPECT_THAT(first.out, AllOf(HasSubstr("after step 2\n"), HasSubstr("after step 4\n"), HasSubstr("after step 5\n")));
+  const double held_out = std::stod(first.out.substr(first.out.rfind("held-out loss") + 14));
+  EXPECT_NEAR(losses(train({"-n", "2", "--weights", scratch_.path("a/b"), "--data", one})).first, held_out, 2e-4);
+
+  scratch_.write("a/b/config.json", R"({"model_type": "llama"})");
+  EXPECT_THAT(train({"--weights", scratch_.path("a/b")}).err, HasSubstr("config.json has model_type \"llama\""));
+}
+
 TEST_F(Train, AnErrorOnEveryRankIsPrintedOnce) {
   const Outcome outcome = train({"-n", "2", "--config", "assign=no_such_module:1"});
   EXPECT_EQ(outcome.status, 1);
@@ -85,6 +67,10 @@ TEST_F(Train, BadInputIsRefusedBeforeRanksStart) {
       {{"--config", "microbatchs=2"}, "Did you mean microbatches?"},
       {{"--config", "partitions=2", "-n", "3"}, "does not divide"},
       {{"--sequence-length", "100000"}, "for this model"},
+      {{"--weights", scratch_.path("missing")}, "No such file"},
+      {{"--eval-data", scratch_.path("large.bin")}, "has id 300"},
+      {{"--checkpoint-dir", scratch_.path("text.txt")}, "cannot write into"},
+      {{"--output", scratch_.path("text.txt/model.safetensors")}, "cannot write into"},
       {{"--steps", "0"}, "--steps must be 1 or more"},
       {{"--learning-rate", "nan"}, "--learning-rate must be above 0"},
   };

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <filesystem>
+#include <functional>
 #include <string>
 
 #include "pipewright/world.h"
@@ -23,6 +24,13 @@ class SharedFolder {
   }
 
   std::filesystem::path operator/(const std::filesystem::path& name) const { return path_ / name; }
+
+  // Runs `change` on rank 0 while the others wait.
+  void alone(const std::function<void()>& change) const {
+    world_.barrier();
+    if (world_.rank() == 0) change();
+    world_.barrier();
+  }
 
  private:
   World world_ = World::join();

@@ -131,7 +131,7 @@ TEST(ConfigErrors, AnUnknownKeySuggestsTheNearest) {
 
 TEST(ConfigErrors, MissingFeaturesAreRefusedByName) {
   EXPECT_THAT(parsing("tensor_parallel_degree=2"), FailsWith("no tensor parallelism", "set it to 1"));
-  EXPECT_THAT(parsing(R"({"fp16": true})"), FailsWith("fp16", "not supported"));
+  EXPECT_THAT(parsing(R"({"fp16_params": true})"), FailsWith("fp16_params", "not supported"));
   EXPECT_THAT(parsing("ddp_port=80"), FailsWith("ddp_port", "Remove it."));
   EXPECT_THAT(parsing("trace_device=gpu"), FailsWith("this build runs on CPUs"));
   EXPECT_THAT(parsing("trace_device=gpu"), FailsWith("not supported", "Set it to cpu"));
@@ -197,6 +197,10 @@ TEST(Config, AMemoryLimitIsASizeInAnyUsualSpelling) {
   for (const char* text : {"GiB", "0", "-1G", "12i", "nan", "1e30", "12 apples"}) {
     EXPECT_THAT(parsing(std::string("memory_limit=") + text), FailsWith("memory_limit", "such as 12GiB"));
   }
+}
+
+TEST(Resolve, RefusesTwoPrecisions) {
+  EXPECT_THAT([] { resolve(parse_config("fp16=true,bf16=true"), 1); }, FailsWith("fp16 and bf16", "Keep one"));
 }
 
 TEST(Resolve, SetsEveryFieldThatHasAFixedDefault) {

@@ -1,0 +1,244 @@
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_cat.h>
+#include <sys/resource.h>
+
+#include <csignal>
+#include <fstream>
+
+#include "tests/engine/shared_folder.h"
+#include "tests/engine/toy.h"
+
+namespace pipewright::testing {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+namespace fs = std::filesystem;
+namespace optim = torch::optim;
+
+using MakeOptimizer = std::function<std::unique_ptr<optim::Optimizer>(const std::vector<at::Tensor>&)>;
+
+template <class Optimizer, class Options>
+MakeOptimizer maker(Options options) {
+  return [=](const std::vector<at::Tensor>& parameters) { return std::make_unique<Optimizer>(parameters, options); };
+}
+
+MakeOptimizer adamw(double rate = 0.01) { return maker<optim::AdamW>(optim::AdamWOptions(rate).eps(1e-4)); }
+
+// One start of a program. Its layers are wide enough for each replica to have a share of them.
+struct Start {
+  Start(const std::string& config, int seed, const MakeOptimizer& make = adamw(), double dropout = 0)
+      : net(seeded_net(seed)), optimizer(make(net->parameters())), model(World::join(), net, parse_config(config + ",microbatches=2")), dropout(dropout) {}
+
+  static std::shared_ptr<Toy> seeded_net(int seed) {
+    torch::manual_seed(seed);
+    auto net = std::make_shared<Toy>();
+    net->kept = net->register_parameter("wide", torch::randn({50, kWidth}).t().contiguous().t());
+    net->register_parameter("unused", torch::randn({3}));
+    return net;
+  }
+
+  // The batches come from the program's own generator, and "wide" is tied between the first stage and the last.
+  void train(int steps, bool own_draws = false) {
+    for (int step = 0; step < steps; ++step) {
+      const Batch batch = toy_batch(8, own_draws ? torch::randint(1000, {}).item<int>() : done);
+      model.train_step(slice_batch(batch, model.replica_slice()), [&](const Batch& b) {
+        if (dropout > 0) net->total.add_(b.at("x").sum(0));
+        const at::Tensor h = net->through(0, 4, at::dropout(b.at("x") + net->kept.mean(0), dropout, true));
+        return at::cross_entropy_loss(at::linear(at::dropout(h, dropout, true), net->kept), b.at("y"));
+      });
+      model.update(*optimizer);
+      ++done;
+    }
+  }
+  void save(const fs::path& folder, int keep = 2) { model.save_checkpoint(folder, {*optimizer}, {absl::StrCat(done), keep}); }
+  void resume(const fs::path& folder) { done = std::stoi(model.resume(folder, {*optimizer}).value().user_data.at(0)); }
+
+  std::shared_ptr<Toy> net;
+  std::unique_ptr<optim::Optimizer> optimizer;
+  DistributedModel model;
+  double dropout;
+  int done = 0;
+};
+
+std::vector<std::string> all_layouts() {
+  std::vector<std::string> configs = layouts("");
+  if (World::join().size() > 1) {
+    configs.emplace_back("ddp=true,shard_optimizer_state=true");
+    configs.push_back(configs[1] + "shard_optimizer_state=true,placement_strategy=spread");
+  }
+  return configs;
+}
+
+std::set<std::string> names_in(const fs::path& folder) {
+  std::set<std::string> names;
+  for (const fs::path path : fs::directory_iterator(folder)) names.insert(path.filename());
+  return names;
+}
+
+TEST(Checkpoint, UnderTheSameLayoutARunGoesOnBitForBit) {
+  for (const std::string& config : all_layouts()) {
+    SCOPED_TRACE(config);
+    const SharedFolder folder;
+    Start whole(config, 1, adamw(), 0.3);
+    whole.train(2, /*own_draws=*/true);
+    whole.save(folder / "run");
+    whole.train(3, /*own_draws=*/true);
+
+    Start second(config, 2, adamw(0.5), 0.3);
+    second.resume(folder / "run");
+    second.train(3, /*own_draws=*/true);
+    EXPECT_EQ(difference(second.model.gather_state(), whole.model.gather_state(), 0), "");
+  }
+}
+
+void expect_any_layout_resumes(const MakeOptimizer& make) {
+  Start whole(pipeline(""), 1, make);
+  whole.train(5);
+  const NamedTensors expected = whole.model.gather_state();
+  for (const std::string& saving : all_layouts()) {
+    const SharedFolder folder;
+    Start first(saving, 1, make);
+    first.train(2);
+    first.save(folder / "run");
+    for (const std::string& resuming : all_layouts()) {
+      SCOPED_TRACE(saving + " to " + resuming);
+      Start second(resuming, 2, make);
+      second.resume(folder / "run");
+      second.train(3);
+      EXPECT_EQ(difference(second.model.gather_state(), expected), "");
+    }
+  }
+}
+
+TEST(Checkpoint, AnyLayoutResumesAnyOtherWithEveryStockOptimizer) {
+  expect_any_layout_resumes(maker<optim::AdamW>(optim::AdamWOptions(0.01).eps(1e-4).amsgrad(true)));
+  expect_any_layout_resumes(maker<optim::Adam>(optim::AdamOptions(0.01).eps(1e-4)));
+  expect_any_layout_resumes(maker<optim::SGD>(optim::SGDOptions(0.1).momentum(0.9)));
+  expect_any_layout_resumes(maker<optim::RMSprop>(optim::RMSpropOptions(0.01).eps(1e-4).momentum(0.5).centered(true)));
+  expect_any_layout_resumes(maker<optim::Adagrad>(optim::AdagradOptions(0.01).eps(1e-4)));
+}
+
+TEST(Checkpoint, ResumesInMidRunAndCanBeSavedAgainBeforeAStep) {
+  for (const std::string& config : all_layouts()) {
+    SCOPED_TRACE(config);
+    const SharedFolder folder;
+    Start first(config, 1);
+    first.train(2);
+    first.save(folder / "a");
+    first.train(2);
+    const NamedTensors expected = first.model.gather_state();
+    first.resume(folder / "a");
+    first.train(2);
+    EXPECT_EQ(difference(first.model.gather_state(), expected, 0), "");
+
+    Start copier(config + ",pipeline=simple", 2);
+    copier.resume(folder / "a");
+    copier.save(folder / "b");
+    Start last(config, 3);
+    last.resume(folder / "b/checkpoint-000001");
+    last.train(2);
+    EXPECT_EQ(difference(last.model.gather_state(), expected), "");
+  }
+}
+
+TEST(Checkpoint, KeepsEachReplicasDataAndOnlyTheNewest) {
+  const SharedFolder folder;
+  Start start("ddp=true", 1);
+  EXPECT_FALSE(start.model.resume(folder / "run", {*start.optimizer}));
+  folder.alone([&] { fs::create_directories(folder / "run/checkpoint-500"); });
+  const auto data_of = [](int replica) { return absl::StrCat(std::string("\0\xff", 2), replica); };
+  for (int i = 0; i < 4; ++i) start.model.save_checkpoint(folder / "run", {}, {data_of(start.model.replica())});
+  EXPECT_THAT(names_in(folder / "run"), ElementsAre("checkpoint-000003", "checkpoint-000004", "checkpoint-500"));
+  const std::vector<std::string> data = start.model.resume(folder / "run", {}).value().user_data;
+  ASSERT_EQ(data.size(), World::join().size());
+  for (int replica = 0; replica < std::ssize(data); ++replica) EXPECT_EQ(data[replica], data_of(replica));
+}
+
+TEST(Checkpoint, ADamagedOneIsNamedAndPassedOverButNeverAllOfThem) {
+  const std::function<void(const fs::path&)> damages[] = {
+      [](const fs::path& file) { fs::resize_file(file, fs::file_size(file) / 2); },
+      [](const fs::path& file) { fs::resize_file(file, 0); },
+      [](const fs::path& file) { fs::remove(file); },
+      [](const fs::path& file) { std::fstream(file).seekp(-20, std::ios::end) << "altered"; },
+      [](const fs::path& file) {
+        fs::rename(file, file.parent_path().string() + ".outside");
+        fs::create_symlink(file.parent_path().string() + ".outside", file);
+      }};
+  for (const std::string& file : {std::string("manifest.pb"), absl::StrCat("part-0000", World::join().size() - 1, ".safetensors")}) {
+    for (const auto& damage : damages) {
+      SCOPED_TRACE(absl::StrCat(file, ", damage ", &damage - damages));
+      const SharedFolder folder;
+      Start start(pipeline(""), 1);
+      for (int i = 0; i < 2; ++i) {
+        start.train(1);
+        start.save(folder / "run");
+      }
+      folder.alone([&] { damage(folder / "run/checkpoint-000002" / file); });
+      const Warnings warnings;
+      start.resume(folder / "run");
+      EXPECT_EQ(start.done, 1);
+      EXPECT_EQ(warnings.count("checkpoint-000002/" + file), 1);
+
+      folder.alone([&] { damage(folder / "run/checkpoint-000001" / file); });
+      EXPECT_THAT(error_of([&] { start.resume(folder / "run"); }), AllOf(HasSubstr("is whole"), HasSubstr("checkpoint-000001/" + file)));
+    }
+  }
+}
+
+TEST(Checkpoint, ARankThatCannotWriteLosesNothing) {
+  for (const std::string& config : all_layouts()) {
+    SCOPED_TRACE(config);
+    const SharedFolder folder;
+    Start start(config, 1);
+    start.train(1);
+    start.save(folder / "run", 1);
+    start.train(1);
+    {
+      rlimit usual{};
+      getrlimit(RLIMIT_FSIZE, &usual);
+      const absl::Cleanup restore = [&, handler = std::signal(SIGXFSZ, SIG_IGN)] {
+        setrlimit(RLIMIT_FSIZE, &usual);
+        std::signal(SIGXFSZ, handler);
+      };
+      const rlimit tiny{16, usual.rlim_max};
+      if (World::join().rank() == World::join().size() - 1) setrlimit(RLIMIT_FSIZE, &tiny);
+      EXPECT_THAT(error_of([&] { start.save(folder / "run", 1); }), AllOf(HasSubstr("cannot write"), HasSubstr("Make room")));
+    }
+    folder.alone([&] { EXPECT_THAT(names_in(folder / "run"), ElementsAre("checkpoint-000001")); });
+    start.resume(folder / "run");
+    EXPECT_EQ(start.done, 1);
+  }
+}
+
+TEST(Checkpoint, WhatDoesNotFitIsRefusedAndChangesNothing) {
+  const SharedFolder folder;
+  Start saved(pipeline(""), 1);
+  saved.train(1);
+  saved.save(folder / "run");
+  EXPECT_THAT(error_of([&] { saved.save(folder / "run", 0); }), HasSubstr("keep must be 1 or more"));
+  EXPECT_THAT(error_of([&] { saved.save(folder / "run/checkpoint-000001"); }), HasSubstr("is itself a checkpoint"));
+
+  Start other(pipeline(""), 2, maker<optim::SGD>(optim::SGDOptions(0.1)));
+  const NamedTensors before = other.model.gather_state();
+  EXPECT_THAT(error_of([&] { other.resume(folder / "run"); }), HasSubstr("is adamw with 1 group, but resume was given sgd"));
+  EXPECT_EQ(difference(other.model.gather_state(), before, 0), "");
+
+  Twins smaller(toy(toy_loss), pipeline(""));
+  EXPECT_THAT(error_of([&] { smaller.model.resume(folder / "run", {}); }), HasSubstr("The module has no \"unused\", \"wide\""));
+  smaller.model.train_step(toy_batch(8), smaller.spread.loss, {.accumulate = true});
+  EXPECT_THAT(error_of([&] { smaller.model.save_checkpoint(folder / "run", {}); }), HasSubstr("gradients are not finished"));
+}
+
+TEST(StopOnSignal, ASignalToOneRankReachesAllAtTheSameStep) {
+  for (const int signal : {SIGTERM, SIGUSR1}) {
+    Twins twins(toy(toy_loss), layouts("stop_on_signal=true").back());
+    EXPECT_FALSE(twins.model.train_step(toy_batch(8), twins.spread.loss).stop_requested());
+    if (World::join().rank() == World::join().size() - 1) std::raise(signal);
+    EXPECT_TRUE(twins.model.train_step(toy_batch(8), twins.spread.loss).stop_requested());
+  }
+}
+
+}  // namespace
+}  // namespace pipewright::testing

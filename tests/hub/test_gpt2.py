@@ -1,0 +1,71 @@
+"""A published GPT-2 in Pipewright, against the same in transformers."""
+
+import re
+import shutil
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+import numpy
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+
+ROOT = Path(__file__).resolve().parents[2]
+PROGRAMS = ROOT / "build/default/bin"
+
+
+def pipewright(*arguments):
+    return subprocess.run([PROGRAMS / "pipewright", *map(str, arguments)], check=True, stdout=subprocess.PIPE, text=True, timeout=900).stdout
+
+
+def load(folder):
+    model, report = transformers.GPT2LMHeadModel.from_pretrained(folder, output_loading_info=True)
+    assert not report["missing_keys"], report
+    return model.eval()
+
+
+class DistilGpt2Test(unittest.TestCase):
+    def setUp(self):
+        self.weights = Path(snapshot_download("distilbert/distilgpt2", allow_patterns=["model.safetensors", "config.json", "tokenizer.json", "vocab.json", "merges.txt"]))
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        text = "".join(page.read_text() for page in sorted((ROOT / "docs").glob("*.md")))
+        self.ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(self.weights)(text, verbose=False).input_ids)
+
+    def test_logits_losses_and_exported_weights_match(self):
+        batches = self.ids[: 20 * 4 * 64].view(20, 4, 64).clone()
+        torch.save(batches, self.folder / "batches.pt")
+        pipewright("launch", "-n", 2, PROGRAMS / "hub_fine_tune", self.weights, self.folder)
+        logits, losses = torch.load(self.folder / "results.pt")
+
+        model = load(self.weights)
+        logit_error = (model(batches[0]).logits - logits).abs().max().item()
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+        expected = []
+        for batch in batches:
+            loss = model(batch, labels=batch).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            expected.append(loss.item())
+        loss_error = (torch.tensor(expected) - losses).abs().max().item()
+        print(f"largest errors: logits {logit_error:.1e}, losses {loss_error:.1e}")
+        self.assertLess(logit_error, 1e-3)
+        self.assertLess(loss_error, 1e-3)
+
+        pipewright("checkpoint", "export", self.folder, "--output", self.folder / "model.safetensors")
+        shutil.copy(self.weights / "config.json", self.folder)
+        tuned = (net(batches[0], labels=batches[0]).loss.item() for net in (load(self.folder), model))
+        self.assertAlmostEqual(*tuned, delta=1e-3)
+
+    def test_the_command_fine_tunes_it_into_a_folder_that_transformers_loads(self):
+        held_out = self.ids[None, :65]
+        numpy.save(self.folder / "ids.npy", self.ids[:500].numpy())
+        numpy.save(self.folder / "held_out.npy", held_out.numpy())
+        data = ("--data", self.folder / "ids.npy", "--eval-data", self.folder / "held_out.npy")
+        sizes = ("--steps=5", "--batch-size=4", "--sequence-length=64")
+        printed = pipewright("train", "-n", 2, "--weights", self.weights, "--output", self.folder / "tuned", *data, *sizes)
+        before, after = (load(folder)(held_out, labels=held_out).loss.item() for folder in (self.weights, self.folder / "tuned"))
+        self.assertLess(after, before)
+        self.assertAlmostEqual(float(re.search(r"held-out loss (\S+)", printed)[1]), after, delta=1e-3)
