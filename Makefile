@@ -6,7 +6,8 @@ BUILD := build/default
 export PATH := $(CURDIR)/.deps/env/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-.PHONY: all demo test test-bench test-hub test-root fuzz bench bench-ablation bench-large bench-planner bench-parts lint install
+.PHONY: all demo test test-bench test-hub test-root test-sanitized fuzz lint install
+.PHONY: bench bench-ablation bench-large bench-planner bench-parts
 .NOTPARALLEL:
 
 all: $(BUILD)/build.ninja
@@ -18,8 +19,16 @@ demo: $(BUILD)/build.ninja
 	@find README.md docs include proto scheduler partitioner tracer engine models cli -type f | sort | xargs cat >build/demo.txt
 	$(BUILD)/bin/pipewright train -n 2 --model gpt2-tiny --data "$(or $(DATA),build/demo.txt)" --steps 600
 
-test: all
+test: .deps/environment-dev.done all
 	ctest --preset default
+	pytest tests/launch
+
+# The same under the address and undefined-behaviour sanitizers.
+test-sanitized: .deps/environment-dev.done
+	cmake --preset sanitized
+	cmake --build --preset sanitized
+	ctest --preset sanitized
+	PIPEWRIGHT_BUILD=build/sanitized ASAN_OPTIONS=detect_leaks=0:verify_asan_link_order=0 pytest tests/launch
 
 # ARGS go to the race: make bench ARGS="--workloads deep --rounds 3"
 bench: race-programs
@@ -43,7 +52,7 @@ test-bench: race-programs
 
 # These need the Hugging Face hub, and root.
 test-hub test-root: test-%: .deps/environment-dev.done all
-	python -m unittest discover --start-directory tests/$*
+	pytest -s tests/$*
 
 # Each fuzzer runs for SECONDS.
 SECONDS ?= 600

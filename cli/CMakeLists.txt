@@ -9,7 +9,7 @@ pipewright_configure(pipewright_cli_planning
   LINKS pipewright_report absl::flags absl::flags_reflection)
 
 pipewright_program(pipewright_command TORCH
-  SOURCES checkpoint.cc gpt2_folder.cc launch.cc main.cc train.cc training.cc
+  SOURCES checkpoint.cc env.cc gpt2_folder.cc launch.cc main.cc train.cc training.cc
   LINKS pipewright pipewright_models pipewright_cli_io pipewright_cli_planning)
 set_target_properties(pipewright_command PROPERTIES OUTPUT_NAME pipewright)
-set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS PIPEWRIGHT_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(env.cc main.cc PROPERTIES COMPILE_DEFINITIONS PIPEWRIGHT_VERSION="${PROJECT_VERSION}")

@@ -19,8 +19,8 @@ std::string spelling(std::string_view name) {
 }
 
 void print_help(const Command& command) {
-  absl::PrintF("%s.\n\nUsage: pipewright %s %s\n\n%s\n\nFlags:\n", command.summary, command.name, command.usage,
-               command.details);
+  absl::PrintF("%s.\n\nUsage: pipewright %s %s\n\n%s\n%s", command.summary, command.name, command.usage,
+               command.details, command.flags.empty() ? "" : "\nFlags:\n");
   for (const auto& [flag, placeholder] : command.flags) {
     const std::string fallback = flag->IsOfType<bool>() ? "" : flag->DefaultValue();
     absl::PrintF("  %-25s%s%s\n", absl::StrCat(spelling(flag->Name()), " ", placeholder), flag->Help(),

@@ -39,6 +39,7 @@ struct Command {
 };
 
 Command checkpoint_command();
+Command env_command();
 Command launch_command();
 Command plan_command();
 Command simulate_command();

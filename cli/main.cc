@@ -5,6 +5,7 @@
 #include <exception>
 
 #include "cli/command.h"
+#include "engine/launch/membership.h"
 #include "pipewright/error.h"
 
 namespace pipewright::cli {
@@ -18,7 +19,7 @@ void print_help(std::span<const Command> commands, std::FILE* stream) {
 }
 
 int dispatch(std::vector<std::string> words) {
-  const Command commands[] = {launch_command(), train_command(), plan_command(), simulate_command(), checkpoint_command()};
+  const Command commands[] = {launch_command(), train_command(), plan_command(), simulate_command(), checkpoint_command(), env_command()};
   if (words.size() == 2 && words[0] == "help") words = {words[1], "--help"};
   if (words.empty()) {
     print_help(commands, stderr);
@@ -46,8 +47,10 @@ int dispatch(std::vector<std::string> words) {
 int main(int argc, char** argv) {
   try {
     return pipewright::cli::dispatch({argv + 1, argv + argc});
-  } catch (const std::exception& error) {
-    absl::FPrintF(stderr, "pipewright: %s\n", error.what());
+  } catch (const std::exception&) {
+    if (!pipewright::Membership::report(std::current_exception())) {
+      absl::FPrintF(stderr, "pipewright: %s\n", pipewright::message_of(std::current_exception()));
+    }
     return 1;
   }
 }

@@ -1,7 +1,7 @@
 #include <absl/flags/flag.h>
 #include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
-#include <c10/util/Exception.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -15,8 +15,8 @@
 #include "cli/training.h"
 #include "engine/checkpoint/weight_files.h"
 #include "engine/launch/environment.h"
-#include "engine/launch/job_store.h"
 #include "pipewright/error.h"
+#include "pipewright/world.h"
 #include "proto/config.h"
 
 ABSL_FLAG(std::string, data, "", "file to train on: text, or token ids as .npy or as uint16 in .bin");
@@ -123,25 +123,18 @@ int start_ranks(const Arguments& arguments) {
   return run_job({.ranks = ranks, .command = command});
 }
 
-// Leaves errors to the launcher, which prints one however many ranks meet it.
-int run_rank(const RankEnvironment& rank) {
-  try {
-    if (const int asked = absl::GetFlag(FLAGS_n).value_or(rank.size); asked != rank.size) {
-      throw Error(
-          absl::StrCat("-n is ", asked, ", but a launcher has already started ", rank.size, " ranks. Leave -n out."));
-    }
-    Training training = training_from_flags(rank.size);
-    make_folders(training);
-    if (rank.rank == 0 && !training.weights.empty() && training.data.holds_bytes() && training.model.vocabulary > 256) {
-      absl::FPrintF(stderr, "pipewright: warning: text is read as bytes, which are not the tokens that a published GPT-2 has learnt. Give --data its tokenizer's ids, as a .npy file.\n");
-    }
-    train(std::move(training));
-    return 0;
-  } catch (const std::exception& error) {
-    const auto* from_libtorch = dynamic_cast<const c10::Error*>(&error);
-    if (!report_failure(rank, from_libtorch ? from_libtorch->what_without_backtrace() : error.what())) throw;
-    return 1;
+int run_rank() {
+  const World world = World::join();
+  if (const int asked = absl::GetFlag(FLAGS_n).value_or(world.size()); asked != world.size()) {
+    throw Error(absl::StrCat("-n is ", asked, ", but a launcher has already started ", world.size(), " ranks. Leave -n out."));
   }
+  Training training = training_from_flags(world.size());
+  make_folders(training);
+  if (world.rank() == 0 && !training.weights.empty() && training.data.holds_bytes() && training.model.vocabulary > 256) {
+    absl::FPrintF(stderr, "pipewright: warning: text is read as bytes, which are not the tokens that a published GPT-2 has learnt. Give --data its tokenizer's ids, as a .npy file.\n");
+  }
+  train(std::move(training));
+  return 0;
 }
 
 int run_train(const Arguments& arguments) {
@@ -150,7 +143,9 @@ int run_train(const Arguments& arguments) {
         absl::StrCat("train takes only flags, but was given ", arguments.operands[0], ". Name the data with --data."));
   }
   const std::optional<RankEnvironment> rank = read_rank_environment();
-  return rank ? run_rank(*rank) : start_ranks(arguments);
+  if (!rank && !absl::GetFlag(FLAGS_n)) mention_inherited_tasks();
+  // One task of a cluster's launcher may start ranks of its own.
+  return rank && (rank->size > 1 || rank->launcher == Launcher::kPipewright) ? run_rank() : start_ranks(arguments);
 }
 
 }  // namespace

@@ -6,7 +6,7 @@ list(TRANSFORM subfolders PREPEND engine/)
 
 pipewright_folder(TORCH
   SOURCES
-    config.cc distributed_model.cc gathers.cc gradient_sum.cc model_core.cc plan.cc planning.cc rates.cc
+    config.cc distributed_model.cc gathers.cc gradient_sum.cc launch.cc model_core.cc plan.cc planning.cc rates.cc
     recorded_step.cc relocation.cc reporter.cc resuming.cc saving.cc step_result.cc step_totals.cc stepper.cc
     weights.cc world.cc
   USES ${subfolders} partitioner proto report scheduler tracer)
@@ -17,8 +17,12 @@ string(REPLACE "/" "_" folders "${folders}")
 list(TRANSFORM folders REPLACE ".+" "$<TARGET_OBJECTS:pipewright_\\0>")
 add_library(pipewright SHARED ${folders})
 add_library(pipewright::pipewright ALIAS pipewright)
-target_link_libraries(pipewright PUBLIC torch PRIVATE pipewright_abseil absl::crc32c protobuf::libprotobuf hwy::hwy DNNL::dnnl)
-target_link_options(pipewright PRIVATE LINKER:--no-undefined)
+target_link_libraries(pipewright PUBLIC torch PRIVATE pipewright_abseil absl::crc32c absl::synchronization protobuf::libprotobuf hwy::hwy DNNL::dnnl)
+# Bound lazily, it gets far enough under the wrong LibTorch to say so.
+target_link_options(pipewright PRIVATE LINKER:-z,lazy)
+if(NOT CMAKE_CXX_FLAGS_RELEASE MATCHES -fsanitize)
+  target_link_options(pipewright PRIVATE LINKER:--no-undefined)
+endif()
 target_compile_features(pipewright PUBLIC cxx_std_20)
 target_include_directories(pipewright PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

@@ -27,7 +27,7 @@ void share_cores(int local_ranks) {
 std::shared_ptr<Job> start_job() {
   const std::optional<RankEnvironment> environment = read_rank_environment();
   install_allocator();
-  if (environment) share_cores(environment->local_size);
+  environment ? share_cores(environment->local_size) : mention_inherited_tasks();
   return std::make_shared<Job>(environment);
 }
 

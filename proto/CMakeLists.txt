@@ -1,5 +1,5 @@
 pipewright_folder(
-  SOURCES checkpoint.proto config.proto plan.proto run.proto step.proto trace.proto
+  SOURCES checkpoint.proto config.proto failure.proto plan.proto run.proto step.proto trace.proto
     config.cc encoding.cc fields.cc nearest.cc ranges.cc resolve.cc settings.cc settings_json.cc settings_text_format.cc
     files.cc soundness.cc units.cc vocabulary.cc
   LINKS protobuf::libprotobuf nlohmann_json::nlohmann_json)

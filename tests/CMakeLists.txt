@@ -18,6 +18,7 @@ add_subdirectory(engine)
 add_subdirectory(models)
 add_subdirectory(cli)
 add_subdirectory(install)
+add_subdirectory(launch)
 add_subdirectory(hub)
 add_subdirectory(fuzz)
 

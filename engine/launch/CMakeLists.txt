@@ -1,1 +1,6 @@
-pipewright_folder(TORCH SOURCES children.cc environment.cc job_store.cc launcher.cc stop_signal.cc)
+pipewright_folder(TORCH
+  SOURCES
+    board.cc children.cc environment.cc failure.cc launcher.cc libtorch_version.cc membership.cc network.cc relay.cc
+    rendezvous.cc signal_queue.cc stop_signal.cc supervisor.cc watch.cc
+  USES proto
+  LINKS absl::crc32c absl::synchronization)

@@ -42,6 +42,7 @@ struct SpawnOptions {
   pid_t group = 0;  // 0 starts a new one.
   int input = -1;   // -1 is /dev/null.
   int output = STDOUT_FILENO;
+  int errors = STDERR_FILENO;
 };
 
 pid_t spawn_process(std::span<const std::string> command, std::span<const std::string> environment,
@@ -61,6 +62,7 @@ pid_t spawn_process(std::span<const std::string> command, std::span<const std::s
     posix_spawn_file_actions_adddup2(&files, options.input, STDIN_FILENO);
   }
   if (options.output != STDOUT_FILENO) posix_spawn_file_actions_adddup2(&files, options.output, STDOUT_FILENO);
+  if (options.errors != STDERR_FILENO) posix_spawn_file_actions_adddup2(&files, options.errors, STDERR_FILENO);
 
   // The group is not the terminal's foreground one. It inherits these as ignored, so touching the terminal cannot stop
   // it.
@@ -91,6 +93,8 @@ void reap(pid_t id) {
 }  // namespace
 
 Children::Children() {
+  // Otherwise the kernel discards exit statuses.
+  if (struct sigaction action{}; sigaction(SIGCHLD, nullptr, &action) == 0 && action.sa_handler == SIG_IGN) std::signal(SIGCHLD, SIG_DFL);
   const std::string keeper[] = {"/bin/sh", "-c", kKeeperScript};
   int ends[2];
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) cannot_start(keeper[0], errno);
@@ -114,28 +118,28 @@ Children::~Children() {
 void Children::spawn(std::span<const std::string> command, std::span<const std::string> environment) {
   const bool reads_input = children_.empty() && !isatty(STDIN_FILENO);
   children_.push_back(
-      {spawn_process(command, environment, {.group = keeper_, .input = reads_input ? STDIN_FILENO : -1})});
+      {spawn_process(command, environment, {.group = keeper_, .input = reads_input ? STDIN_FILENO : -1, .errors = relays_.emplace_back().input()})});
   const std::string line = absl::StrCat(children_.back().id, "\n");
   ::send(keeper_socket_, line.data(), line.size(), MSG_NOSIGNAL);
 }
 
 void Children::send(int signal) const {
-  kill(-keeper_, signal);
-  for (const Child& child : children_) kill(-child.id, signal);
+  ::kill(-keeper_, signal);
+  for (const Child& child : children_) ::kill(-child.id, signal);
 }
 
-std::optional<Children::Exit> Children::take_exit(pid_t preferred) {
-  std::optional<Exit> exit;
-  for (int index = 0; const Child& child : children_) {
+void Children::kill(int index) const { ::kill(children_[index].id, SIGKILL); }
+
+std::optional<Children::Exit> Children::take_exit() {
+  for (int index = 0; Child& child : children_) {
     siginfo_t info{};
-    if (!child.ended && waitid(P_PID, child.id, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid != 0 &&
-        (!exit || child.id == preferred)) {
-      exit = Exit{index, info.si_code != CLD_EXITED, info.si_status};
+    if (!child.ended && waitid(P_PID, child.id, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid != 0) {
+      child.ended = true;
+      return Exit{index, info.si_code != CLD_EXITED, info.si_status};
     }
     ++index;
   }
-  if (exit) children_[exit->index].ended = true;
-  return exit;
+  return std::nullopt;
 }
 
 int Children::running() const { return static_cast<int>(std::ranges::count(children_, false, &Child::ended)); }

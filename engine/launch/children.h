@@ -2,10 +2,13 @@
 
 #include <sys/types.h>
 
+#include <deque>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
+
+#include "engine/launch/relay.h"
 
 namespace pipewright {
 
@@ -30,9 +33,12 @@ class Children {
   // Looks `command[0]` up in PATH. Only the first child gets standard input, and only if that is not a terminal.
   void spawn(std::span<const std::string> command, std::span<const std::string> environment);
   void send(int signal) const;
+  void kill(int index) const;
 
-  // A child that has ended since it was last asked about; the one with id `preferred` before any other.
-  std::optional<Exit> take_exit(pid_t preferred);
+  // A child that has ended since it was last asked about.
+  std::optional<Exit> take_exit();
+  std::string end_of_stderr(int index) { return relays_[index].tail(); }
+  int count() const { return static_cast<int>(children_.size()); }
   int running() const;
 
  private:
@@ -45,6 +51,7 @@ class Children {
   pid_t keeper_;  // Also the id of the group.
   int keeper_socket_;
   std::vector<Child> children_;
+  std::deque<Relay> relays_;
 };
 
 }  // namespace pipewright

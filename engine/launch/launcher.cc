@@ -1,61 +1,40 @@
 #include "engine/launch/launcher.h"
 
-#include <absl/log/absl_check.h>
+#include <absl/crc/crc32c.h>
 #include <absl/strings/str_cat.h>
-#include <absl/strings/strip.h>
-#include <absl/time/time.h>
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+#include <absl/time/clock.h>
 #include <fcntl.h>
-#include <pthread.h>
 #include <unistd.h>
 
-#include <chrono>
 #include <csignal>
-#include <cstring>
-#include <optional>
 
-#include "engine/launch/children.h"
-#include "engine/launch/job_store.h"
-#include "pipewright/error.h"
+#include "engine/launch/environment.h"
+#include "engine/launch/supervisor.h"
 
 namespace pipewright {
 namespace {
 
-using Clock = std::chrono::steady_clock;
+constexpr int kMostNodes = 1024;
+// Node 0 waits this long for the others to read how the job ended.
+constexpr absl::Duration kTimeToRead = absl::Seconds(2);
 
-constexpr std::chrono::seconds kFailureToTerminate{3};  // For the other ranks to notice, and leave by themselves.
-constexpr std::chrono::seconds kFailureToKill{5};
-constexpr std::chrono::seconds kSignalToKill{10};
-constexpr int kSignalStatus = 128;
-
-// Holds signals back, to be taken one at a time. Threads that start meanwhile inherit the mask.
-class SignalQueue {
- public:
-  SignalQueue() {
-    sigemptyset(&signals_);
-    for (const int signal : {SIGCHLD, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2})
-      sigaddset(&signals_, signal);
-    if (!is_ignored(SIGHUP)) sigaddset(&signals_, SIGHUP);   // nohup ignores it.
-    if (is_ignored(SIGCHLD)) std::signal(SIGCHLD, SIG_DFL);  // Otherwise the kernel discards exit statuses.
-    pthread_sigmask(SIG_BLOCK, &signals_, &previous_);
+void check(const LaunchOptions& options) {
+  const auto check_range = [](const char* what, int value, int least, int most) {
+    if (value < least || value > most) throw Error(absl::StrCat(what, " must be from ", least, " to ", most, ", not ", value, "."));
+  };
+  if (options.command.empty()) throw Error("there is no program to launch. Give its path, and then its arguments.");
+  check_range("the number of ranks", options.ranks, 1, kMostRanks);
+  check_range("the number of nodes", options.nodes, 1, kMostNodes);
+  check_range("the node rank", options.node_rank, 0, options.nodes - 1);
+  check_range("the number of restarts", options.max_restarts, 0, 1'000'000);
+  if (!(options.grace_seconds >= 0)) throw Error(absl::StrCat("the grace must be 0 seconds or more, not ", options.grace_seconds, "."));
+  if (options.nodes > 1 && !Endpoint::parse(options.rendezvous)) {
+    throw Error(absl::StrCat("several nodes need a rendezvous as HOST:PORT, with node 0's address and a free port, not \"", options.rendezvous, "\"."));
   }
-  ~SignalQueue() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
-
-  // Its number is 0 if none came within a short while.
-  siginfo_t take() const {
-    const timespec patience = absl::ToTimespec(absl::Milliseconds(100));
-    siginfo_t signal{};
-    return sigtimedwait(&signals_, &signal, &patience) < 0 ? siginfo_t{} : signal;
-  }
-
- private:
-  static bool is_ignored(int signal) {
-    struct sigaction action{};
-    return sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
-  }
-
-  sigset_t signals_;
-  sigset_t previous_;
-};
+  if (options.nodes == 1 && !options.rendezvous.empty()) throw Error("a rendezvous is for several machines. Give the number of nodes too, or leave it out.");
+}
 
 // A socket must not take the number of a standard stream that the caller closed.
 void fill_standard_streams() {
@@ -64,85 +43,125 @@ void fill_standard_streams() {
   }
 }
 
-std::string describe_signal(int signal) { return absl::StrCat("signal ", signal, " (", strsignal(signal), ")"); }
+// Thrown out of a wait for other nodes.
+struct Interrupted {
+  Failure failure;
+};
 
-JobResult describe_failure(const Children::Exit& exit, const JobStore& store) {
-  const auto blame = [](int rank, std::string_view how) {
-    absl::ConsumePrefix(&how, absl::StrCat("rank ", rank, ": "));
-    return absl::StrCat("rank ", rank, " failed first: ", how);
-  };
-  if (exit.by_signal) {
-    const char* hint = exit.code == SIGKILL ? " Did the machine run out of memory?" : "";
-    return {kSignalStatus + exit.code,
-            blame(exit.index, absl::StrCat("it was ended by ", describe_signal(exit.code), ".", hint))};
-  }
-  if (const auto report = store.first_report()) return {exit.code, blame(report->rank, report->message)};
-  return {exit.code, blame(exit.index, absl::StrCat("it exited with status ", exit.code, "."))};
-}
-
-// Waits for the ranks. The first failure or signal decides the result, and sets the time that they have left.
-class Supervisor {
+class Node {
  public:
-  Supervisor(Children& ranks, const JobStore& store) : ranks_(ranks), store_(store) {}
+  Node(const LaunchOptions& options, absl::FunctionRef<int()> take_signal) : options_(options), take_signal_(take_signal) {
+    if (!options.interface.empty()) settings_.interface = options.interface;
+    if (settings_.job.empty()) settings_.job = absl::StrCat(absl::ComputeCrc32c(absl::StrJoin(options.command, "\n")));
+  }
 
-  JobResult run(const SignalQueue& signals) {
-    while (ranks_.running() > 0 && Clock::now() < kill_at_) {
-      const siginfo_t signal = signals.take();
-      if (signal.si_signo != 0 && signal.si_signo != SIGCHLD) pass_on(signal.si_signo);
-      // Of several exits that one SIGCHLD stands for, it names the earliest.
-      while (const auto exit = ranks_.take_exit(signal.si_pid)) note(*exit);
-      if (Clock::now() >= terminate_at_) {
-        ranks_.send(SIGTERM);
-        terminate_at_ = Clock::time_point::max();
+  std::optional<Failure> run() {
+    const Board root = find_board();
+    for (int restarts = 0;; ++restarts) {
+      const Board board = root.under(absl::StrCat(restarts));
+      std::optional<Failure> failure = start_once(board, restarts);
+      if (!failure || failure->kind() == Failure::STOPPED || restarts == options_.max_restarts || !answers(root)) {
+        if (options_.node_rank == 0) let_others_leave(board);
+        return failure;
       }
+      absl::FPrintF(stderr, "pipewright: %s\npipewright: restart %d of %d\n", describe(*failure), restarts + 1, options_.max_restarts);
     }
-    return result_.value_or(JobResult{});
   }
 
  private:
-  void note(const Children::Exit& exit) {
-    if (exit.code == 0 || result_) return;
-    result_ = describe_failure(exit, store_);
-    terminate_at_ = Clock::now() + kFailureToTerminate;
-    kill_at_ = Clock::now() + kFailureToKill;
+  int next_signal() const {
+    absl::SleepFor(absl::Milliseconds(options_.nodes > 1 ? 50 : 10));
+    return take_signal_();
   }
 
-  void pass_on(int signal) {
-    ranks_.send(signal);
-    if (signal == SIGUSR1 || signal == SIGUSR2) return;
-    if (signal == SIGTSTP) {
-      std::raise(SIGSTOP);
-      ranks_.send(SIGCONT);
-    } else if (!result_) {
-      result_ = {kSignalStatus + signal, absl::StrCat("the job was stopped by ", describe_signal(signal), ".")};
-      kill_at_ = Clock::now() + kSignalToKill;
-    } else if (signal == SIGINT) {
-      kill_at_ = Clock::now();
+  void pause() const {
+    const int signal = next_signal();
+    if (signal == SIGTSTP) std::raise(SIGSTOP);
+    if (signal != 0 && signal != SIGTSTP && signal != SIGUSR1 && signal != SIGUSR2) throw Interrupted{stopped_by(signal)};
+  }
+
+  std::string identity() const { return absl::StrFormat("\"%s\" of %d × %d ranks", settings_.job, options_.nodes, options_.ranks); }
+
+  Board find_board() const {
+    Endpoint endpoint{kLoopback};
+    if (options_.nodes > 1) {
+      endpoint = Endpoint::parse(options_.rendezvous).value();
+      const std::string own = own_address(endpoint, settings_.interface);
+      if (options_.node_rank == 0) endpoint.host = own;
+    }
+    if (options_.node_rank != 0) {
+      return Rendezvous(node_, settings_.rendezvous_timeout).reach([&] { return endpoint; }, settings_.heartbeat_timeout, [&] { pause(); });
+    }
+    Board board = Board::serve(endpoint, settings_.heartbeat_timeout);
+    board.set("/nodes", identity());
+    return board;
+  }
+
+  std::optional<Failure> start_once(const Board& board, int restarts) const {
+    const Rendezvous rendezvous(node_, settings_.rendezvous_timeout);
+    rendezvous.enter(board, "/nodes", identity(), [&] { pause(); });
+    Watch watch(board, node_, /*served_by_rank_zero=*/false);
+    const auto pause_unless_failed = [&] {
+      if (std::optional<Failure> failure = watch.first_failure()) throw Interrupted{*std::move(failure)};
+      pause();
+    };
+    try {
+      rendezvous.await_all(board, pause_unless_failed);
+      std::optional<Failure> failure = run_ranks(board, watch, restarts);
+      if (failure && failure->kind() != Failure::STOPPED) return failure;
+      board.set(node_.key("finished", node_.index), "yes");
+      if (failure) return failure;
+      while (std::ranges::count(node_.read_all(board, "finished"), "") > 0) pause_unless_failed();
+      return watch.look();
+    } catch (const Interrupted& interrupted) {
+      const Failure first = watch.publish(interrupted.failure);
+      return interrupted.failure.kind() == Failure::STOPPED ? interrupted.failure : first;
+    } catch (const Blame& blame) {
+      return watch.publish(make_failure(Failure::STOPPED, blame.rank(), "", absl::StrCat("node ", blame.rank() / options_.ranks, ": ", blame.fault())));
+    } catch (const BoardLost& lost) {
+      return watch.publish(lost);
+    } catch (const Error& error) {
+      watch.publish(make_failure(Failure::STOPPED, 0, host_name(), absl::StrCat("node ", node_.index, ": ", error.what())));
+      throw;
     }
   }
 
-  Children& ranks_;
-  const JobStore& store_;
-  std::optional<JobResult> result_;
-  Clock::time_point terminate_at_ = Clock::time_point::max();
-  Clock::time_point kill_at_ = Clock::time_point::max();
+  std::optional<Failure> run_ranks(const Board& board, Watch& watch, int restarts) const {
+    const Member first{"rank", options_.node_rank * options_.ranks, options_.nodes * options_.ranks};
+    Children ranks;
+    for (int local = 0; local < options_.ranks; ++local) {
+      const RankEnvironment rank{.rank = first.index + local, .size = first.size, .local_rank = local, .local_size = options_.ranks,
+                                 .rendezvous = board.endpoint(), .job = settings_.job, .restarts = restarts};
+      ranks.spawn(options_.command, child_environment(rank, settings_.interface));
+    }
+    Supervisor supervisor(ranks, first, board, watch, absl::Seconds(options_.grace_seconds));
+    supervisor.run([&] { return next_signal(); });
+    return supervisor.outcome();
+  }
+
+  bool answers(const Board& root) const { return options_.node_rank == 0 || Board::connect(root.endpoint(), absl::Seconds(3)); }
+
+  void let_others_leave(const Board& board) const {
+    const absl::Time deadline = absl::Now() + kTimeToRead;
+    while (!Watch::all_left(board, node_) && absl::Now() < deadline) next_signal();
+  }
+
+  const LaunchOptions& options_;
+  absl::FunctionRef<int()> take_signal_;
+  LaunchSettings settings_ = read_launch_settings();
+  Member node_{"node", options_.node_rank, options_.nodes, options_.ranks};
 };
 
 }  // namespace
 
-JobResult launch(const LaunchOptions& options) {
-  ABSL_CHECK(!options.command.empty());
-  if (options.ranks < 1 || options.ranks > kMostRanks) {
-    throw Error(absl::StrCat("the number of ranks must be from 1 to ", kMostRanks, ", not ", options.ranks, "."));
-  }
+std::optional<Failure> run_launcher(const LaunchOptions& options, absl::FunctionRef<int()> take_signal) {
+  check(options);
   fill_standard_streams();
-  const SignalQueue signals;  // Before the store starts its thread.
-  const JobStore store;
-  Children ranks;
-  for (int rank = 0; rank < options.ranks; ++rank) {
-    ranks.spawn(options.command, child_environment(store.environment_of(rank, options.ranks)));
+  try {
+    return Node(options, take_signal).run();
+  } catch (const Interrupted& interrupted) {
+    return interrupted.failure;
   }
-  return Supervisor(ranks, store).run(signals);
 }
 
 }  // namespace pipewright

@@ -1,29 +1,19 @@
-// Runs a job on this machine.
+// Runs one machine's part of a job. The launcher of node 0 serves the board, so that this outlives every rank.
 #pragma once
 
-#include <string>
-#include <vector>
+#include <absl/functional/function_ref.h>
+
+#include <optional>
+
+#include "engine/launch/failure.h"
+#include "pipewright/launch.h"
 
 namespace pipewright {
 
-inline constexpr int kMostRanks = 1024;
+inline constexpr int kMostRanks = 1024;  // on one machine
 
-struct LaunchOptions {
-  int ranks;
-  std::vector<std::string> command;  // The program, then its arguments.
-};
-
-struct JobResult {
-  // 0; or the exit status of the rank that failed first; or 128 plus the signal that ended it or the job.
-  int status = 0;
-  // What went wrong, for a person. Empty if nothing did.
-  std::string failure{};
-};
-
-// Starts the ranks and returns when none is left. An Error if they cannot be started.
-//
-// Meanwhile the calling thread takes this process's signals and passes them on to the ranks. Other threads, if there
-// are any, should have those signals blocked.
-JobResult launch(const LaunchOptions& options);
+// Returns when no rank is left, with the first failure of the last start. An Error if the ranks cannot be started.
+// `take_signal` is called often, and gives a signal to pass on to them, or 0.
+std::optional<Failure> run_launcher(const LaunchOptions& options, absl::FunctionRef<int()> take_signal);
 
 }  // namespace pipewright

@@ -1,4 +1,4 @@
 pipewright_folder(TORCH
   SOURCES agreement.cc exchange.cc gloo_group.cc job.cc
-  USES engine/launch
+  USES engine/launch proto
   LINKS pipewright_gloo_declarations)

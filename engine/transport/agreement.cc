@@ -105,8 +105,6 @@ std::string explain(const Dispute& dispute, std::span<const Record> records, std
                     const Claim& claim) {
   const Record& a = records[dispute.first];
   const Record& b = records[dispute.second];
-  if (a.failed != 0) return absl::StrCat("rank ", a.rank, ": ", details[dispute.first]);
-
   if (dispute.digest == nullptr) {
     const auto side = [&](const Record& record) {
       const bool name_model = a.call == b.call;
@@ -156,12 +154,14 @@ void judge(Job& job, Group& group, std::span<const Record> records, const Claim&
   } else if (claim.describe) {
     detail = claim.describe();
   }
-  const std::string message = explain(*dispute, records, job.or_end([&] { return all_gather(group, detail); }), claim);
-  if (!claim.failure) throw Error(message);
+  const std::vector<std::string> details = job.or_end([&] { return all_gather(group, detail); });
+  if (records[dispute->first].failed == 0) throw Error(explain(*dispute, records, details, claim));
+  const auto culprit = static_cast<int>(records[dispute->first].rank);
+  if (!claim.failure) throw Blame(culprit, details[dispute->first]);
   try {
     std::rethrow_exception(original(claim.failure));
   } catch (...) {
-    std::throw_with_nested(Error(message));
+    std::throw_with_nested(Blame(culprit, details[dispute->first]));
   }
 }
 

@@ -7,6 +7,7 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 #include <sched.h>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 namespace pipewright {
@@ -24,13 +25,13 @@ void done() {}
 
 // A device is a thread that serves sockets. It spins while a sender holds a connection's lock, so it must not take that
 // sender's core when it wakes. Under SCHED_BATCH, which it inherits, it does not.
-std::shared_ptr<gloo::transport::Device> start_device() {
+std::shared_ptr<gloo::transport::Device> start_device(const std::string& address) {
   const sched_param priority{};
   const bool changed = sched_getscheduler(0) == SCHED_OTHER && sched_setscheduler(0, SCHED_BATCH, &priority) == 0;
   const absl::Cleanup restore = [&] {
     if (changed) sched_setscheduler(0, SCHED_OTHER, &priority);
   };
-  return c10d::ProcessGroupGloo::createDeviceForHostname("127.0.0.1");
+  return c10d::ProcessGroupGloo::createDeviceForHostname(address);
 }
 
 class Alone final : public Group {
@@ -53,13 +54,13 @@ class Alone final : public Group {
 
 class GlooGroup final : public Group {
  public:
-  GlooGroup(const c10::intrusive_ptr<c10d::Store>& store, std::vector<int> ranks, int index,
-            std::chrono::milliseconds timeout)
-      : ranks_(std::move(ranks)) {
+  GlooGroup(Membership& membership, const std::string& name, std::vector<int> ranks, int index, std::chrono::milliseconds timeout)
+      : ranks_(std::move(ranks)), waiting_(membership.waiting()) {
+    const auto store = c10::make_intrusive<c10d::PrefixStore>(name, membership.store());
     // Groups share one device for as long as any lives.
     static std::weak_ptr<gloo::transport::Device> shared_device;
     auto device = shared_device.lock();
-    if (device == nullptr) shared_device = device = start_device();
+    if (device == nullptr) shared_device = device = start_device(membership.address());
     auto options = c10d::ProcessGroupGloo::Options::create(timeout);
     options->devices.push_back(std::move(device));
     options->threads = 1;
@@ -122,6 +123,8 @@ class GlooGroup final : public Group {
 
   template <class Call>
   void translate(int peer, Call call) const {
+    ++waiting_;
+    const absl::Cleanup done_waiting = [&] { --waiting_; };
     try {
       call();
     } catch (const std::exception& error) {
@@ -131,22 +134,23 @@ class GlooGroup final : public Group {
       if (absl::StrContainsIgnoreCase(error.what(), "timed out") ||
           absl::StrContainsIgnoreCase(error.what(), "timeout")) {
         throw LinkError(absl::StrCat("waited too long for ", who,
-                                     ". If that rank is slow rather than stuck, raise timeout_seconds."));
+                                     ". If that rank is slow rather than stuck, raise timeout_seconds."), /*timed_out=*/true);
       }
-      throw LinkError(absl::StrCat("lost its connection to ", who, ", which has exited or crashed."));
+      throw LinkError(absl::StrCat("lost its connection to ", who, ". Check that the machines can reach each other on all ports."), /*timed_out=*/false);
     }
   }
 
   std::vector<int> ranks_;
+  std::atomic<int>& waiting_;
   c10::intrusive_ptr<c10d::ProcessGroupGloo> gloo_;
 };
 
 }  // namespace
 
-std::unique_ptr<Group> make_gloo_group(const c10::intrusive_ptr<c10d::Store>& store, std::vector<int> ranks, int index,
-                                       std::chrono::milliseconds timeout) {
-  if (ranks.size() == 1) return std::make_unique<Alone>();
-  return std::make_unique<GlooGroup>(store, std::move(ranks), index, timeout);
+std::unique_ptr<Group> make_gloo_group(Membership& membership, const std::string& name, std::vector<int> ranks, int index, std::chrono::milliseconds timeout) {
+  return std::make_unique<GlooGroup>(membership, name, std::move(ranks), index, timeout);
 }
+
+std::unique_ptr<Group> make_group_of_one() { return std::make_unique<Alone>(); }
 
 }  // namespace pipewright

@@ -1,17 +1,16 @@
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Store.hpp>
-
 #include <memory>
 #include <vector>
 
+#include "engine/launch/membership.h"
 #include "engine/transport/group.h"
 
 namespace pipewright {
 
-// Connects the job's `ranks`, of which this process is the `index`-th, over loopback. All of them must call it. A group
-// of one needs no store.
-std::unique_ptr<Group> make_gloo_group(const c10::intrusive_ptr<c10d::Store>& store, std::vector<int> ranks, int index,
-                                       std::chrono::milliseconds timeout);
+// Connects the job's `ranks`, of which this process is the `index`-th. All of them must call it, with a `name` that no
+// other group has.
+std::unique_ptr<Group> make_gloo_group(Membership& membership, const std::string& name, std::vector<int> ranks, int index, std::chrono::milliseconds timeout);
+std::unique_ptr<Group> make_group_of_one();
 
 }  // namespace pipewright

@@ -12,7 +12,11 @@ namespace pipewright {
 // A peer is gone, or took longer than the timeout.
 class LinkError : public std::runtime_error {
  public:
-  using std::runtime_error::runtime_error;
+  LinkError(const std::string& message, bool timed_out) : std::runtime_error(message), timed_out_(timed_out) {}
+  bool timed_out() const { return timed_out_; }
+
+ private:
+  bool timed_out_;
 };
 
 // Blocks until a transfer is over, or throws a LinkError. It keeps the tensor alive, and must be called once.
@@ -37,7 +41,8 @@ class Group {
   [[nodiscard]] virtual Wait gather(const at::Tensor& all, const at::Tensor& mine) = 0;
 
   virtual void set_timeout(std::chrono::milliseconds timeout) = 0;
-  // Closes every connection, so that each transfer with this rank fails, here and at its other end.
+  // Closes every connection, so that each transfer with this rank fails, here and at its other end. Any thread may
+  // call it.
   virtual void abort() = 0;
 };
 

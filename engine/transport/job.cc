@@ -2,8 +2,6 @@
 
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include <algorithm>
 #include <csignal>
@@ -14,12 +12,6 @@
 
 namespace pipewright {
 namespace {
-
-// Names its rank already.
-class Ended : public Error {
- public:
-  using Error::Error;
-};
 
 // Writing to a peer that has died raises SIGPIPE, which would end this rank before it could say why.
 void survive_broken_pipes() {
@@ -40,18 +32,9 @@ Job::Job(const std::optional<RankEnvironment>& environment) {
     size_ = environment->size;
     local_size_ = environment->local_size;
   }
-  if (environment && size_ > 1) {
+  if (environment && (size_ > 1 || environment->launcher == Launcher::kPipewright)) {
     survive_broken_pipes();
-    c10d::TCPStoreOptions options;
-    options.port = environment->store_port;
-    options.timeout = timeout_;
-    options.waitWorkers = false;
-    try {
-      store_ = c10::make_intrusive<c10d::TCPStore>(environment->store_host, options);
-    } catch (const std::exception&) {
-      throw Error(absl::StrCat("rank ", rank_, ": cannot reach its launcher at ", environment->store_host, ":",
-                               options.port, ": ", message_of(std::current_exception())));
-    }
+    membership_.emplace(*environment, [this] { close_connections(); });
   }
   std::vector<int> everyone(size_);
   std::iota(everyone.begin(), everyone.end(), 0);
@@ -64,7 +47,9 @@ Group& Job::group(Purpose purpose, const std::vector<int>& ranks) {
 
   const std::string prefix = absl::StrCat("group/", static_cast<int>(purpose), "/", absl::StrJoin(ranks, ","));
   const auto index = static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin());
-  auto group = make_gloo_group(c10::make_intrusive<c10d::PrefixStore>(prefix, store_), ranks, index, timeout_);
+  auto group = ranks.size() == 1 ? make_group_of_one() : make_gloo_group(membership_.value(), prefix, ranks, index, timeout_);
+  const std::scoped_lock lock(closing_);
+  if (closed_) group->abort();
   return *groups_.emplace(std::move(key), std::move(group)).first->second;
 }
 
@@ -80,41 +65,32 @@ void Job::set_timeout(std::chrono::milliseconds timeout) {
   for (const auto& [key, group] : groups_) group->set_timeout(timeout);
 }
 
-void Job::throw_if_ended() const {
-  if (first_cause_) throw Error(*first_cause_);
+void Job::close_connections() {
+  const std::scoped_lock lock(closing_);
+  if (std::exchange(closed_, true)) return;
+  for (const auto& [key, group] : groups_) group->abort();
+}
+
+void Job::throw_if_ended() {
+  if (membership_ && membership_->has_failed()) end(std::make_exception_ptr(Error("the job has failed.")));
 }
 
 void Job::end(const std::exception_ptr& cause) {
-  throw_if_ended();
+  Failure first;
   try {
     std::rethrow_exception(cause);
-  } catch (const Ended&) {
-    throw;
-  } catch (...) {  // NOLINT(bugprone-empty-catch)
-  }
-  std::string message = absl::StrCat("rank ", rank_, ": ", message_of(cause));
-  // Alone, there are no connections whose messages could be out of step.
-  if (size_ == 1) throw Ended(message);
-  try {
-    message = store_->compareSet("failure", std::string(), message);
-  } catch (const std::exception&) {
-    message += " The launcher is gone too.";
-  }
-  for (const auto& [key, group] : groups_) group->abort();
-  first_cause_ = message;
-  throw Error(message);
-}
-
-std::string message_of(const std::exception_ptr& exception) {
-  try {
-    std::rethrow_exception(exception);
-  } catch (const c10::Error& error) {
-    return error.what_without_backtrace();
-  } catch (const std::exception& error) {
-    return error.what();
+  } catch (const LinkError& error) {
+    first = membership_.value().lose_link(error.what(), error.timed_out());
+  } catch (const Blame&) {
+    if (size_ == 1) throw;
+    first = membership_.value().fail(cause);
   } catch (...) {
-    return "something other than a std::exception was thrown";
+    // Alone, there are no connections whose messages could be out of step.
+    if (size_ == 1) throw Blame(rank_, message_of(cause));
+    first = membership_.value().fail(cause);
   }
+  close_connections();
+  throw Blame(first.rank(), first.message());
 }
 
 }  // namespace pipewright

@@ -1,18 +1,17 @@
 // This process's part in a job: its rank, its connections, and how they end.
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Store.hpp>
-
 #include <chrono>
 #include <exception>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "engine/launch/environment.h"
+#include "engine/launch/membership.h"
 #include "engine/transport/group.h"
 
 namespace pipewright {
@@ -53,7 +52,8 @@ class Job {
   }
 
  private:
-  void throw_if_ended() const;
+  void throw_if_ended();
+  void close_connections();
   [[noreturn]] void end(const std::exception_ptr& cause);
 
   int rank_ = 0;
@@ -62,14 +62,12 @@ class Job {
   int local_size_ = 1;
   int models_ = 0;
   std::chrono::milliseconds timeout_ = std::chrono::minutes(10);
-  c10::intrusive_ptr<c10d::Store> store_;
+  std::mutex closing_;  // held while `groups_` grows or is closed
+  bool closed_ = false;
   std::map<std::pair<Purpose, std::vector<int>>, std::unique_ptr<Group>> groups_;
   Group* world_ = nullptr;
   std::vector<Group*> pipelines_;
-  std::optional<std::string> first_cause_;
+  std::optional<Membership> membership_;  // last, since its thread uses the rest
 };
-
-// An exception's message, without LibTorch's backtrace.
-std::string message_of(const std::exception_ptr& exception);
 
 }  // namespace pipewright

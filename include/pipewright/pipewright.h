@@ -16,6 +16,7 @@
 #include "pipewright/deferred.h"
 #include "pipewright/distributed_model.h"
 #include "pipewright/error.h"
+#include "pipewright/launch.h"
 #include "pipewright/plan.h"
 #include "pipewright/slice.h"
 #include "pipewright/step.h"

@@ -13,7 +13,8 @@ class Job;
 class World {
  public:
   // A world of one unless a launcher started this process. Every call gives the same world. Unless OMP_NUM_THREADS is
-  // set, the first also limits LibTorch's threads to this rank's share of the machine's cores.
+  // set, the first also limits LibTorch's threads to this rank's share of the machine's cores. In a launched job, an
+  // exception that nothing catches is from then on reported as this rank's failure.
   static World join();
 
   int rank() const;

@@ -61,7 +61,7 @@ TEST(Launch, NamesTheFirstFailureAndEndsRanksThatIgnoreSigterm) {
   const Outcome outcome =
       pipewright(two_shells("trap '' TERM; " + kStartChild + "[ $PIPEWRIGHT_RANK = 1 ] && exit 7; wait"));
   EXPECT_EQ(outcome.status, 7);
-  EXPECT_EQ(outcome.err, "pipewright: rank 1 failed first: it exited with status 7.\n");
+  EXPECT_THAT(outcome.err, testing::MatchesRegex("pipewright: rank 1 on [^ ]+ failed first: it exited with status 7.\n"));
   EXPECT_THAT(lines(outcome.out), SizeIs(4));
   expect_gone(lines(outcome.out));
 }
@@ -71,7 +71,7 @@ TEST(Launch, LetsTheOthersFinishAfterARankIsKilled) {
       pipewright(two_shells("[ $PIPEWRIGHT_RANK = 0 ] && kill -KILL $$; sleep 1; echo saved; exit 1"));
   EXPECT_EQ(outcome.status, 128 + SIGKILL);
   EXPECT_EQ(outcome.out, "saved\n");
-  EXPECT_THAT(outcome.err, HasSubstr("rank 0 failed first: it was ended by signal 9"));
+  EXPECT_THAT(outcome.err, AllOf(HasSubstr("rank 0 on"), HasSubstr("it was ended by signal 9")));
 }
 
 TEST(Launch, PassesSignalsOn) {
@@ -83,6 +83,19 @@ TEST(Launch, PassesSignalsOn) {
     EXPECT_EQ(outcome.status, 128 + signal);
     EXPECT_THAT(lines(outcome.out), ElementsAre("ready", "ready", "caught", "caught"));
   }
+}
+
+TEST(Launch, AllowsTheGraceAfterASignalAndDoesNotRestart) {
+  RunningCommand job({"launch", "-n=1", "--grace-seconds=2", "--max-restarts=3", "sh", "-c", "trap 'sleep 1; echo saved; sleep 100' TERM; echo ready; while :; do sleep 0.1; done"});
+  ASSERT_TRUE(eventually([&] { return !job.out().empty(); }));
+  job.send(SIGTERM);
+  EXPECT_THAT(lines(job.finish().out), ElementsAre("ready", "saved"));
+}
+
+TEST(Launch, RestartsAndEndsWithTheLastStderrOfTheRankThatFailed) {
+  const Outcome outcome = pipewright({"launch", "-n=1", "--max-restarts=2", "sh", "-c", "seq 100 >&2; echo start $PIPEWRIGHT_RESTARTS >&2; exit 3"});
+  EXPECT_EQ(outcome.status, 3);
+  EXPECT_THAT(outcome.err, AllOf(HasSubstr("restart 2 of 2"), HasSubstr("The end of its stderr:\n87\n"), testing::EndsWith("100\nstart 2\n")));
 }
 
 TEST(Launch, TheTerminalCannotStopARank) {
@@ -115,6 +128,9 @@ TEST(CommandLine, AMistakeIsOneLine) {
       {{"launch", "-n", "two", "true"}, "-n cannot be \"two\""},
       {{"launch", "-n"}, "-n needs a value"},
       {{"launch", "-n", "2"}, "and a program"},
+      {{"launch", "-n=2", "--nodes=2", "true"}, "need a rendezvous as HOST:PORT"},
+      {{"launch", "-n=2", "--nodes=2", "--node-rank=2", "true"}, "node rank must be from 0 to 1"},
+      {{"launch", "-n=2", "--nodes=2", "--rendezvous=127.0.0.1:1", "--interface=none0", "true"}, "lo at 127.0.0.1"},
       {{"launch", "--steps", "2"}, "launch has no flag --steps"},
       {{"train", "--batchsize", "2"}, "Did you mean --batch-size?"},
       {{"lunch"}, "Did you mean launch?"},

@@ -23,4 +23,6 @@ foreach(test
     AFailingOperatorReachesEveryRankWithItsPlace ARankThatExitsIsNoticed ARankThatIsStuckRunsIntoTheTimeout
     ActivationsThatTurnOutEqualAreReported)
   launch_engine_test(Ending.${test} 4 Ending.${test})
+  # The job fails, as it should.
+  set_tests_properties(Ending.${test} PROPERTIES PASS_REGULAR_EXPRESSION "PASSED  \\] 1" FAIL_REGULAR_EXPRESSION "Failure")
 endforeach()

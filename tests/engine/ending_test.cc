@@ -39,12 +39,12 @@ TEST(Ending, AFailingOperatorReachesEveryRankWithItsPlace) {
 }
 
 TEST(Ending, ARankThatExitsIsNoticed) {
-  EXPECT_THAT(error_after([] { std::_Exit(0); }, "timeout_seconds=60"), HasSubstr("lost its connection"));
+  EXPECT_THAT(error_after([] { std::_Exit(0); }, "timeout_seconds=60"), HasSubstr("rank 1: it has exited"));
 }
 
 TEST(Ending, ARankThatIsStuckRunsIntoTheTimeout) {
-  EXPECT_THAT(error_after([] { std::this_thread::sleep_for(std::chrono::seconds(6)); }, "timeout_seconds=3"),
-              AllOf(HasSubstr("waited too long"), HasSubstr("timeout_seconds")));
+  EXPECT_THAT(error_after([] { std::this_thread::sleep_for(std::chrono::seconds(5)); }, "timeout_seconds=3"),
+              AllOf(HasSubstr("rank 1: it is alive"), HasSubstr("waited too long"), HasSubstr("timeout_seconds")));
 }
 
 TEST(Ending, ActivationsThatTurnOutEqualAreReported) {

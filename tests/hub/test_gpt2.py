@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import subprocess
 import tempfile
 import unittest
 from pathlib import Path
@@ -12,12 +11,11 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
-ROOT = Path(__file__).resolve().parents[2]
-PROGRAMS = ROOT / "build/default/bin"
+from tests.jobs import BUILD, PIPEWRIGHT, ROOT, succeed
 
 
 def pipewright(*arguments):
-    return subprocess.run([PROGRAMS / "pipewright", *map(str, arguments)], check=True, stdout=subprocess.PIPE, text=True, timeout=900).stdout
+    return succeed(PIPEWRIGHT, *arguments, seconds=900).out
 
 
 def load(folder):
@@ -36,7 +34,7 @@ class DistilGpt2Test(unittest.TestCase):
     def test_logits_losses_and_exported_weights_match(self):
         batches = self.ids[: 20 * 4 * 64].view(20, 4, 64).clone()
         torch.save(batches, self.folder / "batches.pt")
-        pipewright("launch", "-n", 2, PROGRAMS / "hub_fine_tune", self.weights, self.folder)
+        pipewright("launch", "-n", 2, BUILD / "bin/hub_fine_tune", self.weights, self.folder)
         logits, losses = torch.load(self.folder / "results.pt")
 
         model = load(self.weights)

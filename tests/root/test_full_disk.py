@@ -1,27 +1,21 @@
 """Checkpoints on a disk that really fills."""
 
-import subprocess
-import tempfile
-import unittest
-from pathlib import Path
+import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
+from tests.jobs import PIPEWRIGHT, ROOT, run, succeed
 
 
-class FullDiskTest(unittest.TestCase):
-    def test_the_last_checkpoint_survives_and_the_run_resumes_when_there_is_room(self):
-        disk = Path(self.enterContext(tempfile.TemporaryDirectory()))
-        # A checkpoint takes 2.6 MiB, so the second does not fit.
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk], check=True)
-        self.addCleanup(subprocess.run, ["umount", disk], check=True)
-        command = [ROOT / "build/default/bin/pipewright", "train", "-n=2", "--data", ROOT / "README.md", "--steps=2"]
-        command += ["--checkpoint-dir", disk, "--checkpoint-every=1"]
+@pytest.fixture
+def disk(tmp_path):
+    # A checkpoint takes 2.6 MiB, so the second does not fit.
+    succeed("mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", tmp_path)
+    yield tmp_path
+    succeed("umount", tmp_path)
 
-        full = subprocess.run(command, capture_output=True, text=True, timeout=60)
-        self.assertEqual(full.returncode, 1)
-        self.assertIn("No space left on device. Make room", full.stderr)
-        self.assertEqual([path.name for path in disk.iterdir()], ["checkpoint-000001"])
 
-        subprocess.run(["mount", "-o", "remount,size=16m", disk], check=True)
-        resumed = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
-        self.assertIn("resumed after step 1", resumed.stdout)
+def test_the_last_checkpoint_survives_and_the_run_resumes_when_there_is_room(disk):
+    command = (PIPEWRIGHT, "train", "-n=2", "--data", ROOT / "README.md", "--steps=2", "--checkpoint-dir", disk, "--checkpoint-every=1")
+    assert "No space left on device. Make room" in run(*command).last_words
+    assert [path.name for path in disk.iterdir()] == ["checkpoint-000001"]
+    succeed("mount", "-o", "remount,size=16m", disk)
+    assert "resumed after step 1" in succeed(*command).out

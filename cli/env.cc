@@ -1,0 +1,52 @@
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
+#include <absl/strings/str_format.h>
+
+#include "cli/command.h"
+#include "engine/launch/environment.h"
+#include "engine/launch/libtorch_version.h"
+#include "engine/memory/device_memory.h"
+#include "pipewright/error.h"
+#include "proto/units.h"
+
+namespace pipewright::cli {
+namespace {
+
+int run_env(const Arguments& arguments) {
+  if (!arguments.operands.empty()) throw Error("env takes no arguments.");
+  const auto print = [](std::string_view topic, std::string_view text) { absl::PrintF("%-19s%s\n", topic, text); };
+  print("Pipewright", PIPEWRIGHT_VERSION);
+  print("LibTorch", loaded_libtorch_version());
+  print("host", host_name());
+  print("CPU", absl::StrFormat("%d threads, %s, %s", at::get_num_threads(), at::get_cpu_capability(), proto::format_bytes(device_memory_bytes())));
+  print("back ends", "Gloo");
+
+  absl::PrintF("\n");
+  for (const std::string& line : explain_environment()) absl::PrintF("%s\n", line);
+  absl::PrintF("\n");
+  std::fflush(stdout);
+  const LaunchSettings settings = read_launch_settings();
+  const std::optional<RankEnvironment> rank = read_rank_environment();
+  if (!rank) {
+    print("this process", "runs alone");
+    return 0;
+  }
+  print("this process", absl::StrFormat("rank %d of %d; on this machine, %d of %d", rank->rank, rank->size, rank->local_rank, rank->local_size));
+  print("rendezvous", rank->rendezvous ? rank->rendezvous->to_string() : "a free port that rank 0 picks");
+  print("listens on", rank->local_size == rank->size ? kLoopback : own_address(rank->rendezvous.value(), settings.interface));
+  return 0;
+}
+
+}  // namespace
+
+Command env_command() {
+  return {
+      .name = "env",
+      .summary = "Show versions, devices, back ends and launcher variables",
+      .usage = "",
+      .details = "Run it under a launcher to see what each rank would obey. It joins no job.",
+      .run = run_env,
+  };
+}
+
+}  // namespace pipewright::cli

@@ -1,0 +1,11 @@
+#include "pipewright/launch.h"
+
+#include "engine/launch/launcher.h"
+
+namespace pipewright {
+
+void launch(const LaunchOptions& options) {
+  if (const std::optional<Failure> failure = run_launcher(options, [] { return 0; })) throw Error(describe(*failure));
+}
+
+}  // namespace pipewright

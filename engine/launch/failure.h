@@ -1,0 +1,36 @@
+// The first failure of a job: how it is made, worded and handed to torchrun.
+#pragma once
+
+#include <exception>
+#include <string>
+#include <string_view>
+
+#include "pipewright/error.h"
+#include "proto/failure.pb.h"
+
+namespace pipewright {
+
+using proto::Failure;
+
+// An Error that is one rank's fault, whichever rank throws it.
+class Blame : public Error {
+ public:
+  Blame(int rank, std::string_view fault);
+
+  int rank() const { return rank_; }
+  std::string_view fault() const;
+
+ private:
+  int rank_;
+};
+
+Failure make_failure(Failure::Kind kind, int rank, std::string_view host, std::string_view message);
+// "rank 2 on HOST failed first: ..."
+std::string describe(const Failure& failure);
+// torchrun shows the earliest of its workers' files as the root cause.
+void write_torchrun_error_file(const Failure& failure, int own_rank);
+
+// An exception's message, without LibTorch's backtrace.
+std::string message_of(const std::exception_ptr& exception);
+
+}  // namespace pipewright

@@ -1,0 +1,187 @@
+#include "engine/launch/membership.h"
+
+#include <absl/cleanup/cleanup.h>
+#include <absl/crc/crc32c.h>
+#include <absl/strings/str_format.h>
+#include <absl/time/clock.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+
+#include "proto/files.h"
+
+namespace pipewright {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr absl::Duration kTimeToNotice = absl::Seconds(2);
+// A rank that serves the board stays this long after a failure, so that all can read it.
+constexpr absl::Duration kTimeToRead = absl::Seconds(1);
+
+std::atomic<Membership*> current = nullptr;
+std::terminate_handler earlier_handler = nullptr;
+
+[[noreturn]] void exit_now() {
+  std::cout.flush();
+  std::fflush(nullptr);
+  std::_Exit(1);
+}
+
+[[noreturn]] void on_uncaught_exception() {
+  if (std::current_exception() && Membership::report(std::current_exception())) exit_now();
+  earlier_handler();
+  std::abort();
+}
+
+void pause() { absl::SleepFor(absl::Milliseconds(20)); }
+
+// Where rank 0 leaves its address, on one machine and under a launcher that gives none.
+fs::path address_file(const RankEnvironment& environment) {
+  const fs::path folder = fs::temp_directory_path() / absl::StrCat("pipewright-", getuid());
+  mkdir(folder.c_str(), 0700);
+  if (struct stat status{}; lstat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) || status.st_uid != getuid()) {
+    throw Error(absl::StrCat(folder.string(), " is not a folder of this user's own. Set TMPDIR to one that is."));
+  }
+  return folder / absl::StrCat("job-", absl::ComputeCrc32c(host_name() + environment.job));
+}
+
+std::string identity_of(const RankEnvironment& environment) { return absl::StrCat("\"", environment.job, "\" of ", environment.size, " ranks"); }
+
+}  // namespace
+
+Membership::Membership(const RankEnvironment& environment, std::function<void()> close_connections)
+    : environment_(environment), member_{"rank", environment.rank, environment.size}, close_connections_(std::move(close_connections)) {
+  static std::once_flag installed;
+  std::call_once(installed, [] { earlier_handler = std::set_terminate(on_uncaught_exception); });
+
+  const LaunchSettings settings = read_launch_settings();
+  const Rendezvous rendezvous(member_, settings.rendezvous_timeout);
+  const absl::Cleanup withdraw_address = [&] {
+    if (std::error_code ignored; root_ && serves() && !environment.rendezvous) fs::remove(address_file(environment), ignored);
+  };
+  board_ = find_board(rendezvous, settings);
+  if (environment.rank == 0) board_->claim("job", identity_of(environment));
+  rendezvous.enter(*board_, "job", identity_of(environment), pause);
+
+  // Pipewright's own launcher takes its ranks with it. Others may leave them behind.
+  const auto check_launcher = [this, parent = getppid()]() -> std::optional<Failure> {
+    if (environment_.launcher == Launcher::kPipewright || getppid() == parent) return std::nullopt;
+    return make_failure(Failure::TOLD, environment_.rank, host_name(), "its launcher has exited or was killed.");
+  };
+  watch_.emplace(*board_, member_, !environment.launcher_serves_store, std::bind_front(&Membership::end_if_untold, this), check_launcher);
+  current = this;
+  try {
+    meet(rendezvous, *board_);
+    store_ = board_->open_store();
+  } catch (...) {
+    const Failure first = fail(std::current_exception());
+    leave();
+    throw Blame(first.rank(), first.message());
+  }
+}
+
+Membership::~Membership() { leave(); }
+
+void Membership::leave() {
+  current = nullptr;
+  std::call_once(telling_, [&] { told_.Notify(); });
+  if (serves() && has_failed()) absl::SleepFor(kTimeToRead);
+  watch_.reset();
+}
+
+Board Membership::find_board(const Rendezvous& rendezvous, const LaunchSettings& settings) {
+  std::optional<Endpoint> endpoint = environment_.rendezvous;
+  if (environment_.local_size < environment_.size) {
+    address_ = own_address(endpoint.value(), settings.interface);
+  } else if (endpoint) {
+    endpoint->host = kLoopback;
+  }
+  if (serves()) {
+    root_ = Board::serve({address_, endpoint ? endpoint->port : uint16_t{0}}, settings.heartbeat_timeout);
+    if (!endpoint) proto::write_file(address_file(environment_), root_->endpoint().to_string());
+  } else {
+    const auto locate = [&] {
+      std::string text;
+      return endpoint || !(std::ifstream(address_file(environment_)) >> text) ? endpoint : Endpoint::parse(text);
+    };
+    root_ = rendezvous.reach(locate, settings.heartbeat_timeout, pause);
+  }
+
+  // torchrun keeps its store over a restart, old keys and all, and its count of restarts may differ between machines.
+  // So there rank 0 draws a prefix, and tells it to each rank under a key that this rank has drawn.
+  prefix_ = absl::StrCat(environment_.restarts);
+  if (environment_.launcher == Launcher::kTorchrun && environment_.launcher_serves_store) {
+    prefix_ = unique_name();
+    if (environment_.rank != 0) {
+      root_->set(member_.key("hello", environment_.rank), prefix_);
+      prefix_ = rendezvous.await(*root_, "welcome/" + prefix_, pause);
+    }
+  }
+  return root_->under(prefix_);
+}
+
+void Membership::meet(const Rendezvous& rendezvous, const Board& board) {
+  rendezvous.await_all(board, [&] {
+    if (has_failed()) throw Error("the job has failed.");
+    if (environment_.launcher == Launcher::kTorchrun && environment_.rank == 0) {
+      for (const std::string& name : member_.read_all(*root_, "hello")) root_->set("welcome/" + name, prefix_);
+    }
+    pause();
+  });
+}
+
+Failure Membership::fail(const std::exception_ptr& cause) {
+  try {
+    std::rethrow_exception(cause);
+  } catch (const BoardLost& lost) {
+    return tell(watch_->publish(lost));
+  } catch (const Blame& blame) {
+    std::string host;
+    try {
+      if (!has_failed()) host = member_.host_of(*board_, blame.rank());
+    } catch (const BoardLost&) {
+      host.clear();
+    }
+    return tell(watch_->publish(make_failure(Failure::TOLD, blame.rank(), host, blame.fault())));
+  } catch (...) {
+    return tell(watch_->publish(make_failure(Failure::TOLD, environment_.rank, host_name(), message_of(cause))));
+  }
+}
+
+Failure Membership::lose_link(std::string_view message, bool timed_out) {
+  return tell(watch_->explain(make_failure(Failure::TOLD, environment_.rank, host_name(), message), timed_out));
+}
+
+Failure Membership::tell(const Failure& first) {
+  std::call_once(telling_, [&] {
+    if (environment_.launcher == Launcher::kTorchrun) write_torchrun_error_file(first, environment_.rank);
+    told_.Notify();
+  });
+  return first;
+}
+
+void Membership::end_if_untold(const Failure& first) {
+  close_connections_();
+  if (told_.WaitForNotificationWithTimeout(kTimeToNotice)) return;
+  say_last_words(tell(first));
+  exit_now();
+}
+
+// Pipewright's launcher says it once, after all other output.
+void Membership::say_last_words(const Failure& first) const {
+  if (environment_.launcher != Launcher::kPipewright) absl::FPrintF(stderr, "pipewright: %s\n", describe(first));
+}
+
+bool Membership::report(const std::exception_ptr& cause) {
+  Membership* membership = current;
+  if (membership == nullptr) return false;
+  membership->say_last_words(membership->fail(cause));
+  if (membership->serves()) absl::SleepFor(kTimeToRead);
+  return true;
+}
+
+}  // namespace pipewright

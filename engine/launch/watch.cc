@@ -1,0 +1,146 @@
+#include "engine/launch/watch.h"
+
+#include <absl/strings/str_cat.h>
+#include <absl/time/clock.h>
+
+#include <algorithm>
+
+namespace pipewright {
+namespace {
+
+constexpr absl::Duration kBeat = absl::Milliseconds(250);
+constexpr int kBeatsToExplain = 5;
+constexpr const char* kFailure = "failure";
+// Any other pulse is "BEATS-SINCE-WAITING BEATS".
+constexpr const char* kLeft = "left";
+
+std::optional<Failure> parse(const std::string& text) {
+  Failure failure;
+  return !text.empty() && failure.ParseFromString(text) ? std::optional(failure) : std::nullopt;
+}
+
+}  // namespace
+
+Watch::Watch(Board board, Member member, bool served_by_rank_zero, std::function<void(const Failure&)> on_failure, std::function<std::optional<Failure>()> check)
+    : board_(std::move(board)), member_(std::move(member)), served_by_rank_zero_(served_by_rank_zero), on_failure_(std::move(on_failure)), check_(std::move(check)),
+      thread_(&Watch::run, this) {}
+
+Watch::~Watch() {
+  stop_.Notify();
+  thread_.join();
+  try {
+    if (!board_lost_) mark_left(board_, member_);
+  } catch (const BoardLost&) {
+    return;
+  }
+}
+
+void Watch::mark_left(const Board& board, const Member& member) { board.set(member.key("pulse", member.index), kLeft); }
+
+bool Watch::all_left(const Board& board, const Member& member) {
+  return std::ranges::all_of(member.read_all(board, "pulse"), [](const std::string& pulse) { return pulse.empty() || pulse == kLeft; });
+}
+
+std::optional<Failure> Watch::first_failure() const {
+  const std::scoped_lock lock(mutex_);
+  return first_;
+}
+
+std::optional<Failure> Watch::look() {
+  if (std::optional<Failure> failure = parse(board_.get(kFailure))) keep(*std::move(failure));
+  return first_failure();
+}
+
+Failure Watch::keep(Failure failure) {
+  const std::scoped_lock lock(mutex_);
+  if (!first_) first_ = std::move(failure);
+  return *first_;
+}
+
+Failure Watch::publish(const Failure& failure) {
+  if (first_failure() || board_lost_) return keep(failure);
+  try {
+    return keep(parse(board_.claim(kFailure, failure.SerializeAsString())).value_or(failure));
+  } catch (const BoardLost&) {
+    board_lost_ = true;
+    return keep(failure);
+  }
+}
+
+Failure Watch::publish(const BoardLost& lost) {
+  board_lost_ = true;
+  // Without an answer, the other side's failure cannot be told from this one's. The other side blames this one too.
+  const bool own = lost.silent() && !served_by_rank_zero_;
+  return keep(make_failure(lost.silent() ? Failure::TOLD : Failure::GONE, own ? member_.index * member_.ranks_each : 0, own ? host_name() : "", lost.what()));
+}
+
+Failure Watch::blame(Failure::Kind kind, int other, std::string_view fault) const {
+  return make_failure(kind, other * member_.ranks_each, member_.host_of(board_, other), absl::StrCat(member_.kind == "rank" ? "it " : "its launcher ", fault));
+}
+
+void Watch::run() {
+  while (!first_failure()) {
+    try {
+      if (std::optional<Failure> found = check_ ? check_() : std::nullopt) publish(*found);
+      if (!board_lost_) beat();
+    } catch (const BoardLost& lost) {
+      board_lost_ = true;
+      if (lost.silent() || !served_by_rank_zero_) publish(lost);
+    }
+    if (!first_failure() && stop_.WaitForNotificationWithTimeout(kBeat)) return;
+  }
+  if (on_failure_) on_failure_(first_failure().value());
+}
+
+void Watch::beat() {
+  beats_since_waiting_ = waiting_ > 0 ? 0 : beats_since_waiting_ + 1;
+  board_.set(member_.key("pulse", member_.index), absl::StrCat(beats_since_waiting_, " ", ++beats_));
+  if (look()) return;
+
+  for (int step = 1; step < member_.size; ++step) {
+    const int next = (member_.index + step) % member_.size;
+    const std::string pulse = board_.get(member_.key("pulse", next));
+    if (pulse.empty() || pulse == kLeft) continue;
+    const std::string felt = absl::StrCat(next, " ", pulse);
+    unchanged_ = std::exchange(felt_, felt) == felt ? unchanged_ + kBeat : absl::ZeroDuration();
+    if (unchanged_ >= board_.patience()) {
+      publish(blame(Failure::SILENT, next, absl::StrCat("has given no sign of life for ", absl::FormatDuration(board_.patience()), ". It is frozen, has crashed, or is cut off from the network.")));
+    }
+    return;
+  }
+}
+
+Failure Watch::explain(const Failure& broken_link, bool timed_out) {
+  try {
+    if (board_lost_) throw BoardLost(board_.endpoint(), /*silent=*/false);
+    return publish(find_cause(timed_out).value_or(broken_link));
+  } catch (const BoardLost& lost) {
+    return publish(lost);
+  }
+}
+
+std::optional<Failure> Watch::find_cause(bool timed_out) {
+  if (std::optional<Failure> known = first_failure()) return known;
+  absl::SleepFor(kBeat / 5);
+  const std::vector<std::string> before = member_.read_all(board_, "pulse");
+  for (int i = 0; i < kBeatsToExplain; ++i) {
+    if (std::optional<Failure> known = look()) return known;
+    absl::SleepFor(kBeat);
+  }
+  const std::vector<std::string> after = member_.read_all(board_, "pulse");
+  for (int other = 0; other < member_.size; ++other) {
+    if (after[other] != kLeft && after[other] == before[other]) {
+      return blame(timed_out ? Failure::SILENT : Failure::GONE, other, timed_out ? "is frozen, or cut off from the network." : "has crashed or was killed.");
+    }
+  }
+  if (const auto left = std::ranges::find(after, kLeft); left != after.end()) {
+    return blame(Failure::GONE, static_cast<int>(left - after.begin()), "has exited while others wait for it. Every rank must make the same collective calls.");
+  }
+  if (!timed_out) return std::nullopt;
+  const auto busiest = std::ranges::max_element(before, {}, [](const std::string& pulse) { return std::atoll(pulse.c_str()); });
+  const auto slow = static_cast<int>(busiest - before.begin());
+  if (slow == member_.index) return std::nullopt;
+  return blame(Failure::TOLD, slow, "is alive, but the others have waited too long for it. If it is slow rather than stuck, raise timeout_seconds.");
+}
+
+}  // namespace pipewright

@@ -1,0 +1,3 @@
+pipewright_program(launch_trainer TORCH SOURCES trainer.cc LINKS pipewright absl::flags absl::flags_parse)
+
+add_library(launch_other_libtorch MODULE other_libtorch.cc)
