@@ -7,7 +7,7 @@ export PATH := $(CURDIR)/.deps/env/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 .PHONY: all demo test test-bench test-hub test-root test-sanitized fuzz lint install
-.PHONY: bench bench-ablation bench-large bench-planner bench-parts
+.PHONY: cuda cuda-sources test-gpu bench bench-ablation bench-large bench-planner bench-parts
 .NOTPARALLEL:
 
 all: $(BUILD)/build.ninja
@@ -53,6 +53,29 @@ test-bench: race-programs
 # These need the Hugging Face hub, and root.
 test-hub test-root: test-%: .deps/environment-dev.done all
 	pytest -s tests/$*
+
+# Builds with CUDA and NCCL, and runs that build's CPU tests. It needs no GPU.
+cuda: build/cuda/build.ninja
+	cmake --build --preset cuda
+	ctest --preset cuda
+
+# Compiles just the files that a CPU build leaves out.
+cuda-sources: build/cuda/build.ninja
+	.deps/cuda/bin/ninja -C build/cuda pipewright_kernels_cuda $(CURDIR)/engine/device/cuda.cc^
+
+test-gpu: build/cuda/build.ninja .deps/cuda-python.done
+	cmake --build --preset cuda
+	tests/gpu/run.sh build/cuda
+
+build/cuda/build.ninja: CMakePresets.json | .deps/cuda.done
+	.deps/cuda/bin/cmake --preset cuda
+	@touch $@
+
+cuda cuda-sources test-gpu: export PATH := $(CURDIR)/.deps/cuda/bin:$(PATH)
+.deps/cuda-python.done: .deps/cuda.done
+.deps/cuda.done .deps/cuda-python.done: .deps/%.done: third_party/environment-%.yml
+	@CONDA_OVERRIDE_CUDA=13.0 third_party/install-environment.sh $< .deps/cuda
+	@touch $@
 
 # Each fuzzer runs for SECONDS.
 SECONDS ?= 600

@@ -3,6 +3,7 @@
 #include <absl/strings/str_format.h>
 
 #include "cli/command.h"
+#include "engine/device/accelerator.h"
 #include "engine/launch/environment.h"
 #include "engine/launch/libtorch_version.h"
 #include "engine/memory/device_memory.h"
@@ -19,7 +20,14 @@ int run_env(const Arguments& arguments) {
   print("LibTorch", loaded_libtorch_version());
   print("host", host_name());
   print("CPU", absl::StrFormat("%d threads, %s, %s", at::get_num_threads(), at::get_cpu_capability(), proto::format_bytes(device_memory_bytes())));
-  print("back ends", "Gloo");
+  const Accelerator* accelerator = Accelerator::get();
+  const int gpus = accelerator != nullptr ? accelerator->count() : 0;
+  if (gpus == 0) print("GPU", accelerator != nullptr ? "none" : "none: this build has no CUDA");
+  for (int index = 0; index < gpus; ++index) {
+    const Accelerator::Gpu gpu = accelerator->describe(index);
+    print(absl::StrFormat("GPU %d", index), gpu.name + ", " + proto::format_bytes(gpu.bytes));
+  }
+  print("back ends", accelerator != nullptr ? "Gloo, " + accelerator->versions() : "Gloo");
 
   absl::PrintF("\n");
   for (const std::string& line : explain_environment()) absl::PrintF("%s\n", line);

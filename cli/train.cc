@@ -14,6 +14,7 @@
 #include "cli/launch.h"
 #include "cli/training.h"
 #include "engine/checkpoint/weight_files.h"
+#include "engine/device/rank_device.h"
 #include "engine/launch/environment.h"
 #include "pipewright/error.h"
 #include "pipewright/world.h"
@@ -54,6 +55,7 @@ Config choose_config(int ranks, int64_t batch_size) {
     throw Error("--config is a pipe, which only one rank could read. Give a file, or the settings themselves.");
   }
   proto::Config config = read_config();
+  choose_devices(config);
   const int partitions = proto::resolve(config, ranks).partitions();
   if (!config.has_microbatches() && partitions > 1) {
     const int64_t rows = batch_size / (ranks / partitions);

@@ -1,4 +1,4 @@
-set(subfolders launch memory transport batch rewrite update execution checkpoint)
+set(subfolders launch memory transport device batch rewrite update execution checkpoint)
 foreach(subfolder IN LISTS subfolders)
   add_subdirectory(${subfolder})
 endforeach()
@@ -12,7 +12,10 @@ pipewright_folder(TORCH
   USES ${subfolders} partitioner proto report scheduler tracer)
 
 # Users link one shared library, so Protobuf and Abseil stay out of their builds.
-set(folders engine ${subfolders} kernels kernels/cpu partitioner proto report scheduler tracer)
+set(folders engine ${subfolders} kernels kernels/cpu kernels/tasks partitioner proto report scheduler tracer)
+if(PIPEWRIGHT_CUDA)
+  list(APPEND folders kernels/cuda)
+endif()
 string(REPLACE "/" "_" folders "${folders}")
 list(TRANSFORM folders REPLACE ".+" "$<TARGET_OBJECTS:pipewright_\\0>")
 add_library(pipewright SHARED ${folders})

@@ -50,9 +50,9 @@ struct DistributedModel::Impl {
   std::set<std::set<const c10::TensorImpl*>> handed_out;
 };
 
-DistributedModel::DistributedModel(World world, std::shared_ptr<torch::nn::Module> module, const Config& config) {
+DistributedModel::DistributedModel(const World& world, std::shared_ptr<torch::nn::Module> module, const Config& config) {
   const CallScope scope;
-  impl_ = std::make_unique<Impl>(ModelCore::create(std::move(world.job_), std::move(module), config.message()));
+  impl_ = std::make_unique<Impl>(ModelCore::create(job_of(world), std::move(module), config.message()));
 }
 
 DistributedModel::DistributedModel(DistributedModel&&) noexcept = default;
@@ -78,7 +78,7 @@ double DistributedModel::clip_grad_norm(double max_norm) {
     claim.describe = [=] { return absl::StrCat("max_norm ", max_norm); };
   });
   return core.job().or_end(
-      [&] { return clip_gradients(*core.tensors(), core.placement(), core.pipeline(), max_norm); });
+      [&] { return clip_gradients(*core.tensors(), core.placement(), core.pipeline(), core.device(), max_norm); });
 }
 
 bool DistributedModel::update(torch::optim::Optimizer& optimizer) {

@@ -29,7 +29,7 @@ NamedTensors gather_parameters(const ModelCore& core, Pick pick) {
   for (size_t i = 0; i < parameters.size(); ++i) {
     if (present[owner(i)][i] == 0) continue;
     const auto& [tensor, names] = parameters[i];
-    const at::Tensor copy = at::empty(tensor.sizes(), tensor.options());
+    const at::Tensor copy = at::empty(tensor.sizes(), tensor.dtype());
     if (mine[i] != 0) copy.copy_(contents_of(pick(tensor)));
     shared.push_back({copy, owner(i)});
     for (const std::string& name : names) result[name] = copy;

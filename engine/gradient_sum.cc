@@ -2,7 +2,7 @@
 
 namespace pipewright {
 
-GradientSum::GradientSum(GradientBuckets& buckets, const Site& site, double loss_scale)
+GradientSum::GradientSum(GradientBuckets& buckets, const Site& site, std::optional<double> loss_scale)
     : buckets_(buckets), site_(site), loss_scale_(loss_scale), trained_(site.model.parameters().size()) {
   buckets_.open();
 }
@@ -23,7 +23,7 @@ StepProducts GradientSum::add(const Pass& pass, const StepTotals& totals, const 
     return run(put_off_.emplace_back(pass), nullptr);
   }
   if (!stand_in_) stand_in_ = {pool, weights_[pool]};
-  const Backward backward{buckets_, std::vector<double>(weights_.size(), loss_scale_ / stand_in_->weight)};
+  const Backward backward{buckets_, std::vector<double>(weights_.size(), loss_scale_.value_or(1) / stand_in_->weight)};
   return run(pass, &backward);
 }
 
@@ -31,7 +31,7 @@ StepProducts GradientSum::close(const Pass& pass, const StepTotals& totals, cons
   count(totals);
   if (stand_in_) buckets_.scale(stand_in_->weight / weights_[stand_in_->pool]);
   Backward backward{buckets_, {}};
-  for (const double weight : weights_) backward.pool_scales.push_back(weight > 0 ? loss_scale_ / weight : 0);
+  for (const double weight : weights_) backward.pool_scales.push_back(weight > 0 ? loss_scale_.value_or(1) / weight : 0);
   for (const Pass& earlier : std::exchange(put_off_, {})) run(earlier, &backward);
 
   std::vector<int> contributions(trained_.size());
@@ -43,7 +43,7 @@ StepProducts GradientSum::close(const Pass& pass, const StepTotals& totals, cons
   }
   buckets_.expect(trained_, contributions);
   StepProducts products = run(pass, &backward);
-  buckets_.close(1 / loss_scale_);
+  squares_ = buckets_.close(loss_scale_);
   return products;
 }
 

@@ -21,7 +21,6 @@ namespace pipewright {
 struct Pass {
   std::vector<Microbatch> microbatches;
   std::map<int, at::Tensor> states;  // the buffers that they write to, as they were before
-  size_t pools = 0;
 };
 // `backward` may be null.
 using RunPass = std::function<StepProducts(const Pass& pass, const Backward* backward)>;
@@ -29,11 +28,14 @@ using RunPass = std::function<StepProducts(const Pass& pass, const Backward* bac
 class GradientSum {
  public:
   // The backward is that of the loss times `loss_scale`, and the finished gradients are divided by it.
-  GradientSum(GradientBuckets& buckets, const Site& site, double loss_scale);
+  GradientSum(GradientBuckets& buckets, const Site& site, std::optional<double> loss_scale);
 
   // Each runs `pass`, with or without its backward.
   StepProducts add(const Pass& pass, const StepTotals& totals, const RunPass& run);
   StepProducts close(const Pass& pass, const StepTotals& totals, const RunPass& run);
+
+  // Once it is closed, and with a loss scale: see GradientBuckets::close.
+  const at::Tensor& squares() const { return squares_; }
 
   // Of the batches so far.
   int pools() const { return static_cast<int>(weights_.size()); }
@@ -43,7 +45,8 @@ class GradientSum {
 
   GradientBuckets& buckets_;
   Site site_;
-  double loss_scale_;
+  std::optional<double> loss_scale_;
+  at::Tensor squares_;
   std::vector<double> weights_;  // by pool
   std::vector<bool> trained_;    // by parameter
 

@@ -11,6 +11,7 @@
 #include "pipewright/error.h"
 #include "proto/config.h"
 #include "tracer/deferred.h"
+#include "tracer/placeholder.h"
 
 namespace pipewright {
 namespace {
@@ -63,6 +64,7 @@ ModelCore ModelCore::create(std::shared_ptr<Job> job, std::shared_ptr<torch::nn:
   claim.failure = failure_of([&] {
     if (module == nullptr) throw Error("DistributedModel was given a null module.");
     resolved = proto::resolve(config, job->size());
+    choose_devices(resolved);
     rules_of(resolved);
     tensors = std::make_shared<ModelTensors>(*module);
     claim.arguments = digest_of(resolved, *tensors);
@@ -85,10 +87,18 @@ ModelCore::ModelCore(std::shared_ptr<Job> job, std::shared_ptr<torch::nn::Module
   job_->or_end([&] {
     pipeline_ = &job_->add_pipeline(layout_.pipeline(replica()));
     replicas_ = &job_->group(Job::Purpose::kControl, layout_.ranks_of({partition()}));
-    if (config_.shard_optimizer_state() && layout_.replicas() > 1) shares_.emplace(*replicas_);
+    device_.emplace(*job_, config_);
+    links_ = &device().group(Job::Purpose::kControl, layout_.pipeline(replica()));
+    if (config_.shard_optimizer_state() && layout_.replicas() > 1) {
+      shares_.emplace(device().group(Job::Purpose::kGradients, layout_.ranks_of({partition()})), device().get());
+    }
     copy_from_rank_zero();
   });
   for (const std::string& warning : proto::warnings(config_)) warn_once(warning, warning);
+  for (const auto& [name, fault] : device().faulty_fusions()) {
+    std::erase_if(rules_, [&](const NamedRule& rule) { return rule.name == name; });
+    warn_once(name, absl::StrCat("the GPU kernel for ", name, " failed its check, so LibTorch's operators are used instead: ", fault));
+  }
 }
 
 void ModelCore::copy_from_rank_zero() {
@@ -118,7 +128,12 @@ void ModelCore::adopt(proto::Plan plan, const Optimizers& optimizers) {
   });
   placement_ = std::move(next);
   plan_ = std::move(plan);
-  for (const ModelTensors::Entry& parameter : tensors_->parameters()) fill_deferred(parameter.tensor);
+  for (const auto& [parameter, names] : tensors_->parameters()) {
+    fill_deferred(parameter);
+    if (lacks_contents(parameter) || parameter.device() == device().get()) continue;
+    replace_contents(parameter, parameter.tensor_data().to(device().get()));
+    if (parameter.grad().defined()) parameter.mutable_grad() = parameter.grad().to(device().get());
+  }
   for (const auto& [parameter, tensor] : std::exchange(unfilled_, {})) fill_with(parameter, tensor);
   release_free_memory();
 }

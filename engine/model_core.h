@@ -9,6 +9,7 @@
 #include <set>
 #include <string>
 
+#include "engine/device/rank_device.h"
 #include "engine/execution/executor.h"
 #include "engine/transport/agreement.h"
 #include "engine/transport/job.h"
@@ -31,6 +32,7 @@ class ModelCore {
 
   Job& job() const { return *job_; }
   const proto::Config& config() const { return config_; }
+  const RankDevice& device() const { return *device_; }
   std::span<const NamedRule> rules() const { return rules_; }
   const Layout& layout() const { return layout_; }
   int partition() const { return layout_.partition_of(job_->rank()); }
@@ -48,7 +50,8 @@ class ModelCore {
 
   const std::shared_ptr<ModelTensors>& tensors() const { return tensors_; }
   const Placement& placement() const { return placement_; }
-  Site site() const { return {*tensors_, placement_, *pipeline_}; }
+  // Until there is a plan, everything is on the CPU.
+  Site site() const { return {*tensors_, placement_, *pipeline_, plan_ ? device().get() : at::kCPU, plan_ ? *links_ : *pipeline_}; }
   const std::optional<proto::Plan>& plan() const { return plan_; }
   // Whether there is one that was made for training. One made for evaluation gives way to that.
   bool plan_is_final() const { return plan_ && !plan_->forward_only(); }
@@ -82,6 +85,8 @@ class ModelCore {
   std::vector<NamedRule> rules_;
   Layout layout_;
   int number_;
+  std::optional<RankDevice> device_;
+  Group* links_ = nullptr;
   Group* pipeline_ = nullptr;
   Group* replicas_ = nullptr;
   std::optional<Shares> shares_;

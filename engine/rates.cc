@@ -7,7 +7,7 @@
 #include <array>
 #include <ctime>
 
-#include "engine/execution/stopwatch.h"
+#include "engine/device/meters.h"
 #include "engine/transport/exchange.h"
 #include "engine/update/optimizer_step.h"
 
@@ -16,11 +16,11 @@ namespace {
 
 // Of a few runs, after one to warm up.
 template <class Work>
-double median_seconds(Work work) {
+double median_seconds(at::Device device, Work work) {
   work();
   std::array<double, 5> samples{};
   for (double& sample : samples) {
-    const Stopwatch watch;
+    const Stopwatch watch(device);
     work();
     sample = watch.seconds();
   }
@@ -30,38 +30,39 @@ double median_seconds(Work work) {
 
 }  // namespace
 
-proto::Trace::Link measure_link(Job& job, int peer) {
+proto::Trace::Link measure_link(Job& job, const RankDevice& own, int peer) {
   constexpr int64_t kBytes = 4 << 20;
   Group& world = job.world();
+  const at::Device device = own.get();
+  Group* pair = job.rank() == 0 || job.rank() == peer ? &own.group(Job::Purpose::kControl, {0, peer}) : nullptr;
   const auto one_way = [&](int64_t bytes) {
-    const at::Tensor tensor = at::zeros({bytes}, at::kByte);
-    return median_seconds([&] {
-             for (const auto [from, to] : {std::pair(0, peer), std::pair(peer, 0)}) {
-               (world.rank() == from ? world.send(tensor, to) : world.receive(tensor, from))();
-             }
+    const at::Tensor tensor = at::zeros({bytes}, at::device(device).dtype(at::kByte));
+    return median_seconds(device, [&] {
+             for (const int from : {0, 1}) (pair->rank() == from ? pair->send(tensor, 1 - from) : pair->receive(tensor, from))();
            }) /
            2;
   };
   proto::Trace::Link link;
-  if (world.rank() == 0 || world.rank() == peer) {
+  if (pair != nullptr) {
+    pair->connect(1 - pair->rank());
     link.set_latency_seconds(one_way(1));
     const std::clock_t cpu_before = std::clock();
     const Stopwatch watch;
     link.set_bytes_per_second(kBytes / one_way(kBytes));
-    link.set_busy_share(
-        std::min(static_cast<double>(std::clock() - cpu_before) / CLOCKS_PER_SEC / watch.seconds(), 1.0));
+    const double busy = static_cast<double>(std::clock() - cpu_before) / CLOCKS_PER_SEC / watch.seconds();
+    link.set_busy_share(device.is_cpu() ? std::min(busy, 1.0) : 0);
   }
   ABSL_CHECK(link.ParseFromString(broadcast(world, link.SerializeAsString(), 0)));
   return link;
 }
 
-double measure_update(int64_t bytes) {
+double measure_update(int64_t bytes, at::Device device) {
   constexpr int64_t kTensors = 4;
   const int64_t elements = std::clamp<int64_t>(bytes / kTensors / 4, 1 << 12, 1 << 23);
-  const at::Tensor weights = at::ones({elements}, at::kFloat).requires_grad_();
+  const at::Tensor weights = at::ones({elements}, at::device(device).dtype(at::kFloat)).requires_grad_();
   weights.mutable_grad() = at::ones_like(weights);
   torch::optim::AdamW optimizer(std::vector{weights});
-  return median_seconds([&] { step_optimizer(optimizer); }) / static_cast<double>(kTensors * weights.nbytes());
+  return median_seconds(device, [&] { step_optimizer(optimizer); }) / static_cast<double>(kTensors * weights.nbytes());
 }
 
 }  // namespace pipewright

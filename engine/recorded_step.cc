@@ -20,6 +20,7 @@ class Session {
         context_(context),
         scope_(scope),
         claim_(std::move(claim)),
+        veil_(*core.tensors()),
         site_(core.site()),
         evaluator_(site_) {}
 
@@ -110,6 +111,7 @@ class Session {
   StepContext& context_;
   const CallScope& scope_;
   Claim claim_;
+  ModelTensors::Veil veil_;
   Site site_;
   Evaluator evaluator_;
   GeneratorGuard generator_;

@@ -56,8 +56,8 @@ void report_plan(const proto::Config& config, const proto::Plan& plan) {
   proto::write_file(folder_of(config) / "report.html", html_report(plan, nullptr));
 }
 
-StepLog::StepLog(int64_t step, double record_seconds, int64_t resident_bytes)
-    : step_(step), resident_bytes_(resident_bytes) {
+StepLog::StepLog(int64_t step, double record_seconds, int64_t resident_bytes, at::Device device)
+    : step_(step), resident_bytes_(resident_bytes), clock_(device), device_(device) {
   add(Span::RECORD, -record_seconds);
 }
 
@@ -83,7 +83,7 @@ void StepLog::end_train_step() {
 
 void StepLog::begin_update() {
   update_start_ = clock_.seconds();
-  memory_ = {};
+  memory_ = MemoryMeter(device_);
 }
 
 void StepLog::publish(ModelCore& core) {

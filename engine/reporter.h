@@ -3,8 +3,7 @@
 
 #include <optional>
 
-#include "engine/execution/stopwatch.h"
-#include "engine/memory/allocator.h"
+#include "engine/device/meters.h"
 #include "engine/model_core.h"
 #include "proto/run.pb.h"
 #include "proto/trace.pb.h"
@@ -19,7 +18,7 @@ void report_plan(const proto::Config& config, const proto::Plan& plan);
 class StepLog {
  public:
   // `resident_bytes` are in the model's tensors now: parameters, buffers, gradients and optimizer state.
-  StepLog(int64_t step, double record_seconds, int64_t resident_bytes);
+  StepLog(int64_t step, double record_seconds, int64_t resident_bytes, at::Device device);
 
   // A computation that has just finished.
   void add(const Action& action, double seconds);
@@ -38,7 +37,8 @@ class StepLog {
   int64_t resident_bytes_;
   // Starts when the ranks have agreed, which is the one moment that they share.
   Stopwatch clock_;
-  MemoryMeter memory_;
+  at::Device device_;
+  MemoryMeter memory_{device_};
   double update_start_ = 0;
   proto::Run::Rank own_;
 };

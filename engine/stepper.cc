@@ -19,16 +19,15 @@ namespace {
 
 constexpr size_t kMostSchedules = 64;
 
-Pass prepare_pass(const ModelCore& core, std::vector<Microbatch> microbatches, const std::set<int>& states,
-                  size_t pools) {
+Pass prepare_pass(const ModelCore& core, std::vector<Microbatch> microbatches, const std::set<int>& states) {
   std::vector<Program*> programs;
   for (const Microbatch& microbatch : microbatches) {
     if (std::ranges::find(programs, microbatch.program.get()) == programs.end())
       programs.push_back(microbatch.program.get());
   }
   place(programs, core.placement());
-  Pass pass{.microbatches = std::move(microbatches), .pools = pools};
-  for (const int buffer : states) pass.states[buffer] = core.tensors()->buffers()[buffer].tensor.clone();
+  Pass pass{.microbatches = std::move(microbatches)};
+  for (const int buffer : states) pass.states[buffer] = upload(core.tensors()->buffers()[buffer].tensor.clone(), core.device().get());
   return pass;
 }
 
@@ -96,6 +95,7 @@ void Stepper::prepare(const Binder& bind, const Optimizers& optimizers) {
 
 bool Stepper::update(torch::optim::Optimizer& optimizer) {
   if (log_) log_->begin_update();
+  move_state_to_parameters(optimizer);
   if (!overflowed_) core_.shares() ? core_.shares()->step(optimizer) : step_optimizer(optimizer);
   for (auto& group : optimizer.param_groups()) {
     for (at::Tensor& parameter : group.params()) parameter.mutable_grad().reset();
@@ -174,13 +174,13 @@ StepResult Stepper::step(const CallScope& scope, const Claim& claim, RandomKey r
 
   job.or_end([&] {
     const Pass pass =
-        prepare_pass(core_, std::move(recorded.microbatches), context.buffers.states(), totals.weights.size());
+        prepare_pass(core_, std::move(recorded.microbatches), context.buffers.states());
     result.overhead_seconds_ = watch.seconds();
     // Ever rarer, so that reports cost next to nothing and still follow a long run.
     log_.reset();
     if (claim.call == Call::kTrainStep && !core_.config().report_dir().empty() &&
         std::has_single_bit(++closed_steps_)) {
-      log_.emplace(closed_steps_, result.overhead_seconds_, resident_bytes(pass));
+      log_.emplace(closed_steps_, result.overhead_seconds_, resident_bytes(pass), core_.device().get());
     }
     const GeneratorGuard generator;
     share(pass, execute(pass, totals), totals, result);
@@ -221,16 +221,16 @@ StepProducts Stepper::train_pass(const Pass& pass, const StepTotals& totals, std
     for (size_t i = 0; i < trainable.size(); ++i) trainable[i] = trainable[i] || totals.trained[i];
     if (!buckets_ || !buckets_->fits(trainable)) {
       const auto bytes = static_cast<int64_t>(core_.config().bucket_cap_mb() * (1 << 20));
-      buckets_.emplace(*core_.tensors(), core_.placement(), core_.layout(), core_.job(), bytes, std::move(trainable));
+      buckets_.emplace(*core_.tensors(), core_.placement(), core_.layout(), core_.partition(), core_.device(), bytes, std::move(trainable));
     }
-    sum_.emplace(*buckets_, core_.site(), progress_.loss_scale ? progress_.loss_scale->scale : 1);
+    sum_.emplace(*buckets_, core_.site(), progress_.loss_scale ? std::optional(progress_.loss_scale->scale) : std::nullopt);
   }
   absl::Cleanup end_sum = [&] { sum_.reset(); };
   const RunPass run = std::bind_front(&Stepper::run_pass, this);
   StepProducts products = closing ? sum_->close(pass, totals, run) : sum_->add(pass, totals, run);
   if (!closing) std::move(end_sum).Cancel();
   if (closing && progress_.loss_scale) {
-    overflowed_ = !progress_.loss_scale->review(*core_.tensors(), core_.job().world());
+    overflowed_ = !progress_.loss_scale->review(sum_->squares(), core_.job().world());
     if (overflowed_ && progress_.loss_scale->scale < 1) {
       core_.warn_once("overflow", "gradients overflow under fp16 even without a loss scale, so updates are being skipped. Look for a NaN in the data, lower the learning rate, or use bf16.");
     }
@@ -247,11 +247,9 @@ StepProducts Stepper::run_pass(const Pass& pass, const Backward* backward) {
     actions =
         make_schedule(core_.plan().value(), std::get<0>(key), count, backward != nullptr).ranks[core_.partition()];
 
-  StepProducts products{std::vector<double>(pass.pools), std::vector<NamedTensors>(count), pass.states};
-  execute(core_.site(), core_.job(), actions, pass.microbatches, backward, products,
-          [&](const Action& action, double seconds) {
-            if (log_) log_->add(action, seconds);
-          });
+  StepProducts products{{}, std::vector<NamedTensors>(count), pass.states};
+  const OnComputed note = [&](const Action& action, double seconds) { log_->add(action, seconds); };
+  execute(core_.site(), core_.job(), actions, pass.microbatches, backward, products, log_ ? note : nullptr);
   return products;
 }
 
@@ -263,7 +261,7 @@ void Stepper::share(const Pass& pass, StepProducts products, const StepTotals& t
     const Program& program = *pass.microbatches[i].program;
     const auto owner = [&](ValueId value) { return core_.placement().partition_of(program.owner_of(value)); };
     for (const auto& [name, value] : program.graph.outputs) {
-      const at::Tensor copy = at::empty(program.graph.type(value).sizes, program.graph.type(value).dtype);
+      const at::Tensor copy = program.graph.type(value).empty();
       if (owner(value) == core_.partition()) copy.copy_(std::exchange(products.outputs[i].at(name), {}).to_dense());
       result.tensors_[name].push_back(copy);
       shared.push_back({copy, owner(value)});
@@ -277,14 +275,16 @@ void Stepper::share(const Pass& pass, StepProducts products, const StepTotals& t
   }
   broadcast_all(core_.pipeline(), shared);
 
+  std::vector<double> sums(totals.weights.size());
+  for (const auto& [pool, factor, value] : products.losses) sums[pool] += factor * value.item<double>();
   // With this last element there is always a sum, so no rank leaves a step that has failed on another.
-  products.loss_sums.push_back(stop_signal_ && stop_signal_->came() ? 1 : 0);
-  core_.job().world().sum(at::from_blob(products.loss_sums.data(), {std::ssize(products.loss_sums)}, at::kDouble))();
+  sums.push_back(stop_signal_ && stop_signal_->came() ? 1 : 0);
+  core_.job().world().sum(at::from_blob(sums.data(), {std::ssize(sums)}, at::kDouble))();
   for (size_t pool = 0; pool < totals.weights.size(); ++pool) {
-    if (totals.weights[pool] > 0) result.loss_ += products.loss_sums[pool] / totals.weights[pool];
+    if (totals.weights[pool] > 0) result.loss_ += sums[pool] / totals.weights[pool];
     if (pool <= 1) result.weight_ = totals.weights[pool];
   }
-  result.stop_requested_ = products.loss_sums.back() > 0;
+  result.stop_requested_ = sums.back() > 0;
   result.has_rows_ = !pass.microbatches.empty();
 }
 

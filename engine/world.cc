@@ -40,6 +40,8 @@ World World::join() {
   return World(job);
 }
 
+std::shared_ptr<Job> job_of(const World& world) { return world.job_; }
+
 int World::rank() const { return job_->rank(); }
 int World::local_rank() const { return job_->local_rank(); }
 int World::size() const { return job_->size(); }

@@ -3,6 +3,7 @@
 #include "kernels/cpu/rows.h"
 #include "kernels/loops.h"
 #include "kernels/product.h"
+#include "kernels/tasks/fusions.h"
 
 namespace pipewright::kernels {
 
@@ -14,13 +15,13 @@ LinearCrossEntropy::LinearCrossEntropy(at::Tensor x, at::Tensor w, at::Tensor bi
       labels_(packed(labels)),
       ignored_label_(ignored_label),
       chunk_rows_(at::divup(x_.size(0), at::divup(x_.size(0) * w_.size(1) * x_.element_size(), most_bytes))),
-      losses_(at::empty({x_.size(0)}, at::kFloat)) {}
+      losses_(at::empty({x_.size(0)}, x_.options().dtype(at::kFloat))) {}
 
-void LinearCrossEntropy::for_each_chunk(absl::FunctionRef<void(int64_t, const at::Tensor&)> visit) {
-  if (dlogits_.defined()) return visit(0, dlogits_);
+void LinearCrossEntropy::take_losses(int64_t first, const at::Tensor& logits) {
+  if (!logits.is_cpu() || logits.scalar_type() != at::kFloat) {
+    return tasks::cross_entropy(logits, labels_.narrow(0, first, logits.size(0)), ignored_label_, losses_.narrow(0, first, logits.size(0)));
+  }
   const int64_t classes = w_.size(1);
-  for (int64_t first = 0; first < x_.size(0); first += chunk_rows_) {
-    const at::Tensor logits = product(x_.slice(0, first, first + chunk_rows_), w_, bias_);
     for_rows(logits.size(0), classes, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
         const int64_t label = labels_.const_data_ptr<int64_t>()[first + row];
@@ -35,13 +36,20 @@ void LinearCrossEntropy::for_each_chunk(absl::FunctionRef<void(int64_t, const at
         loss = cpu::cross_entropy(floats(logits, row * classes), label, classes);
       }
     });
+}
+
+void LinearCrossEntropy::for_each_chunk(absl::FunctionRef<void(int64_t, const at::Tensor&)> visit) {
+  if (dlogits_.defined()) return visit(0, dlogits_);
+  for (int64_t first = 0; first < x_.size(0); first += chunk_rows_) {
+    const at::Tensor logits = product(x_.slice(0, first, first + chunk_rows_), w_, bias_);
+    take_losses(first, logits);
     visit(first, logits);
     if (chunk_rows_ == x_.size(0)) dlogits_ = logits;
   }
 }
 
 at::Tensor LinearCrossEntropy::forward(bool x_needs_gradient) {
-  if (x_needs_gradient) dx_ = at::empty(x_.sizes(), at::kFloat);
+  if (x_needs_gradient) dx_ = at::empty(x_.sizes(), x_.options());
   for_each_chunk([&](int64_t first, const at::Tensor& dlogits) {
     if (x_needs_gradient) add_product(dx_.narrow(0, first, dlogits.size(0)), true, dlogits, w_.t());
   });
@@ -51,7 +59,7 @@ at::Tensor LinearCrossEntropy::forward(bool x_needs_gradient) {
 at::Tensor LinearCrossEntropy::x_gradient(const at::Tensor& dy) { return std::exchange(dx_, {}).mul_(dy.unsqueeze(1)); }
 
 void LinearCrossEntropy::add_w_gradient(const at::Tensor& sum, bool empty, const at::Tensor& dy) {
-  const at::Tensor scaled = x_ * dy.unsqueeze(1);
+  const at::Tensor scaled = (x_ * dy.unsqueeze(1)).to(x_.dtype());
   for_each_chunk([&](int64_t first, const at::Tensor& dlogits) {
     add_product(sum, empty && first == 0, scaled.narrow(0, first, dlogits.size(0)).t(), dlogits);
   });
@@ -59,7 +67,7 @@ void LinearCrossEntropy::add_w_gradient(const at::Tensor& sum, bool empty, const
 
 void LinearCrossEntropy::add_bias_gradient(const at::Tensor& sum, bool empty, const at::Tensor& dy) {
   for_each_chunk([&](int64_t first, const at::Tensor& dlogits) {
-    sum.addmv_(dlogits.t(), dy.narrow(0, first, dlogits.size(0)).contiguous(), empty && first == 0 ? 0 : 1);
+    add_product(sum.unsqueeze(0), empty && first == 0, dy.narrow(0, first, dlogits.size(0)).to(x_.dtype()).contiguous().unsqueeze(0), dlogits);
   });
 }
 

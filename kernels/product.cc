@@ -10,7 +10,7 @@ namespace {
 constexpr int64_t kFewestMultiplications = 1 << 19;
 
 bool suits_onednn(const at::Tensor& a, const at::Tensor& b) {
-  return a.scalar_type() == at::kFloat && a.numel() * b.size(1) >= kFewestMultiplications &&
+  return a.is_cpu() && a.scalar_type() == at::kFloat && a.numel() * b.size(1) >= kFewestMultiplications &&
          std::min({a.size(0), a.size(1), b.size(1)}) > 1;
 }
 
@@ -58,7 +58,7 @@ void add_rows(const at::Tensor& sum, bool empty, const at::Tensor& a) {
     cpu::sum_columns(floats(a, begin * width), end - begin, width, sums);
   };
   const at::Tensor rows =
-      a.scalar_type() == at::kFloat && a.is_contiguous() ? sum_over_rows(a.size(0), width, add) : a.sum(0, false, sum.scalar_type());
+      a.is_cpu() && a.scalar_type() == at::kFloat && a.is_contiguous() ? sum_over_rows(a.size(0), width, add) : a.sum(0, false, sum.scalar_type());
   empty ? sum.copy_(rows) : sum.add_(rows);
 }
 

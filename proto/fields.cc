@@ -73,7 +73,6 @@ int to_enum(const Field& field, std::string_view value) {
     names.push_back(absl::AsciiStrToLower(type.value(i)->name()));
     if (same_name(names.back(), unalias_value(field.name(), value)) || value == absl::StrCat(number)) return number;
   }
-  refuse_missing_value(field.name(), value);
   refuse_value(field, absl::StrJoin(names, " or "), value);
 }
 

@@ -24,7 +24,6 @@ Config defaults_for(const Config& given, int ranks) {
   config.set_memory_weight(given.optimize() == Config::MEMORY ? 1 : 0);
   config.set_auto_partition(true);
   config.set_default_partition(0);
-  config.set_trace_device(Config::CPU);
   config.set_trace_execution_times(false);
   config.set_bucket_cap_mb(25);
   config.set_timeout_seconds(600);

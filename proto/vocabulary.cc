@@ -22,15 +22,15 @@ constexpr struct {
     {"placement_strategy", "DPT", "cluster"}, {"placement_strategy", "DTP", "cluster"},
     {"placement_strategy", "TDP", "cluster"}, {"placement_strategy", "TPD", "spread"},
     {"placement_strategy", "PTD", "spread"},  {"placement_strategy", "PDT", "spread"},
+    {"device", "cuda", "gpu"}, {"trace_device", "cuda", "gpu"},
 };
 
 constexpr std::string_view kAnyValue = "*";
-constexpr std::string_view kCpuOnly = "this build runs on CPUs only";
 constexpr std::string_view kNoTensorParallelism = "there is no tensor parallelism";
 constexpr std::string_view kNoSharding = "replicas shard only their optimizer state, with shard_optimizer_state=true";
 constexpr std::string_view kFp32Weights = "weights and gradients stay in fp32; set fp16=true for mixed precision";
 constexpr std::string_view kNoOffloading = "activations are not offloaded";
-constexpr std::string_view kGlooOnly = "the launcher picks the port, and ranks talk through Gloo";
+constexpr std::string_view kChosenForYou = "the launcher picks the port, and the device picks the back end";
 constexpr std::string_view kAlwaysRecorded = "every microbatch is recorded afresh";
 
 constexpr struct {
@@ -49,8 +49,8 @@ constexpr struct {
     {"_fp32_grad_accumulation", kAnyValue, kFp32Weights},
     {"offload_activations", "false", kNoOffloading},
     {"activation_loading_horizon", "4", kNoOffloading},
-    {"ddp_dist_backend", "auto", kGlooOnly},
-    {"ddp_port", "", kGlooOnly},
+    {"ddp_dist_backend", "auto", kChosenForYou},
+    {"ddp_port", "", kChosenForYou},
     {"horovod", "false", "replicas come from ddp=true, not from Horovod"},
     {"contiguous", "true", "partitions are always contiguous"},
     {"deterministic_server", kAnyValue, "work always runs in a fixed order"},
@@ -58,14 +58,6 @@ constexpr struct {
     {"static_mode", "false", kAlwaysRecorded},
     {"fast_mode", "false", kAlwaysRecorded},
     {"delayed_parameter_initialization", "false", "the program defers a model itself, by building it inside pipewright::deferred"},
-    {"device", "cpu", kCpuOnly},
-};
-
-constexpr struct {
-  std::string_view field, value, reason, remedy;
-} kMissingValues[] = {
-    {"trace_device", "gpu", kCpuOnly, "cpu"},
-    {"trace_device", "cuda", kCpuOnly, "cpu"},
 };
 
 bool same_value(std::string_view a, std::string_view b) {
@@ -105,14 +97,6 @@ bool is_unused_feature(std::string_view key, std::string_view value) {
                              entry.harmless.empty() ? "" : ", or set it to ", entry.harmless, "."));
   }
   return false;
-}
-
-void refuse_missing_value(std::string_view field, std::string_view value) {
-  for (const auto& entry : kMissingValues) {
-    if (field != entry.field || !same_name(value, entry.value)) continue;
-    throw Error(
-        absl::StrCat(field, "=", entry.value, " is not supported: ", entry.reason, ". Set it to ", entry.remedy, "."));
-  }
 }
 
 std::vector<std::string> other_keys() {

@@ -16,9 +16,6 @@ std::string_view unalias_value(std::string_view field, std::string_view value);
 
 // Whether `key` is for a feature that Pipewright lacks. If so, any `value` that asks for the feature is an Error.
 bool is_unused_feature(std::string_view key, std::string_view value);
-// An Error if this enum value is for a feature that Pipewright lacks.
-void refuse_missing_value(std::string_view field, std::string_view value);
-
 // The aliases, and the keys of missing features.
 std::vector<std::string> other_keys();
 

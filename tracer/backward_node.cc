@@ -43,6 +43,10 @@ void attach_backward(std::span<const at::Tensor> outputs, std::span<const at::Te
 // The engine holds on to what it is given until the end, so the seeds come from a node.
 void run_backward(torch::autograd::edge_list roots, Gradients seeds, const std::function<void()>& on_start) {
   if (roots.empty()) return;
+  // On this thread, and so on its device and stream, rather than on one that autograd keeps for the device.
+  c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  const absl::Cleanup restore = [&, was = state.get_multithreading_enabled()] { state.set_multithreading_enabled(was); };
+  state.set_multithreading_enabled(false);
   const at::Tensor nothing = at::empty({0}, at::kFloat);
   const AutogradNodePtr source = make_autograd_node<ClosureNode>(0, std::move(roots), [&](const Gradients&) {
     on_start();

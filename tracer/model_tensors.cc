@@ -16,7 +16,7 @@ std::vector<ModelTensors::Entry> distinct(const torch::OrderedDict<std::string, 
   for (const auto& item : named) {
     if (!item.value().is_cpu()) {
       throw Error(absl::StrCat("'", item.key(), "' is on ", item.value().device().str(),
-                               ", and this build of Pipewright runs on CPUs. Build the module on the CPU."));
+                               ". Build the module on the CPU; each rank moves its own parameters to its device."));
     }
     if (lacks_contents(item.value()) && source_of(item.value()) == nullptr) {
       throw Error(absl::StrCat("'", item.key(),
@@ -42,6 +42,25 @@ ModelTensors::ModelTensors(const torch::nn::Module& module)
   for (const Entry& buffer : buffers_) fill_deferred(buffer.tensor);
   separate_parameters();
   index_storages();
+  for (const Entry& parameter : parameters_) {
+    veils_.push_back(forbidden_storage(absl::StrCat("raw access to the memory of parameter '", parameter.name(),
+        "' (data_ptr, accessor, printing) cannot be recorded. Use operators, or do it between steps through local_parameters().")));
+  }
+}
+
+ModelTensors::Veil::Veil(ModelTensors& model) : model_(model) {
+  model.index_storages();
+  for (int i = 0; i < std::ssize(model.parameters_); ++i) {
+    const at::Tensor& parameter = model.parameters_[i].tensor;
+    model.behind_veil_.push_back(parameter.tensor_data());
+    replace_contents(parameter, without_contents(TensorType::of(parameter), model.veils_[i]));
+    model.parameter_storages_[storage_of(parameter)] = i;
+  }
+}
+
+ModelTensors::Veil::~Veil() {
+  for (size_t i = 0; i < model_.parameters_.size(); ++i) replace_contents(model_.parameters_[i].tensor, model_.behind_veil_[i]);
+  model_.behind_veil_.clear();
 }
 
 void ModelTensors::separate_parameters() {

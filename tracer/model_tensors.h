@@ -19,6 +19,19 @@ class ModelTensors {
     const std::string& name() const { return names.front(); }
   };
 
+  // While this lives, each parameter looks the same on every rank, whether and wherever that holds it: a CPU tensor
+  // without contents.
+  class Veil {
+   public:
+    explicit Veil(ModelTensors& model);
+    Veil(const Veil&) = delete;
+    Veil& operator=(const Veil&) = delete;
+    ~Veil();
+
+   private:
+    ModelTensors& model_;
+  };
+
   // Gives each parameter a storage of its own, so that it can be freed alone. Throws if two of them overlap.
   explicit ModelTensors(const torch::nn::Module& module);
 
@@ -27,9 +40,10 @@ class ModelTensors {
   // By parameter: whether it requires a gradient now.
   std::vector<bool> trainable() const;
 
-  // To be called when storages may have been replaced.
-  void index_storages();
-  // The one that shares its storage with `tensor`.
+  // A parameter as it is behind the veil.
+  const at::Tensor& unveiled(int parameter) const { return behind_veil_[parameter]; }
+
+  // The one that shares its storage with `tensor`, as of the latest veil.
   std::optional<int> parameter_in(const at::Tensor& tensor) const { return find(parameter_storages_, tensor); }
   std::optional<int> buffer_in(const at::Tensor& tensor) const { return find(buffer_storages_, tensor); }
 
@@ -42,9 +56,12 @@ class ModelTensors {
   using Storages = absl::flat_hash_map<const c10::StorageImpl*, int>;
   static std::optional<int> find(const Storages& storages, const at::Tensor& tensor);
   void separate_parameters();
+  void index_storages();
 
   std::vector<Entry> parameters_;
   std::vector<Entry> buffers_;
+  std::vector<c10::Storage> veils_;
+  std::vector<at::Tensor> behind_veil_;
   Storages parameter_storages_;
   Storages buffer_storages_;
 };

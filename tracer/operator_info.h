@@ -55,6 +55,9 @@ struct OperatorInfo {
   // A result that depends on known arguments only: the batch sizes of a packed sequence.
   std::optional<int> known_result;
 
+  // Tensors that must be on the CPU, wherever it runs.
+  std::vector<int> host_arguments;
+
   std::vector<int> writes;
   // The flag without which it writes nothing: `training` of batch_norm.
   std::optional<int> writes_if;

@@ -69,10 +69,11 @@ void release_contents(const at::Tensor& parameter, const std::string& message) {
 }
 
 void restore_contents(const at::Tensor& parameter, const at::Tensor& contents) {
-  const c10::impl::ExcludeDispatchKeyGuard untraced(kTracerKey);
   parameter.mutable_grad().reset();
-  parameter.set_data(contents);
+  replace_contents(parameter, contents);
 }
+
+void replace_contents(const at::Tensor& tensor, const at::Tensor& contents) { tensor.unsafeGetTensorImpl()->shallow_copy_from(contents.getIntrusivePtr()); }
 
 void forbid_access(const at::Tensor& tensor, const std::string& message) {
   tensor.storage().unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(message);

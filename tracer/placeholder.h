@@ -66,6 +66,9 @@ void release_contents(const at::Tensor& parameter, const std::string& message);
 // Gives it memory again.
 void restore_contents(const at::Tensor& parameter, const at::Tensor& contents);
 
+// Like set_data, between any devices. The gradient stays.
+void replace_contents(const at::Tensor& tensor, const at::Tensor& contents);
+
 // Makes every later access to the memory of `tensor` and its aliases throw `message`.
 void forbid_access(const at::Tensor& tensor, const std::string& message);
 

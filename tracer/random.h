@@ -2,6 +2,7 @@
 // a key and the operator's number alone, and not on which rank runs it, when, or how often.
 #pragma once
 
+#include <ATen/Context.h>
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/Tensor.h>
 
@@ -17,8 +18,8 @@ struct RandomKey {
 
   RandomKey child(uint64_t number) const { return {Digest(value).add(number).value()}; }
 
-  void seed_draw(int draw) const {
-    at::Generator generator = at::detail::getDefaultCPUGenerator();
+  void seed_draw(int draw, at::Device device = at::kCPU) const {
+    at::Generator generator = device.is_cpu() ? at::detail::getDefaultCPUGenerator() : at::globalContext().defaultGenerator(device);
     const std::scoped_lock lock(generator.mutex());
     generator.set_current_seed(child(draw).value);
   }

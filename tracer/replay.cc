@@ -55,7 +55,32 @@ void check_results(const Graph& graph, const Node& node, const Tensors& results)
   }
 }
 
+// Numbers stay on the CPU.
+at::Device device_of(const Tensors& inputs) {
+  const auto found = std::ranges::find_if_not(inputs, &at::Tensor::is_cpu);
+  return found == inputs.end() ? at::kCPU : found->device();
+}
+
+void adapt_arguments(const OperatorInfo& op, at::Device device, torch::jit::Stack& stack) {
+  for (c10::IValue& argument : stack) {
+    if (argument.isDevice()) argument = device;
+  }
+  for (const int argument : op.host_arguments) {
+    if (stack[argument].isTensor()) stack[argument] = stack[argument].toTensor().cpu();
+  }
+}
+
+// Autocast has other rules on each device, and the CPU's were recorded. Some results are made on the CPU anywhere.
+void adapt_results(const Graph& graph, const Node& node, at::Device device, Tensors& results) {
+  for (size_t i = 0; i < std::min(results.size(), node.outputs.size()); ++i) {
+    if (node.outputs[i] == kNoValue || !results[i].defined()) continue;
+    const at::ScalarType dtype = node.autocast ? graph.type(node.outputs[i]).dtype : results[i].scalar_type();
+    if (results[i].device() != device || results[i].dtype() != dtype) results[i] = results[i].to(device, dtype);
+  }
+}
+
 Tensors replay_operator(const Graph& graph, const Node& node, Tensors inputs, RandomKey random) {
+  const at::Device device = device_of(inputs);
   // A random operator fills its result in the order of memory, so its draws depend on strides too.
   if ((node.op->needs_strides && !node.reaches_through) || node.draw) {
     const bool addresses_storage = node.op->builtin.starts_with("as_strided");
@@ -72,25 +97,26 @@ Tensors replay_operator(const Graph& graph, const Node& node, Tensors inputs, Ra
     memories.push_back(writable(std::move(inputs[write.input]), graph.type(node.inputs[write.input]), through_view));
   }
 
-  const ModeGuard modes(node.grad_mode && at::GradMode::is_enabled(), node.autocast);
+  const ModeGuard modes(node.grad_mode && at::GradMode::is_enabled(), node.autocast, device.type());
   for (const auto& [input, output, view, detached] : node.writes) {
     at::Tensor& target = inputs[input];
     target = detached ? memories[output - first_memory].detach() : memories[output - first_memory];
     if (view) target = target.as_strided(view->sizes, view->strides, view->offset);
   }
   torch::jit::Stack stack = node.bind(inputs);
-  if (node.draw) random.seed_draw(*node.draw);
+  if (!device.is_cpu()) adapt_arguments(*node.op, device, stack);
+  if (node.draw) random.seed_draw(*node.draw, device);
   node.op->handle.callBoxed(stack);
 
   if (node.op->role == OperatorInfo::Role::kEqual && stack.front().toBool()) {
     throw Error(
         "torch::equal compared two activations that were computed apart, so it answered false, but they turned out "
         "equal. Pass the same tensor twice (as query and key of nn::MultiheadAttention), or ask for their contents "
-        "with "
-        "(a == b).all().item<bool>().");
+        "with (a == b).all().item<bool>().");
   }
   Tensors results = flatten_tensors(stack);
   results.insert(results.end(), memories.begin(), memories.end());
+  if (!device.is_cpu()) adapt_results(graph, node, device, results);
   check_results(graph, node, results);
   return results;
 }
@@ -104,10 +130,10 @@ Tensors replay_function(const Graph& graph, const Node& node, Tensors inputs, Ra
 
   absl::flat_hash_map<ValueId, at::Tensor> saved;
   for (size_t i = 0; i < inputs.size(); ++i) saved[node.inputs[i]] = inputs[i].detach();
-  auto backward = [&graph, &function, random, values = std::move(saved)](Gradients gradients) mutable {
+  auto backward = [&graph, &function, random, device = device_of(inputs), values = std::move(saved)](Gradients gradients) mutable {
     for (size_t i = 0; i < gradients.size(); ++i) {
       const TensorType& type = graph.type(function.output_gradients[i]);
-      values[function.output_gradients[i]] = gradients[i].defined() ? gradients[i] : at::zeros(type.sizes, type.dtype);
+      values[function.output_gradients[i]] = gradients[i].defined() ? gradients[i] : type.empty(device).zero_();
     }
     for (const Node& step : function.backward) {
       Tensors operands;
@@ -130,19 +156,19 @@ Tensors replay(const Graph& graph, const Node& node, Tensors inputs, RandomKey r
                        : replay_operator(graph, node, std::move(inputs), random);
 }
 
-ModeGuard::ModeGuard(bool grad_mode, std::optional<at::ScalarType> autocast)
-    : grad_mode_(grad_mode),
-      was_autocast_(at::autocast::is_autocast_enabled(at::kCPU)),
+ModeGuard::ModeGuard(bool grad_mode, std::optional<at::ScalarType> autocast, at::DeviceType device)
+    : grad_mode_(grad_mode), device_(device),
+      was_autocast_(at::autocast::is_autocast_enabled(device_)),
       was_caching_(at::autocast::is_autocast_cache_enabled()),
-      old_dtype_(at::autocast::get_autocast_dtype(at::kCPU)) {
-  at::autocast::set_autocast_enabled(at::kCPU, autocast.has_value());
-  at::autocast::set_autocast_dtype(at::kCPU, autocast.value_or(old_dtype_));
+      old_dtype_(at::autocast::get_autocast_dtype(device_)) {
+  at::autocast::set_autocast_enabled(device_, autocast.has_value());
+  at::autocast::set_autocast_dtype(device_, autocast.value_or(old_dtype_));
   at::autocast::set_autocast_cache_enabled(false);
 }
 
 ModeGuard::~ModeGuard() {
-  at::autocast::set_autocast_enabled(at::kCPU, was_autocast_);
-  at::autocast::set_autocast_dtype(at::kCPU, old_dtype_);
+  at::autocast::set_autocast_enabled(device_, was_autocast_);
+  at::autocast::set_autocast_dtype(device_, old_dtype_);
   at::autocast::set_autocast_cache_enabled(was_caching_);
 }
 

@@ -11,10 +11,8 @@ namespace pipewright {
 
 // What the recordings of one step's microbatches share.
 struct StepContext {
-  StepContext(const std::shared_ptr<ModelTensors>& model, ShapeInference& shapes, bool training)
-      : model(model), shapes(shapes), training(training), buffers(*model) {
-    model->index_storages();
-  }
+  StepContext(const std::shared_ptr<const ModelTensors>& model, ShapeInference& shapes, bool training)
+      : model(model), shapes(shapes), training(training), buffers(*model) {}
 
   std::shared_ptr<const ModelTensors> model;
   ShapeInference& shapes;

@@ -1,5 +1,6 @@
 #include "tracer/tensor_type.h"
 
+#include <ATen/ATen.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 #include <c10/core/Contiguity.h>
@@ -15,6 +16,8 @@ TensorType TensorType::of(const at::Tensor& tensor) {
   }
   return type;
 }
+
+at::Tensor TensorType::empty(at::Device device) const { return at::empty(sizes, at::dtype(dtype).device(device)); }
 
 bool TensorType::dense() const {
   return strides.size() == sizes.size() && c10::_compute_non_overlapping_and_dense<int64_t>(sizes, strides);

@@ -21,6 +21,9 @@ struct TensorType {
 
   static TensorType of(const at::Tensor& tensor);
 
+  // A contiguous tensor of this shape and dtype.
+  at::Tensor empty(at::Device device = at::kCPU) const;
+
   int64_t numel() const { return c10::multiply_integers(sizes); }
   int64_t bytes() const { return numel() * static_cast<int64_t>(c10::elementSize(dtype)); }
   // Whether the elements fill a block of memory, in any order of axes, without gaps or overlap.

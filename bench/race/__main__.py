@@ -1,11 +1,14 @@
 """Races Pipewright against torch.distributed.pipelining, DDP and one two-threaded process."""
 
 import argparse
+import dataclasses
 import json
 import os
 import sys
 
-from bench.race import report
+import torch
+
+from bench.race import RANKS, report
 from bench.race.arguments import parse_with_shared_flags
 from bench.race.contestant import CONTESTANTS, ROOT, Entry, RaceError
 from bench.race.heat import run_heat
@@ -27,6 +30,7 @@ def parse_arguments(workloads: list[str]) -> argparse.Namespace:
     add("--workloads", nargs="+", choices=workloads, default=workloads)
     add("--contestants", nargs="+", choices=CONTESTANTS, default=CONTESTANTS)
     add("--config", type=config_fields, action="append", help="Pipewright's config; repeat it to race several")
+    add("--device", choices=["cpu", "gpu"], default="cpu")
     add("--retune", nargs="+", choices=CONTESTANTS[:2], default=[], help="ignore the settings found earlier")
     return parse_with_shared_flags(parser, rounds=5, results="results.json")
 
@@ -42,6 +46,11 @@ def main() -> None:
         for contestant in args.contestants
         for settings in (args.config if contestant == "pipewright" and args.config else [{}])
     ]
+
+    workloads = {name: dataclasses.replace(workload, device=args.device) for name, workload in workloads.items()}
+    if args.device == "gpu" and torch.cuda.device_count() < RANKS:
+        print("With one GPU, one rank of Pipewright races one process of PyTorch.", file=sys.stderr)
+        entries = [Entry("pipewright", {"partitions": 1, "microbatches": 1}), Entry("single")]
 
     args.json.parent.mkdir(parents=True, exist_ok=True)
     races = {}

@@ -46,7 +46,8 @@ class Entry:
 
     @property
     def ranks(self) -> int:
-        return 1 if self.contestant == "single" else RANKS
+        alone = self.settings.get("partitions") == 1 and "ddp" not in self.settings
+        return 1 if self.contestant == "single" or alone else RANKS
 
     def describe_settings(self) -> str:
         return ",".join(f"{key}={value}" for key, value in self.settings.items()).replace(", ", " ")
@@ -54,7 +55,7 @@ class Entry:
     def commands(self, workload: Workload, programs: Path, channel: Path) -> list[list[str]]:
         shared = [f"--channel={channel}", f"--workload={workload.to_json()}"]
         if self.contestant == "pipewright":
-            launch = [str(programs / "pipewright"), "launch", "-n", str(RANKS), "--"]
+            launch = [str(programs / "pipewright"), "launch", "-n", str(self.ranks), "--"]
             config = ",".join(f"{key}={value}" for key, value in self.settings.items() if not key.isupper())
             return [[*launch, str(programs / "race_worker"), *shared, f"--config={config}"]]
         worker = [sys.executable, "-m", "bench.race.worker", self.contestant, f"--settings={json.dumps(self.settings)}"]

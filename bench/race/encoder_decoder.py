@@ -32,7 +32,7 @@ class Embeddings(nn.Module):
         return functional.dropout(tokens + self.positions.narrow(0, 0, ids.size(1)), self.dropout)
 
     def forward(self, source: Tensor, source_mask: Tensor, target: Tensor, target_mask: Tensor) -> tuple[Tensor, ...]:
-        causal = torch.ones(target.size(1), target.size(1), dtype=torch.bool).tril()
+        causal = torch.ones(target.size(1), target.size(1), dtype=torch.bool, device=target.device).tril()
         return self.embed(source), source_mask[:, None, None], self.embed(target), target_mask[:, None, None] & causal
 
 

@@ -17,7 +17,7 @@ from torch.distributed.pipelining._schedule_visualizer import get_schedule_ops
 
 from bench.race import RANKS
 from bench.race.pipeline import LAYOUTS, Settings, split
-from bench.race.task import Task, Values, as_values
+from bench.race.task import Task, Values, as_values, wait_for_device
 
 SIMULATED_CUTS = 100
 
@@ -42,8 +42,10 @@ class Forecast(NamedTuple):
 
 
 def _timed[T](work: Callable[[], T]) -> tuple[float, T]:
+    wait_for_device()
     begin = time.perf_counter()
     result = work()
+    wait_for_device()
     return time.perf_counter() - begin, result
 
 

@@ -18,7 +18,7 @@ class Embeddings(nn.Module):
         self.dropout = dropout
 
     def forward(self, ids: Tensor) -> Tensor:
-        return functional.dropout(self.wte(ids) + self.wpe(torch.arange(ids.size(1))), self.dropout)
+        return functional.dropout(self.wte(ids) + self.wpe(torch.arange(ids.size(1), device=ids.device)), self.dropout)
 
 
 class Projection(nn.Module):

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage
@@ -63,7 +62,7 @@ class Pipeline:
 
         # Scaling the loss saves the pass over all gradients that `scale_grads` makes.
         loss, microbatches = task.loss, settings.microbatches
-        stages = [PipelineStage(chains[index], index, len(chains), torch.device("cpu")) for index in local]
+        stages = [PipelineStage(chains[index], index, len(chains), task.labels.device) for index in local]
         self._schedule = get_schedule_class(settings.schedule)(
             stages if len(stages) > 1 else stages[0],
             microbatches,

@@ -81,4 +81,13 @@ TASKS = {"gpt2": gpt2_task, "encoder_decoder": encoder_decoder_task, "unet": une
 
 def make_task(workload: Workload) -> Task:
     torch.manual_seed(0)
-    return TASKS[workload.model](workload)
+    task = TASKS[workload.model](workload)
+    if workload.device == "cpu":
+        return task
+    Chain(task.pieces).cuda()
+    return dataclasses.replace(task, inputs=tuple(tensor.cuda() for tensor in task.inputs), labels=task.labels.cuda())
+
+
+def wait_for_device() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()

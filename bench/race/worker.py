@@ -11,7 +11,7 @@ from torch import nn
 
 from bench.race import RANKS
 from bench.race.pipeline import Pipeline, Settings
-from bench.race.task import Chain, Task, make_task
+from bench.race.task import Chain, Task, make_task, wait_for_device
 from bench.race.workload import Workload
 
 
@@ -39,10 +39,10 @@ def make_trainer(contestant: str, task: Task, settings: str) -> Pipeline | Unspl
     return Unsplit(task, Chain(task.pieces))
 
 
-def join_group(folder: Path, rank: int) -> None:
+def join_group(folder: Path, rank: int, device: str = "cpu") -> None:
     """The ranks meet through a file and talk over loopback, so nothing listens on another interface."""
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=RANKS)
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("nccl" if device == "gpu" else "gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=RANKS)
 
 
 def main() -> None:
@@ -53,17 +53,19 @@ def main() -> None:
     parser.add_argument("--workload", required=True)
     parser.add_argument("--settings", required=True)
     args = parser.parse_args()
+    workload = Workload(**json.loads(args.workload))
+    if workload.device == "gpu":
+        torch.cuda.set_device(args.rank)
 
     with (
         (args.channel / f"commands.{args.rank}").open() as commands,
         (args.channel / f"replies.{args.rank}").open("w") as replies,
     ):
         if args.contestant != "single":
-            join_group(args.channel, args.rank)
+            join_group(args.channel, args.rank, workload.device)
         print(os.getpid(), file=replies, flush=True)
         commands.readline()
 
-        workload = Workload(**json.loads(args.workload))
         trainer = make_trainer(args.contestant, make_task(workload), args.settings)
         optimizer = torch.optim.AdamW(trainer.module.parameters(), workload.learning_rate, fused=True)
         for steps in commands:
@@ -72,6 +74,7 @@ def main() -> None:
                 loss = trainer.compute_gradients()
                 optimizer.step()
                 optimizer.zero_grad()
+            wait_for_device()
             print(json.dumps(loss), file=replies, flush=True)
 
     if dist.is_initialized():

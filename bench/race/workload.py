@@ -19,6 +19,7 @@ class Workload:
     learning_rate: float = 1e-4
     planner_microbatches: int = RANKS
     planner_cuts: Sequence[str] = ()
+    device: str = "cpu"  # or "gpu"
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))

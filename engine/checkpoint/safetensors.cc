@@ -56,7 +56,7 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, std::spa
 }
 
 void SafetensorsWriter::append(const at::Tensor& tensor) {
-  const at::Tensor packed = tensor.to_dense().resolve_conj().resolve_neg().contiguous();
+  const at::Tensor packed = tensor.cpu().to_dense().resolve_conj().resolve_neg().contiguous();
   file_.append({static_cast<const char*>(packed.const_data_ptr()), packed.nbytes()});
 }
 

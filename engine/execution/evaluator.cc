@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "engine/device/rank_device.h"
 #include "engine/transport/exchange.h"
 #include "tracer/deferred.h"
 #include "tracer/replay.h"
@@ -38,7 +39,7 @@ std::vector<at::Tensor> Evaluator::read(std::span<const ValueId> wanted, std::sp
   for (const ValueId value : wanted) {
     const int from = site_.placement.partition_of(place_result(graph, value, site_.placement, frame.stage_of));
     const at::Tensor mine = bring(frame, value, from);
-    contents.push_back(at::empty(graph.type(value).sizes, graph.type(value).dtype));
+    contents.push_back(graph.type(value).empty());
     if (mine.defined()) contents.back().copy_(mine.to_dense());
     shared.push_back({contents.back(), from});
   }
@@ -111,22 +112,23 @@ at::Tensor Evaluator::bring(Frame& frame, ValueId value, int partition) {
   const Value& source = frame.recording->graph.values[value];
   if (!frame.values.contains(value)) {
     if (source.source == Value::Source::kKnown)
-      return partition == me ? frame.recording->known[source.index] : at::Tensor();
+      return partition == me ? upload(frame.recording->known[source.index], site_.device) : at::Tensor();
     if (source.source == Value::Source::kState)
-      return partition == me ? site_.model.buffers()[source.index].tensor : at::Tensor();
+      return partition == me ? upload(site_.model.buffers()[source.index].tensor, site_.device) : at::Tensor();
     ABSL_CHECK(source.source == Value::Source::kParameter);
     // Before there is a plan all hold it and only one uses it, and a deferred one costs something to make.
     const bool here = site_.placement.holds(me, source.index) && (me == 0 || site_.placement.stages() > 1);
-    frame.values[value] = {here ? contents_of(site_.model.parameters()[source.index].tensor) : at::Tensor(),
+    frame.values[value] = {here ? contents_of(site_.model.unveiled(source.index)) : at::Tensor(),
                            site_.placement.holders(source.index)};
   }
   Held& held = frame.values.at(value);
   if (std::ranges::find(held.partitions, partition) == held.partitions.end()) {
     const int from = held.partitions.front();
-    if (me == from) site_.pipeline.send(for_sending(held.tensor), partition)();
+    if (me == from || me == partition) site_.links.connect(me == from ? partition : from);
+    if (me == from) site_.links.send(for_sending(held.tensor), partition)();
     if (me == partition) {
-      held.tensor = at::empty(source.type.sizes, source.type.dtype);
-      site_.pipeline.receive(held.tensor, from)();
+      held.tensor = source.type.empty(site_.device);
+      site_.links.receive(held.tensor, from)();
     }
     held.partitions.push_back(partition);
   }

@@ -1,6 +1,7 @@
 #include "engine/execution/executor.h"
 
 #include <ATen/ATen.h>
+#include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
 
 #include <deque>
@@ -8,7 +9,7 @@
 #include <tuple>
 
 #include "engine/execution/stage_run.h"
-#include "engine/execution/stopwatch.h"
+#include "engine/device/meters.h"
 #include "engine/transport/exchange.h"
 #include "engine/transport/job.h"
 #include "pipewright/error.h"
@@ -32,11 +33,16 @@ class Executor {
     if (action.is_receive()) return receive(address, action.peer);
 
     Messages received = action.kind == Kind::kBackwardWeights ? Messages() : collect(action);
-    const Stopwatch watch;
+    const bool has_range = !site_.device.is_cpu();
+    if (has_range) Accelerator::get()->push_range(to_string(action));
+    const absl::Cleanup end_range = [&] {
+      if (has_range) Accelerator::get()->pop_range();
+    };
+    const Stopwatch watch(on_computed_ ? site_.device : at::kCPU);
     for (auto& [link, tensors] : compute(action, std::move(received))) {
       parcels_[{action.direction(), action.microbatch, link}].tensors = std::move(tensors);
     }
-    on_computed_(action, watch.seconds());
+    if (on_computed_) on_computed_(action, watch.seconds());
   }
 
   void finish_sends(size_t leave = 0) {
@@ -65,7 +71,7 @@ class Executor {
     const auto [kind, stage, microbatch, peer] = action;
     const auto run =
         runs_
-            .try_emplace({stage, microbatch}, microbatches_[microbatch], stage, site_.model,
+            .try_emplace({stage, microbatch}, microbatches_[microbatch], stage, site_.model, site_.device,
                          backward_ != nullptr ? &backward_->gradients : nullptr, site_.placement.recomputes(stage))
             .first;
     Messages sent;
@@ -97,7 +103,7 @@ class Executor {
     if (parcel.empty()) return;
     std::vector<Wait>& transfers = sending_.emplace_back();
     for (const at::Tensor& tensor : parcel.mapped().tensors) {
-      transfers.push_back(site_.pipeline.send(for_sending(tensor), site_.placement.partition_of(peer)));
+      transfers.push_back(site_.links.send(for_sending(tensor), site_.placement.partition_of(peer)));
     }
     finish_sends(kOpenSends);
   }
@@ -111,8 +117,8 @@ class Executor {
     for (const ValueId value :
          address.direction == Direction::kForward ? crossing->second.values : crossing->second.gradients) {
       const TensorType& type = program.graph.type(value);
-      parcel.tensors.push_back(at::empty(type.sizes, type.dtype));
-      parcel.arrivals.push_back(site_.pipeline.receive(parcel.tensors.back(), site_.placement.partition_of(peer)));
+      parcel.tensors.push_back(type.empty(site_.device));
+      parcel.arrivals.push_back(site_.links.receive(parcel.tensors.back(), site_.placement.partition_of(peer)));
     }
   }
 
@@ -142,9 +148,20 @@ void execute(const Site& site, Job& job, std::span<const Action> actions, std::s
   // The executor outlives the failure, so that no buffer of an open transfer is freed before the connections close.
   Executor executor(site, microbatches, backward, products, on_computed);
   job.or_end([&] {
+    std::set<int> peers;
+    const Action* last_message = nullptr;
+    for (const Action& action : actions) {
+      if (!action.is_send() && !action.is_receive()) continue;
+      peers.insert(site.placement.partition_of(action.peer));
+      last_message = &action;
+    }
+    for (const int peer : peers) site.links.connect(peer);
+
+    if (backward != nullptr && last_message == nullptr) backward->gradients.allow_reductions();
     for (const Action& action : actions) {
       try {
         executor.perform(action);
+        if (backward != nullptr && &action == last_message) backward->gradients.allow_reductions();
       } catch (const LinkError&) {
         throw;
       } catch (const std::exception&) {

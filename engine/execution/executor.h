@@ -13,11 +13,13 @@
 
 namespace pipewright {
 
-// One rank's part of a model. Its rank in `pipeline` is its partition.
+// One rank's part of a model. Its rank in either group is its partition.
 struct Site {
   const ModelTensors& model;
   const Placement& placement;
   Group& pipeline;
+  at::Device device;
+  Group& links;  // the pipeline, for tensors on that device
 };
 
 struct Backward {
@@ -28,7 +30,8 @@ struct Backward {
 // The links that any of the microbatches has.
 std::vector<Link> links_of(std::span<const Microbatch> microbatches);
 
-// Told of each computation as it finishes, with the time that it took once its inputs had arrived.
+// Told of each computation as it finishes, with the time that it took once its inputs had arrived. It may be
+// empty; otherwise a GPU is waited for after each.
 using OnComputed = std::function<void(const Action& action, double seconds)>;
 
 // `backward` is null for a schedule of forwards only. A failure ends the job.

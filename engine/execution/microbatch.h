@@ -21,8 +21,13 @@ struct Microbatch {
 
 // What running a step's microbatches leaves on one rank.
 struct StepProducts {
-  // By pool: the sum of this rank's loss terms, each times its coefficient and weight.
-  std::vector<double> loss_sums;
+  struct Loss {
+    int pool;
+    double factor;  // its coefficient times its weight
+    at::Tensor value;
+  };
+  // The terms that were computed here. Reading one waits for the device, so that is left until the end.
+  std::vector<Loss> losses;
   // By microbatch: the outputs that were computed here.
   std::vector<std::map<std::string, at::Tensor>> outputs;
   // By buffer. Starts as the buffers before the step; right, after it, on the rank that owns each.

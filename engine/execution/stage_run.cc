@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "engine/device/rank_device.h"
 #include "tracer/backward_node.h"
 #include "tracer/replay.h"
 
@@ -20,12 +21,13 @@ at::Tensor with_sink(const at::Tensor& tensor, std::function<void(at::Tensor)> t
 
 }  // namespace
 
-StageRun::StageRun(const Microbatch& microbatch, int stage, const ModelTensors& model, GradientBuckets* gradients,
+StageRun::StageRun(const Microbatch& microbatch, int stage, const ModelTensors& model, at::Device device, GradientBuckets* gradients,
                    bool recompute)
     : microbatch_(microbatch),
       program_(*microbatch.program),
       stage_(stage),
       model_(model),
+      device_(device),
       gradients_(gradients),
       recompute_(recompute && gradients != nullptr) {}
 
@@ -68,7 +70,7 @@ Messages StageRun::backward(Messages received, std::span<const double> pool_scal
     const ValueId value = graph.loss_terms[i];
     if (!differentiable || program_.stage_of[value] != stage_) continue;
     const double seed = coefficient * microbatch_.pool_weights[pool] * pool_scales[pool];
-    start_at(value, at::full(graph.type(value).sizes, seed, graph.type(value).dtype));
+    start_at(value, graph.type(value).empty(device_).fill_(seed));
   }
   exits_.clear();
   run_backward(std::move(roots), std::move(seeds));
@@ -79,7 +81,7 @@ Messages StageRun::backward(Messages received, std::span<const double> pool_scal
     for (const ValueId value : crossing.gradients) {
       const at::Tensor& gradient = entry_gradients_[value];
       sent[link].push_back(gradient.defined() ? gradient.to_dense()
-                                              : at::zeros(graph.type(value).sizes, graph.type(value).dtype));
+                                              : graph.type(value).empty(device_).zero_());
     }
   }
   entry_gradients_.clear();
@@ -113,6 +115,7 @@ void StageRun::seal() {
   for (const auto& [link, crossing] : program_.crossings) std::ranges::for_each(crossing.gradients, note_exit);
   std::ranges::for_each(program_.graph.loss_terms, note_exit);
   values_.clear();
+  uploaded_.clear();
   tracked_parameters_.clear();
 }
 
@@ -164,7 +167,9 @@ at::Tensor StageRun::fetch(ValueId value) {
   const Value& source = program_.graph.values[value];
   switch (source.source) {
     case Value::Source::kKnown:
-      return microbatch_.known[source.index];
+      if (device_.is_cpu()) return microbatch_.known[source.index];
+      if (!uploaded_.contains(source.index)) uploaded_[source.index] = upload(microbatch_.known[source.index], device_);
+      return uploaded_[source.index];
     case Value::Source::kState:
       return states_.at(source.index);
     default:
@@ -190,8 +195,7 @@ void StageRun::collect(int microbatch_index, StepProducts& products) {
   for (size_t i = 0; i < microbatch_.terms.size(); ++i) {
     if (!here(graph.loss_terms[i])) continue;
     const LossTerm& term = microbatch_.terms[i];
-    products.loss_sums[term.pool] +=
-        term.coefficient * microbatch_.pool_weights[term.pool] * fetch(graph.loss_terms[i]).item<double>();
+    products.losses.push_back({term.pool, term.coefficient * microbatch_.pool_weights[term.pool], fetch(graph.loss_terms[i]).detach()});
   }
   for (const auto& [name, value] : graph.outputs) {
     if (here(value)) products.outputs[microbatch_index][name] = fetch(value).detach();

@@ -23,7 +23,7 @@ class StageRun {
  public:
   // Without `gradients` there is no backward. With `recompute` the forward keeps only its inputs, and is run again at
   // the start of the backward, with the same draws and buffers.
-  StageRun(const Microbatch& microbatch, int stage, const ModelTensors& model, GradientBuckets* gradients,
+  StageRun(const Microbatch& microbatch, int stage, const ModelTensors& model, at::Device device, GradientBuckets* gradients,
            bool recompute);
   StageRun(const StageRun&) = delete;
   StageRun& operator=(const StageRun&) = delete;
@@ -51,6 +51,7 @@ class StageRun {
   const Program& program_;
   int stage_;
   const ModelTensors& model_;
+  at::Device device_;
   GradientBuckets* gradients_;
   bool recompute_;
 
@@ -58,6 +59,7 @@ class StageRun {
   Messages inputs_;  // for recomputing
   std::map<int, at::Tensor> states_;
   absl::flat_hash_map<ValueId, at::Tensor> values_;
+  absl::flat_hash_map<int, at::Tensor> uploaded_;  // known values
   absl::flat_hash_map<int, at::Tensor> tracked_parameters_;
   // Only edges are kept, so a value's memory goes as soon as it is sent, unless autograd saved it.
   absl::flat_hash_map<ValueId, torch::autograd::Edge> exits_;

@@ -9,8 +9,8 @@
 #include <ranges>
 #include <vector>
 
-#include "engine/execution/stopwatch.h"
-#include "engine/memory/allocator.h"
+#include "engine/device/meters.h"
+#include "engine/device/rank_device.h"
 #include "tracer/backward_node.h"
 #include "tracer/model_tensors.h"
 #include "tracer/replay.h"
@@ -23,16 +23,16 @@ constexpr size_t kFewestRounds = 3;
 constexpr size_t kMostRounds = 100;
 constexpr double kSecondsOfTiming = 1;
 
-at::Tensor made_up(const TensorType& type) {
-  const at::Tensor tensor = type.dense() ? at::empty_strided(type.sizes, type.strides, at::dtype(type.dtype))
-                                         : at::empty(type.sizes, type.dtype);
+at::Tensor made_up(const TensorType& type, at::Device device) {
+  const at::Tensor tensor = type.dense() ? at::empty_strided(type.sizes, type.strides, at::dtype(type.dtype).device(device))
+                                         : type.empty(device);
   return tensor.fill_(at::isFloatingType(type.dtype) ? 0.5 : 0.0);
 }
 
 // Tells, without holding on to a tensor, whether something else still does.
-class Watch {
+class StorageWatch {
  public:
-  explicit Watch(const at::Tensor& tensor) {
+  explicit StorageWatch(const at::Tensor& tensor) {
     if (tensor.defined() && tensor.has_storage()) storage_ = tensor.storage();
   }
   bool held() const { return storage_ && storage_.use_count() > 1; }
@@ -45,14 +45,14 @@ class Watch {
 // The inputs stay in memory throughout, so the meter sees only what the node makes.
 class Trial {
  public:
-  Trial(const Microbatch& microbatch, const Node& node)
+  Trial(const Microbatch& microbatch, const Node& node, at::Device device)
       : microbatch_(microbatch),
         graph_(microbatch.program->graph),
         node_(node),
-        kernel_(microbatch.program->kernel_of(node)) {
+        kernel_(microbatch.program->kernel_of(node)), device_(device) {
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       const Value& value = graph_.values[node.inputs[i]];
-      inputs_.push_back(value.source == Value::Source::kKnown ? microbatch.known[value.index] : made_up(value.type));
+      inputs_.push_back(value.source == Value::Source::kKnown ? upload(microbatch.known[value.index], device) : made_up(value.type, device));
       if (kernel_ == nullptr || value.source != Value::Source::kParameter || !value.type.requires_grad) continue;
       direct_[i] = true;
       sums_[i] = at::zeros_like(inputs_[i]);
@@ -93,6 +93,7 @@ class Trial {
   const Graph& graph_;
   const Node& node_;
   const Kernel* kernel_;
+  at::Device device_;
   Tensors inputs_;
   InputSet direct_;
   std::map<int, at::Tensor> sums_;  // by direct input
@@ -100,16 +101,16 @@ class Trial {
   torch::autograd::edge_list roots_;
   std::vector<const TensorType*> root_types_;
   std::vector<std::pair<int, Gradient>> put_off_;
-  MemoryMeter start_;
+  MemoryMeter start_{device_};
   Cost cost_;
 };
 
 void Trial::forward() {
-  start_ = {};
+  start_ = MemoryMeter(device_);
   const at::AutoGradMode tracked(true);
   Tensors tensors = arguments();
-  const MemoryMeter meter;
-  const Stopwatch watch;
+  const MemoryMeter meter(device_);
+  const Stopwatch watch(device_);
   const auto hand_over = [this](int input, Gradient gradient) {
     if (std::holds_alternative<at::Tensor>(gradient)) return add_gradient_to(sums_[input], false, gradient);
     put_off_.emplace_back(input, std::move(gradient));
@@ -119,7 +120,7 @@ void Trial::forward() {
                 : replay(graph_, node_, std::move(tensors), microbatch_.random);
   cost_.seconds.forward = watch.seconds();
 
-  std::vector<std::pair<int, Watch>> made;
+  std::vector<std::pair<int, StorageWatch>> made;
   absl::flat_hash_set<const c10::StorageImpl*> seen;
   for (const at::Tensor& input : inputs_) seen.insert(storage_of(input));
   for (int i = 0; i < std::ssize(tensors); ++i) {
@@ -142,10 +143,10 @@ void Trial::forward() {
 void Trial::backward() {
   if (roots_.empty()) return;
   Gradients seeds;
-  for (const TensorType* type : root_types_) seeds.push_back(made_up(*type));
-  const MemoryMeter meter;
-  Stopwatch watch;
-  run_backward(std::exchange(roots_, {}), std::move(seeds), [&] { watch = {}; });
+  for (const TensorType* type : root_types_) seeds.push_back(made_up(*type, device_));
+  const MemoryMeter meter(device_);
+  Stopwatch watch(device_);
+  run_backward(std::exchange(roots_, {}), std::move(seeds), [&] { watch = Stopwatch(device_); });
   cost_.seconds.backward_input = watch.seconds();
   cost_.backward_scratch = meter.peak();
   for (const ValueId input : node_.inputs) {
@@ -158,8 +159,8 @@ void Trial::backward() {
 void Trial::backward_weight() {
   if (put_off_.empty()) return;
   cost_.weight_kept = {.inputs = held_inputs(), .bytes = std::max<int64_t>(start_.bytes(), 0)};
-  const MemoryMeter meter;
-  const Stopwatch watch;
+  const MemoryMeter meter(device_);
+  const Stopwatch watch(device_);
   for (const auto& [input, gradient] : std::exchange(put_off_, {})) add_gradient_to(sums_[input], false, gradient);
   cost_.seconds.backward_weight = watch.seconds();
   cost_.weight_scratch = meter.peak();
@@ -170,9 +171,9 @@ Cost untried_cost(const Program& program, const Node& node) {
   return kernel != nullptr ? Cost{kernel->seconds, {.outputs = {0}}} : computed_cost(program.graph, node);
 }
 
-std::optional<Cost> try_node(const Microbatch& microbatch, const Node& node) {
+std::optional<Cost> try_node(const Microbatch& microbatch, const Node& node, at::Device device) {
   try {
-    Trial trial(microbatch, node);
+    Trial trial(microbatch, node, device);
     trial.forward();
     trial.backward();
     trial.backward_weight();
@@ -184,13 +185,13 @@ std::optional<Cost> try_node(const Microbatch& microbatch, const Node& node) {
 
 // All forwards, then all backwards, so that each finds in the caches about what it will in a step. Memory is bounded by
 // taking a run of nodes at a time.
-std::vector<Times> time_round(const Microbatch& microbatch, std::span<const Node* const> nodes) {
+std::vector<Times> time_round(const Microbatch& microbatch, std::span<const Node* const> nodes, at::Device device) {
   std::vector<Times> times;
   while (times.size() < nodes.size()) {
-    const MemoryMeter meter;
+    const MemoryMeter meter(device);
     std::deque<Trial> trials;
     while (times.size() + trials.size() < nodes.size() && meter.bytes() < kBytesAtOnce) {
-      trials.emplace_back(microbatch, *nodes[times.size() + trials.size()]);
+      trials.emplace_back(microbatch, *nodes[times.size() + trials.size()], device);
     }
     std::ranges::for_each(trials, &Trial::forward);
     std::ranges::for_each(std::views::reverse(trials), &Trial::backward);
@@ -201,11 +202,11 @@ std::vector<Times> time_round(const Microbatch& microbatch, std::span<const Node
 }
 
 // A step is a sum, so this takes means. The slowest round of each is left out: it has paid for fresh memory.
-void time_nodes(const Microbatch& microbatch, std::span<const Node* const> nodes, std::span<Cost* const> costs) {
+void time_nodes(const Microbatch& microbatch, std::span<const Node* const> nodes, std::span<Cost* const> costs, at::Device device) {
   std::vector<std::vector<Times>> rounds;
   for (const Stopwatch watch;
        rounds.size() < kFewestRounds || (rounds.size() < kMostRounds && watch.seconds() < kSecondsOfTiming);) {
-    rounds.push_back(time_round(microbatch, nodes));
+    rounds.push_back(time_round(microbatch, nodes, device));
   }
   for (size_t i = 0; i < nodes.size(); ++i) {
     for (double Times::* part : {&Times::forward, &Times::backward_input, &Times::backward_weight}) {
@@ -222,7 +223,7 @@ void time_nodes(const Microbatch& microbatch, std::span<const Node* const> nodes
 
 }  // namespace
 
-std::vector<Cost> try_nodes(const Microbatch& microbatch, std::span<const Node* const> nodes, bool timed) {
+std::vector<Cost> try_nodes(const Microbatch& microbatch, std::span<const Node* const> nodes, bool timed, at::Device device) {
   std::vector<Cost> costs(nodes.size());
   std::vector<const Node*> runnable;
   std::vector<Cost*> runnable_costs;
@@ -230,7 +231,7 @@ std::vector<Cost> try_nodes(const Microbatch& microbatch, std::span<const Node* 
     const Node& node = *nodes[i];
     costs[i] = untried_cost(*microbatch.program, node);
     const bool is_tried = timed || (node.op != nullptr && !node.op->is_custom());
-    std::optional<Cost> tried = is_tried ? try_node(microbatch, node) : std::nullopt;
+    std::optional<Cost> tried = is_tried ? try_node(microbatch, node, device) : std::nullopt;
     if (!tried) continue;
     Times seconds = costs[i].seconds;
     // Where the backward is not split, the weights' share of it cannot be put off.
@@ -240,7 +241,7 @@ std::vector<Cost> try_nodes(const Microbatch& microbatch, std::span<const Node* 
     runnable.push_back(&node);
     runnable_costs.push_back(&costs[i]);
   }
-  if (timed) time_nodes(microbatch, runnable, runnable_costs);
+  if (timed) time_nodes(microbatch, runnable, runnable_costs, device);
   return costs;
 }
 

@@ -44,17 +44,23 @@ auto resolve(const Endpoint& endpoint) {
   return std::unique_ptr<addrinfo, void (*)(addrinfo*)>(found, freeaddrinfo);
 }
 
-std::string address_of(const std::string& interface) {
+// By interface: its addresses, those of IPv4 first.
+std::multimap<std::string, std::string> own_addresses() {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) throw Error(absl::StrCat("cannot list the network interfaces: ", last_error(), "."));
   const absl::Cleanup release = [&] { freeifaddrs(first); };
-  std::map<std::string, std::string> addresses;
+  std::multimap<std::string, std::string> addresses;
   for (const int family : {AF_INET, AF_INET6}) {
     for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
       if (entry->ifa_addr != nullptr && entry->ifa_addr->sa_family == family) addresses.emplace(entry->ifa_name, numeric(entry->ifa_addr).host);
     }
   }
-  if (addresses.contains(interface)) return addresses[interface];
+  return addresses;
+}
+
+std::string address_of(const std::string& interface) {
+  const auto addresses = own_addresses();
+  if (addresses.contains(interface)) return addresses.lower_bound(interface)->second;
   throw Error(absl::StrCat(host_name(), " has no network interface ", interface, " with an address. Choose one of ", absl::StrJoin(addresses, ", ", absl::PairFormatter(" at ")), "."));
 }
 
@@ -92,6 +98,13 @@ std::string own_address(const Endpoint& rendezvous, const std::string& interface
                              ", which no other machine can reach. Give its address instead, or name the interface to use in PIPEWRIGHT_INTERFACE."));
   }
   return address;
+}
+
+std::string interface_of(const std::string& address) {
+  for (const auto& [interface, own] : own_addresses()) {
+    if (own == address) return interface;
+  }
+  return "lo";
 }
 
 int bind_to(Endpoint& endpoint) {

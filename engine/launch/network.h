@@ -26,6 +26,9 @@ bool is_loopback(const std::string& host);
 // This machine's address in a job of several: that of `interface`, or without one, the one that leads to `rendezvous`.
 std::string own_address(const Endpoint& rendezvous, const std::string& interface);
 
+// The one that has this address.
+std::string interface_of(const std::string& address);
+
 // A socket that is bound to `endpoint`. Port 0 is replaced with a free one.
 int bind_to(Endpoint& endpoint);
 

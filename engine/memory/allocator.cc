@@ -79,10 +79,8 @@ void install_allocator() {
 
 void release_free_memory() { malloc_trim(0); }
 
-MemoryMeter::MemoryMeter() : start_(live_bytes) { peak_bytes = start_; }
-
-int64_t MemoryMeter::bytes() const { return live_bytes - start_; }
-
-int64_t MemoryMeter::peak() const { return peak_bytes - start_; }
+int64_t bytes_in_cpu_tensors() { return live_bytes; }
+int64_t peak_of_cpu_tensors() { return peak_bytes; }
+void reset_peak_of_cpu_tensors() { peak_bytes = live_bytes.load(); }
 
 }  // namespace pipewright

@@ -15,16 +15,8 @@ void install_allocator();
 // Gives freed memory back to the system.
 void release_free_memory();
 
-// Follows the bytes in tensors, counted from what they were when it was made. The peak is that of the latest meter.
-class MemoryMeter {
- public:
-  MemoryMeter();
-
-  int64_t bytes() const;
-  int64_t peak() const;
-
- private:
-  int64_t start_;
-};
+int64_t bytes_in_cpu_tensors();
+int64_t peak_of_cpu_tensors();
+void reset_peak_of_cpu_tensors();
 
 }  // namespace pipewright

@@ -1,4 +1,5 @@
 pipewright_folder(TORCH
   SOURCES
-    activation_rules.cc image_rules.cc kernel.cc liveness.cc matcher.cc product_rules.cc rewriter.cc row_rules.cc
-  USES kernels proto tracer)
+    activation_rules.cc gpu_rules.cc image_rules.cc kernel.cc liveness.cc matcher.cc product_rules.cc rewriter.cc
+    row_rules.cc
+  USES kernels kernels/cpu kernels/tasks proto tracer)

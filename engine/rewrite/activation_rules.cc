@@ -126,7 +126,7 @@ Kernel::Result run_activation(Activation kind, const Kernel::Call& call) {
 
 }  // namespace
 
-std::optional<Rewrite> match_activation(const Matcher& matcher, const Node& node) {
+std::optional<GatedActivation> gated_activation_at(const Matcher& matcher, const Node& node) {
   std::optional<Activated> found = activation_at(matcher, &node);
   ValueIds inputs;
   if (!found && applies(&node, "mul") && node.inputs.size() == 2 &&
@@ -138,8 +138,13 @@ std::optional<Rewrite> match_activation(const Matcher& matcher, const Node& node
   }
   if (!found) return std::nullopt;
   inputs.insert(inputs.begin(), found->x);
-  if (!matcher.all_are(inputs, at::kFloat)) return std::nullopt;
-  return Rewrite{inputs, {std::bind_front(run_activation, found->kind), computed_times(matcher.graph(), node, inputs)}};
+  return GatedActivation{found->kind, inputs};
+}
+
+std::optional<Rewrite> match_activation(const Matcher& matcher, const Node& node) {
+  const std::optional<GatedActivation> found = gated_activation_at(matcher, node);
+  if (!found || !matcher.all_are(found->inputs, at::kFloat)) return std::nullopt;
+  return Rewrite{found->inputs, {std::bind_front(run_activation, found->kind), computed_times(matcher.graph(), node, found->inputs)}};
 }
 
 }  // namespace pipewright

@@ -28,11 +28,11 @@ Tensors run_kernel(const Kernel& kernel, const Graph& graph, const Node& node, T
   if (call.wanted.none()) return std::move(result.outputs);
 
   auto backward = [own = std::move(result.backward), hand_over = std::move(hand_over), wanted = call.wanted, direct,
-                   &graph, &node](const Gradients& given) {
+                   &graph, &node, device = call.inputs[0].device()](const Gradients& given) {
     Gradients gradients(node.inputs.size());
     if (!given[0].defined()) return gradients;
     Kernel::Gradients found = own(readable(given[0]));
-    for (int i = 0; i < std::ssize(found); ++i) {
+    for (int i = 0; i < std::min(std::ssize(found), std::ssize(gradients)); ++i) {
       if (!wanted[i]) continue;
       if (direct[i]) {
         hand_over(i, std::move(found[i]));
@@ -40,7 +40,7 @@ Tensors run_kernel(const Kernel& kernel, const Graph& graph, const Node& node, T
         gradients[i] = std::move(*tensor);
       } else {
         const TensorType& type = graph.type(node.inputs[i]);
-        add_gradient_to(gradients[i] = at::empty(type.sizes, type.dtype), true, found[i]);
+        add_gradient_to(gradients[i] = type.empty(device), true, found[i]);
       }
     }
     return gradients;

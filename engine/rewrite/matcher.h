@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/rewrite/kernel.h"
+#include "kernels/cpu/settings.h"
 #include "tracer/graph.h"
 
 namespace pipewright {
@@ -56,6 +57,7 @@ using Rule = std::optional<Rewrite>(const Matcher& matcher, const Node& node);
 // product_rules.cc
 Rule match_product;
 Rule match_cross_entropy;
+Rule match_gpu_cross_entropy;
 Rule match_embedding;
 // image_rules.cc
 Rule match_convolution;
@@ -66,5 +68,31 @@ Rule match_norm;
 Rule match_dropout;
 // activation_rules.cc
 Rule match_activation;
+// gpu_rules.cc
+Rule match_gpu_activation;
+Rule match_gpu_dropout;
+Rule match_gpu_norm;
+
+// Patterns that the rules of both devices look for. In each, `node` is the last.
+
+// activation(x), or that times a gate.
+struct GatedActivation {
+  kernels::Activation kind;
+  ValueIds inputs;
+};
+std::optional<GatedActivation> gated_activation_at(const Matcher& matcher, const Node& node);
+
+// dropout(x), or that plus a residual; or just x plus a residual, which counts as a probability of 0.
+struct DroppedSum {
+  ValueIds inputs;
+  double probability = 0;
+  int draw = 0;
+
+  kernels::Dropout settings(const Kernel::Call& call) const { return {probability, call.random.child(draw).value}; }
+};
+std::optional<DroppedSum> dropped_sum_at(const Matcher& matcher, const Node& node);
+
+// A layer or RMS norm that has a weight.
+std::optional<kernels::Norm> norm_at(const Node& node);
 
 }  // namespace pipewright

@@ -18,6 +18,7 @@ struct Product {
   at::ScalarType dtype;  // that it computes in
 
   at::Tensor oriented(const at::Tensor& matrix) const { return transposed ? matrix.t() : matrix; }
+  at::Tensor cast(const at::Tensor& tensor) const { return tensor.defined() && tensor.dtype() != dtype ? tensor.to(dtype) : tensor; }
 };
 
 bool swaps_axes(const Node* node) {
@@ -61,22 +62,21 @@ std::optional<Product> product_at(const Matcher& matcher, const Node& node) {
 }
 
 Kernel::Result run_product(const Product& product, const Kernel::Call& call) {
-  const auto cast = [&product](const at::Tensor& tensor) { return tensor.defined() && tensor.dtype() != product.dtype ? tensor.to(product.dtype) : tensor; };
-  const at::Tensor x = cast(as_rows(call.inputs[0]));
+  const at::Tensor x = product.cast(as_rows(call.inputs[0]));
   const at::Tensor w = product.oriented(call.inputs[1]);
   const at::DimVector x_sizes(call.inputs[0].sizes());
   at::DimVector sizes = x_sizes;
   sizes.back() = w.size(1);
-  const auto backward = [&product, cast, x_sizes, w, needs_x = call.wanted[0],
+  const auto backward = [&product, x_sizes, w, needs_x = call.wanted[0],
                          x = call.wanted[1] ? x : at::Tensor()](const at::Tensor& gradient) -> Kernel::Gradients {
     const at::Tensor dy = as_rows(gradient);
-    return {needs_x ? kernels::product(dy, cast(w).t()).view(x_sizes) : at::Tensor(),
+    return {needs_x ? kernels::product(dy, product.cast(w).t()).view(x_sizes) : at::Tensor(),
             [&product, x, dy](const at::Tensor& sum, bool empty) {
               kernels::add_product(product.oriented(sum), empty, x.t(), dy);
             },
             [dy](const at::Tensor& sum, bool empty) { kernels::add_rows(sum, empty, dy); }};
   };
-  return {{kernels::product(x, cast(w), cast(call.optional_input(2))).view(sizes)}, backward};
+  return {{kernels::product(x, product.cast(w), product.cast(call.optional_input(2))).view(sizes)}, backward};
 }
 
 // The labels are the last input.
@@ -84,15 +84,15 @@ Kernel::Result run_cross_entropy(const Product& product, int64_t reduction, int6
                                  const Kernel::Call& call) {
   const at::Tensor& labels = call.inputs.back();
   const auto head = std::make_shared<kernels::LinearCrossEntropy>(
-      as_rows(call.inputs[0]), product.oriented(call.inputs[1]), call.inputs.size() > 3 ? call.inputs[2] : at::Tensor(),
+      product.cast(as_rows(call.inputs[0])), product.cast(product.oriented(call.inputs[1])), product.cast(call.inputs.size() > 3 ? call.inputs[2] : at::Tensor()),
       labels, ignored_label);
   const at::Tensor losses = head->forward(call.wanted[0]);
-  const int64_t divisor = reduction == at::Reduction::Mean ? labels.ne(ignored_label).sum().item<int64_t>() : 1;
+  const at::Tensor divisor = reduction == at::Reduction::Mean ? labels.ne(ignored_label).sum() : labels.new_ones({});
 
   const auto backward = [&product, head, divisor, rows = losses.size(0),
                          x_sizes = at::DimVector(call.inputs[0].sizes()),
                          needs_x = call.wanted[0]](const at::Tensor& gradient) -> Kernel::Gradients {
-    const at::Tensor dy = (gradient / std::max<int64_t>(divisor, 1)).expand({rows});
+    const at::Tensor dy = (gradient / divisor.clamp_min(1)).expand({rows});
     return {needs_x ? head->x_gradient(dy).view(x_sizes) : at::Tensor(),
             [&product, head, dy](const at::Tensor& sum, bool empty) {
               head->add_w_gradient(product.oriented(sum), empty, dy);
@@ -121,12 +121,13 @@ std::optional<Rewrite> match_product(const Matcher& matcher, const Node& node) {
 }
 
 // (logits, labels, class weights, reduction, ignored label, smoothing)
-std::optional<Rewrite> match_cross_entropy(const Matcher& matcher, const Node& node) {
+// Not in fp16: the gradient of the logits is stored before the loss scale is known, and would vanish.
+std::optional<Rewrite> match_gpu_cross_entropy(const Matcher& matcher, const Node& node) {
   if (!applies(&node, "cross_entropy_loss") || node.inputs.size() != 2 || node.arguments[5].toDouble() != 0)
     return std::nullopt;
   const ValueId logits = node.inputs[0];
   const ValueId labels = node.inputs[1];
-  if (matcher.type(logits).sizes.size() != 2 || !matcher.all_are({&logits, 1}, at::kFloat) ||
+  if (matcher.type(logits).sizes.size() != 2 || !(matcher.all_are({&logits, 1}, at::kFloat) || matcher.all_are({&logits, 1}, at::kBFloat16)) || matcher.type(result_of(node)).dtype != at::kFloat ||
       !matcher.all_are({&labels, 1}, at::kLong)) {
     return std::nullopt;
   }
@@ -139,10 +140,16 @@ std::optional<Rewrite> match_cross_entropy(const Matcher& matcher, const Node& n
                   {std::bind_front(run_cross_entropy, *product, node.arguments[3].toInt(), node.arguments[4].toInt()),
                    computed_times(matcher.graph(), *product->node, product->inputs)}};
   rewrite.inputs.push_back(labels);
+  rewrite.casts = true;
   Times& seconds = rewrite.kernel.seconds;
   seconds.forward +=
       std::exchange(seconds.backward_input, 0) + computed_times(matcher.graph(), node, node.inputs).forward;
   return rewrite;
+}
+
+std::optional<Rewrite> match_cross_entropy(const Matcher& matcher, const Node& node) {
+  const bool in_fp32 = !node.inputs.empty() && matcher.type(node.inputs[0]).dtype == at::kFloat;
+  return in_fp32 ? match_gpu_cross_entropy(matcher, node) : std::nullopt;
 }
 
 // (weight, indices, padding index, scale by frequency, sparse)
@@ -157,7 +164,9 @@ std::optional<Rewrite> match_embedding(const Matcher& matcher, const Node& node)
       return {[=](const at::Tensor& sum, bool empty) {
         if (empty) sum.zero_();
         const at::Tensor ids = indices.reshape({-1});
-        sum.index_add_(0, ids, padding < 0 ? as_rows(dy) : as_rows(dy).masked_fill(ids.eq(padding).unsqueeze(1), 0));
+        const at::Tensor rows = padding < 0 ? as_rows(dy) : as_rows(dy).masked_fill(ids.eq(padding).unsqueeze(1), 0);
+        // On a GPU, index_add_ adds in an order that changes from run to run.
+        sum.is_cpu() ? sum.index_add_(0, ids, rows) : sum.index_put_({ids}, rows, /*accumulate=*/true);
       }};
     };
     return {{at::embedding(call.inputs[0], call.inputs[1])}, backward};

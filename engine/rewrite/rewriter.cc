@@ -14,15 +14,20 @@
 namespace pipewright {
 namespace {
 
-constexpr NamedRule kRules[] = {{"product", match_product},
-                                {"cross_entropy", match_cross_entropy},
-                                {"embedding", match_embedding},
+struct KnownRule {
+  std::string_view name;
+  Rule* on_cpu;
+  Rule* on_gpu = nullptr;
+};
+constexpr KnownRule kRules[] = {{"product", match_product, match_product},
+                                {"cross_entropy", match_cross_entropy, match_gpu_cross_entropy},
+                                {"embedding", match_embedding, match_embedding},
                                 {"convolution", match_convolution},
                                 {"batch_norm", match_batch_norm},
                                 {"attention", match_attention},
-                                {"norm", match_norm},
-                                {"dropout", match_dropout},
-                                {"activation", match_activation}};
+                                {"norm", match_norm, match_gpu_norm},
+                                {"dropout", match_dropout, match_gpu_dropout},
+                                {"activation", match_activation, match_gpu_activation}};
 
 // Autocast may have given the recorded operators another dtype than their inputs have.
 bool keeps_dtype(const Graph& graph, const Node& last, const Rewrite& rewrite) {
@@ -50,12 +55,15 @@ const Node& apply(Graph& graph, Node& last, const Rewrite& rewrite, std::string_
 }  // namespace
 
 std::vector<NamedRule> rules_of(const proto::Config& config) {
-  std::vector<NamedRule> rules(std::begin(kRules), std::end(kRules));
+  std::vector<NamedRule> rules;
+  for (const auto& [name, on_cpu, on_gpu] : kRules) {
+    if (Rule* match = config.device() == proto::Config::GPU ? on_gpu : on_cpu) rules.push_back({name, match});
+  }
   for (const std::string_view word :
        absl::StrSplit(config.skip_rewrites(), absl::ByAnyChar(" +,"), absl::SkipEmpty())) {
-    const auto named = [&](const NamedRule& rule) { return proto::same_name(rule.name, word); };
+    const auto named = [&](const auto& rule) { return proto::same_name(rule.name, word); };
     if (std::ranges::none_of(kRules, named)) {
-      const auto append_name = [](std::string* text, const NamedRule& rule) { *text += rule.name; };
+      const auto append_name = [](std::string* text, const KnownRule& rule) { *text += rule.name; };
       throw Error(absl::StrCat("config: skip_rewrites names ", proto::quote(word),
                                ", which is no rewrite. Choose among ", absl::StrJoin(kRules, ", ", append_name), "."));
     }

@@ -16,7 +16,7 @@ struct NamedRule {
   Rule* match;
 };
 
-// Those that the config leaves on. Throws an Error if it skips one that does not exist.
+// Those of the config's device that it leaves on. Throws an Error if it skips one that does not exist.
 std::vector<NamedRule> rules_of(const proto::Config& config);
 
 // Returns the kernels, by node. Such a node keeps its operator as a name, but only the kernel can run it. Values keep

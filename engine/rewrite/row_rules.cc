@@ -21,8 +21,7 @@ bool can_drop(const Matcher& matcher, double probability) {
 
 // (input, probability, training)
 bool is_dropout(const Matcher& matcher, const Node* node) {
-  return applies(node, "dropout") && node->arguments[2].toBool() && can_drop(matcher, node->arguments[1].toDouble()) &&
-         matcher.all_are(node->inputs, at::kFloat);
+  return applies(node, "dropout") && node->arguments[2].toBool() && can_drop(matcher, node->arguments[1].toDouble());
 }
 
 }  // namespace
@@ -62,15 +61,17 @@ std::optional<Rewrite> match_attention(const Matcher& matcher, const Node& node)
 }
 
 // layer_norm(input, shape, weight, bias, epsilon, cuDNN) and rms_norm(input, shape, weight, epsilon)
-std::optional<Rewrite> match_norm(const Matcher& matcher, const Node& node) {
+std::optional<kernels::Norm> norm_at(const Node& node) {
   const bool centered = applies(&node, "layer_norm");
-  if (!centered && !applies(&node, "rms_norm")) return std::nullopt;
-  if (!node.input_for(2) || !matcher.all_are(node.inputs, at::kFloat)) return std::nullopt;
+  if ((!centered && !applies(&node, "rms_norm")) || !node.input_for(2)) return std::nullopt;
+  const double epsilon = node.arguments[centered ? 4 : 3].toOptional<double>().value_or(std::numeric_limits<float>::epsilon());
+  return kernels::Norm{static_cast<float>(epsilon), centered};
+}
 
-  const double epsilon =
-      node.arguments[centered ? 4 : 3].toOptional<double>().value_or(std::numeric_limits<float>::epsilon());
-  const auto run =
-      [settings = kernels::Norm{static_cast<float>(epsilon), centered}](const Kernel::Call& call) -> Kernel::Result {
+std::optional<Rewrite> match_norm(const Matcher& matcher, const Node& node) {
+  const std::optional<kernels::Norm> found = norm_at(node);
+  if (!found || !matcher.all_are(node.inputs, at::kFloat)) return std::nullopt;
+  const auto run = [settings = *found](const Kernel::Call& call) -> Kernel::Result {
     kernels::RowNorm norm(settings, call.inputs[0], call.inputs[1]);
     return {{norm.forward(call.optional_input(2))}, [norm](const at::Tensor& dy) -> Kernel::Gradients {
               const auto [x, weight, bias] = norm.backward(dy);
@@ -80,24 +81,28 @@ std::optional<Rewrite> match_norm(const Matcher& matcher, const Node& node) {
   return Rewrite{node.inputs, {run, computed_times(matcher.graph(), node, node.inputs)}};
 }
 
-// Alone, or with the residual sum that follows it.
-std::optional<Rewrite> match_dropout(const Matcher& matcher, const Node& node) {
+std::optional<DroppedSum> dropped_sum_at(const Matcher& matcher, const Node& node) {
   const Node* dropout = &node;
   ValueIds inputs = node.inputs;
-  if (matcher.is_sum(node) && matcher.all_are(inputs, at::kFloat) && matcher.type(inputs[0]).sizes == matcher.type(inputs[1]).sizes) {
+  if (matcher.is_sum(node) && matcher.type(inputs[0]).sizes == matcher.type(inputs[1]).sizes) {
     if (!is_dropout(matcher, matcher.only_for(node, inputs[0]))) std::swap(inputs[0], inputs[1]);
     dropout = matcher.only_for(node, inputs[0]);
+    if (!is_dropout(matcher, dropout)) return DroppedSum{inputs};
   }
   if (!is_dropout(matcher, dropout)) return std::nullopt;
   inputs[0] = dropout->inputs[0];
+  return DroppedSum{inputs, dropout->arguments[1].toDouble(), dropout->draw.value()};
+}
 
-  const auto run = [probability = dropout->arguments[1].toDouble(),
-                    draw = dropout->draw.value()](const Kernel::Call& call) -> Kernel::Result {
-    const kernels::Dropout settings{probability, call.random.child(draw).value};
+std::optional<Rewrite> match_dropout(const Matcher& matcher, const Node& node) {
+  const std::optional<DroppedSum> found = dropped_sum_at(matcher, node);
+  if (!found || found->probability == 0 || !matcher.all_are(found->inputs, at::kFloat)) return std::nullopt;
+  const auto run = [sum = *found](const Kernel::Call& call) -> Kernel::Result {
+    const kernels::Dropout settings = sum.settings(call);
     return {{kernels::drop(settings, call.inputs[0], call.optional_input(1))},
             [settings](const at::Tensor& dy) -> Kernel::Gradients { return {kernels::drop(settings, dy), dy}; }};
   };
-  return Rewrite{inputs, {run, computed_times(matcher.graph(), node, inputs)}};
+  return Rewrite{found->inputs, {run, computed_times(matcher.graph(), node, found->inputs)}};
 }
 
 }  // namespace pipewright

@@ -80,7 +80,7 @@ void broadcast_all(Group& group, std::span<const Shared> tensors) {
   if (group.size() == 1) return;
   std::map<int, std::vector<at::Tensor>> small;
   for (const auto& [tensor, from] : tensors) {
-    if (tensor.nbytes() > kSmallBytes) {
+    if (tensor.nbytes() > kSmallBytes || !tensor.is_cpu()) {
       fill(tensor, [&](const at::Tensor& block) { group.broadcast(block, from)(); });
     } else if (tensor.numel() > 0) {
       small[from].push_back(tensor);

@@ -21,7 +21,7 @@ struct Shared {
   at::Tensor tensor;
   int from;
 };
-// Gives all members the right contents, in place. Small tensors travel together.
+// Gives all members the right contents, in place. Small CPU tensors travel together.
 void broadcast_all(Group& group, std::span<const Shared> tensors);
 
 // `tensor` as a Group takes it: contiguous, and outside autograd.

@@ -34,6 +34,17 @@ std::shared_ptr<gloo::transport::Device> start_device(const std::string& address
   return c10d::ProcessGroupGloo::createDeviceForHostname(address);
 }
 
+// Runs `transfer` on a copy in pinned memory. The tensor is read before, and written after, as far as it says.
+template <class Transfer>
+Wait through_host(const at::Tensor& tensor, bool reads, bool writes, Transfer transfer) {
+  const at::Tensor host = at::empty(tensor.sizes(), at::dtype(tensor.dtype()).pinned_memory(true));
+  if (reads) host.copy_(tensor);
+  return [=, wait = transfer(host)] {
+    wait();
+    if (writes) tensor.copy_(host, /*non_blocking=*/true);
+  };
+}
+
 class Alone final : public Group {
  public:
   int rank() const override { return 0; }
@@ -71,21 +82,26 @@ class GlooGroup final : public Group {
   int size() const override { return static_cast<int>(ranks_.size()); }
 
   Wait send(const at::Tensor& tensor, int to) override {
+    if (!tensor.is_cpu()) return through_host(tensor, true, false, [&](const at::Tensor& host) { return send(host, to); });
     return start(bytes_of(tensor), to, [&](auto& tensors) { return gloo_->send(tensors, to, kTag); });
   }
   Wait receive(const at::Tensor& tensor, int from) override {
+    if (!tensor.is_cpu()) return through_host(tensor, false, true, [&](const at::Tensor& host) { return receive(host, from); });
     return start(bytes_of(tensor), from, [&](auto& tensors) { return gloo_->recv(tensors, from, kTag); });
   }
   Wait broadcast(const at::Tensor& tensor, int from) override {
+    if (!tensor.is_cpu()) return through_host(tensor, from == rank(), from != rank(), [&](const at::Tensor& host) { return broadcast(host, from); });
     c10d::BroadcastOptions options;
     options.rootRank = from;
     return start(bytes_of(tensor), kEveryone, [&](auto& tensors) { return gloo_->broadcast(tensors, options); });
   }
   Wait sum(const at::Tensor& tensor) override {
+    if (!tensor.is_cpu()) return through_host(tensor, true, true, [&](const at::Tensor& host) { return sum(host); });
     return start(tensor.is_complex() ? at::view_as_real(tensor) : tensor, kEveryone,
                  [&](auto& tensors) { return gloo_->allreduce(tensors); });
   }
   Wait gather(const at::Tensor& all, const at::Tensor& mine) override {
+    if (!all.is_cpu()) return through_host(all, false, true, [&](const at::Tensor& host) { return gather(host, mine.cpu()); });
     return start(bytes_of(mine), kEveryone, [&](auto& tensors) {
       std::vector<std::vector<at::Tensor>> rows{bytes_of(all).chunk(size())};
       return gloo_->allgather(rows, tensors);
@@ -147,8 +163,8 @@ class GlooGroup final : public Group {
 
 }  // namespace
 
-std::unique_ptr<Group> make_gloo_group(Membership& membership, const std::string& name, std::vector<int> ranks, int index, std::chrono::milliseconds timeout) {
-  return std::make_unique<GlooGroup>(membership, name, std::move(ranks), index, timeout);
+std::unique_ptr<Group> make_gloo_group(Membership& membership, const std::string& name, const std::vector<int>& ranks, int index, std::chrono::milliseconds timeout) {
+  return std::make_unique<GlooGroup>(membership, name, ranks, index, timeout);
 }
 
 std::unique_ptr<Group> make_group_of_one() { return std::make_unique<Alone>(); }

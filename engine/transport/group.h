@@ -20,6 +20,7 @@ class LinkError : public std::runtime_error {
 };
 
 // Blocks until a transfer is over, or throws a LinkError. It keeps the tensor alive, and must be called once.
+// With NCCL it is the current stream that waits, not the host.
 using Wait = std::function<void()>;
 
 // Some ranks of a job, numbered from 0. Every call starts a transfer and returns at once. Messages have no tags:
@@ -31,6 +32,10 @@ class Group {
 
   virtual int rank() const = 0;
   virtual int size() const = 0;
+
+  // Before the first send or receive between two members, both call this, and wait for each other. So a member that
+  // has several peers takes them in rising order.
+  virtual void connect(int /*peer*/) {}
 
   [[nodiscard]] virtual Wait send(const at::Tensor& tensor, int to) = 0;
   [[nodiscard]] virtual Wait receive(const at::Tensor& tensor, int from) = 0;

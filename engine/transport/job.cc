@@ -41,13 +41,14 @@ Job::Job(const std::optional<RankEnvironment>& environment) {
   world_ = or_end([&] { return &group(Purpose::kControl, everyone); });
 }
 
-Group& Job::group(Purpose purpose, const std::vector<int>& ranks) {
-  std::pair key(purpose, ranks);
+Group& Job::group(Purpose purpose, const std::vector<int>& ranks) { return group(purpose, ranks, "gloo", make_gloo_group); }
+
+Group& Job::group(Purpose purpose, const std::vector<int>& ranks, std::string_view back_end, MakeGroup make) {
+  std::string key = absl::StrCat(back_end, "/", static_cast<int>(purpose), "/", absl::StrJoin(ranks, ","));
   if (const auto found = groups_.find(key); found != groups_.end()) return *found->second;
 
-  const std::string prefix = absl::StrCat("group/", static_cast<int>(purpose), "/", absl::StrJoin(ranks, ","));
   const auto index = static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin());
-  auto group = ranks.size() == 1 ? make_group_of_one() : make_gloo_group(membership_.value(), prefix, ranks, index, timeout_);
+  auto group = ranks.size() == 1 ? make_group_of_one() : make(membership_.value(), key, ranks, index, timeout_);
   const std::scoped_lock lock(closing_);
   if (closed_) group->abort();
   return *groups_.emplace(std::move(key), std::move(group)).first->second;

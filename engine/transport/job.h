@@ -1,6 +1,8 @@
 // This process's part in a job: its rank, its connections, and how they end.
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
 #include <chrono>
 #include <exception>
 #include <map>
@@ -32,6 +34,9 @@ class Job {
   Group& world() { return *world_; }
   // The first call for a purpose and a set of ranks connects them, so all of them make it together.
   Group& group(Purpose purpose, const std::vector<int>& ranks);
+  // The same with another back end than Gloo. `make` takes what make_gloo_group does.
+  using MakeGroup = absl::FunctionRef<std::unique_ptr<Group>(Membership&, const std::string&, const std::vector<int>&, int, std::chrono::milliseconds)>;
+  Group& group(Purpose purpose, const std::vector<int>& ranks, std::string_view back_end, MakeGroup make);
   // The control group of a pipeline, which from now on takes part in every agreement.
   Group& add_pipeline(const std::vector<int>& ranks);
   const std::vector<Group*>& pipelines() const { return pipelines_; }
@@ -64,7 +69,7 @@ class Job {
   std::chrono::milliseconds timeout_ = std::chrono::minutes(10);
   std::mutex closing_;  // held while `groups_` grows or is closed
   bool closed_ = false;
-  std::map<std::pair<Purpose, std::vector<int>>, std::unique_ptr<Group>> groups_;
+  std::map<std::string, std::unique_ptr<Group>> groups_;
   Group* world_ = nullptr;
   std::vector<Group*> pipelines_;
   std::optional<Membership> membership_;  // last, since its thread uses the rest

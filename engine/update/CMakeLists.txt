@@ -1,3 +1,4 @@
 pipewright_folder(TORCH
-  SOURCES clipping.cc gradient_buckets.cc loss_scale.cc optimizer_state.cc optimizer_step.cc shares.cc
-  USES engine/transport partitioner tracer)
+  SOURCES
+    clipping.cc gradient_buckets.cc gradient_pass.cc loss_scale.cc optimizer_state.cc optimizer_step.cc shares.cc
+  USES engine/device engine/transport kernels/tasks partitioner tracer)

@@ -8,6 +8,8 @@
 #include <ranges>
 #include <tuple>
 
+#include "engine/update/gradient_pass.h"
+
 namespace pipewright {
 namespace {
 
@@ -30,23 +32,23 @@ std::vector<int> completion_order(const Placement& placement, const std::vector<
 
 }  // namespace
 
-GradientBuckets::GradientBuckets(const ModelTensors& model, const Placement& placement, const Layout& layout, Job& job,
+GradientBuckets::GradientBuckets(const ModelTensors& model, const Placement& placement, const Layout& layout, int partition, const RankDevice& device,
                                  int64_t bucket_bytes, std::vector<bool> trainable)
-    : model_(model), trainable_(std::move(trainable)), slots_(trainable_.size()) {
+    : model_(model), device_(device), trainable_(std::move(trainable)), slots_(trainable_.size()) {
   struct Filling {
     size_t bucket;
     int64_t bytes;
   };
   std::map<std::pair<std::vector<int>, at::ScalarType>, Filling> filling;
   for (const int parameter : completion_order(placement, trainable_)) {
-    if (!placement.holds(layout.partition_of(job.rank()), parameter)) continue;
+    if (!placement.holds(partition, parameter)) continue;
     const at::Tensor& tensor = model.parameters()[parameter].tensor;
     const auto bytes = static_cast<int64_t>(tensor.nbytes());
     const std::vector<int>& holders = placement.holders(parameter);
     const auto [entry, fresh] = filling.try_emplace({holders, tensor.scalar_type()});
     if (fresh || entry->second.bytes + bytes > bucket_bytes) {
       entry->second = {buckets_.size(), 0};
-      buckets_.push_back({.group = &job.group(Job::Purpose::kGradients, layout.ranks_of(holders))});
+      buckets_.push_back({.group = &device.group(Job::Purpose::kGradients, layout.ranks_of(holders))});
     }
     buckets_[entry->second.bucket].parameters.push_back(parameter);
     entry->second.bytes += bytes;
@@ -110,6 +112,11 @@ void GradientBuckets::expect(std::vector<bool> wanted, const std::vector<int>& c
     bucket.incomplete = 0;
     for (const int parameter : bucket.parameters) bucket.incomplete += contributions[parameter];
   }
+  may_reduce_ = false;
+}
+
+void GradientBuckets::allow_reductions() {
+  may_reduce_ = closing_;
   send_complete_buckets();
 }
 
@@ -118,7 +125,7 @@ void GradientBuckets::complete(int parameter) {
 }
 
 void GradientBuckets::send_complete_buckets() {
-  for (; sent_ < buckets_.size() && buckets_[sent_].incomplete == 0; ++sent_) {
+  for (; may_reduce_ && sent_ < buckets_.size() && buckets_[sent_].incomplete == 0; ++sent_) {
     const Bucket& bucket = buckets_[sent_];
     bool any = false;
     for (const int parameter : bucket.parameters) {
@@ -130,18 +137,21 @@ void GradientBuckets::send_complete_buckets() {
   }
 }
 
-void GradientBuckets::close(double factor) {
+at::Tensor GradientBuckets::close(std::optional<double> loss_scale) {
   ABSL_CHECK_EQ(sent_, buckets_.size());
   for (const Wait& wait : std::exchange(reductions_, {})) wait();
+  at::Tensor squares = loss_scale ? at::zeros({1}, at::device(device_.get()).dtype(at::kDouble)) : at::Tensor();
   for (size_t parameter = 0; parameter < slots_.size(); ++parameter) {
     Slot& slot = slots_[parameter];
     if (!slot.sum.defined()) continue;
     at::Tensor gradient = std::exchange(slot.carried, {});
-    if (wanted_[parameter] && factor != 1) slot.sum.mul_(factor);
+    if (loss_scale && wanted_[parameter]) squares += scale_and_square(device_, slot.sum, 1 / *loss_scale);
+    if (loss_scale && gradient.defined()) squares += scale_and_square(device_, gradient, 1);
     if (wanted_[parameter]) gradient = gradient.defined() ? slot.sum.add_(gradient) : slot.sum;
     model_.parameters()[parameter].tensor.mutable_grad() = std::move(gradient);
   }
   closing_ = false;
+  return squares;
 }
 
 }  // namespace pipewright

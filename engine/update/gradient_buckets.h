@@ -1,15 +1,18 @@
 // Where this rank's gradients are summed: over microbatches in place, then over every rank that has a copy of the
 // parameter, be it a replica or another stage of a tied parameter.
 //
-// Gradients are views of flat buckets. A bucket is sent as soon as its last gradient is complete, while backward work
-// goes on, and always in the order of the plan. Nothing is ever zeroed ahead: the first gradient of a step overwrites.
+// Gradients are views of flat buckets. A bucket is sent once its last gradient is complete, while backward work goes
+// on. Nothing is ever zeroed ahead: the first gradient of a step overwrites.
+//
+// A reduction waits for ranks of other stages or replicas, and on NCCL it may hold up whatever is started after it. So
+// none starts before the rank has started its last send and receive, and all ranks start theirs in the plan's order.
 #pragma once
 
 #include <absl/functional/function_ref.h>
 
 #include <vector>
 
-#include "engine/transport/job.h"
+#include "engine/device/rank_device.h"
 #include "partitioner/layout.h"
 #include "partitioner/placement.h"
 #include "tracer/model_tensors.h"
@@ -19,7 +22,7 @@ namespace pipewright {
 class GradientBuckets {
  public:
   // Collective. Holds the parameters that are `trainable`.
-  GradientBuckets(const ModelTensors& model, const Placement& placement, const Layout& layout, Job& job,
+  GradientBuckets(const ModelTensors& model, const Placement& placement, const Layout& layout, int partition, const RankDevice& device,
                   int64_t bucket_bytes, std::vector<bool> trainable);
 
   bool holds(int parameter) const { return trainable_[parameter]; }
@@ -38,8 +41,11 @@ class GradientBuckets {
   // `complete` are to come on this one.
   void expect(std::vector<bool> wanted, const std::vector<int>& contributions);
   void complete(int parameter);
-  // Waits for the reductions, and gives each wanted parameter its gradient, times `factor`.
-  void close(double factor);
+  // This rank has started the last send and receive of its step.
+  void allow_reductions();
+  // Waits for the reductions, and gives each wanted parameter its gradient. With a `loss_scale` they are divided by
+  // that, and the sum of their squares comes back.
+  at::Tensor close(std::optional<double> loss_scale);
 
  private:
   struct Slot {
@@ -59,11 +65,13 @@ class GradientBuckets {
   void send_complete_buckets();
 
   const ModelTensors& model_;
+  const RankDevice& device_;
   std::vector<bool> trainable_;
   std::vector<Slot> slots_;  // by parameter
   std::vector<Bucket> buckets_;
 
   bool closing_ = false;
+  bool may_reduce_ = false;
   std::vector<bool> wanted_;
   size_t sent_ = 0;
   std::vector<Wait> reductions_;

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "engine/transport/group.h"
-#include "tracer/model_tensors.h"
 
 namespace pipewright {
 
@@ -11,8 +10,8 @@ struct LossScale {
   double scale = 65536;
   int64_t steps = 0;  // since it last changed
 
-  // Collective, once the gradients are unscaled. Returns whether all are finite on every rank.
-  bool review(const ModelTensors& model, Group& world);
+  // Collective. Takes the sum of the squares of this rank's gradients, and returns whether all are finite everywhere.
+  bool review(const at::Tensor& squares, Group& world);
 };
 
 }  // namespace pipewright

@@ -75,6 +75,23 @@ void write_state(optim::Optimizer& optimizer, const at::Tensor& parameter, const
   optimizer.state()[parameter.unsafeGetTensorImpl()] = std::move(result);
 }
 
+void move_state_to_parameters(optim::Optimizer& optimizer) {
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      if (parameter.is_cpu() || !parameter.grad().defined()) continue;
+      const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
+      if (found == optimizer.state().end()) continue;
+      for_kinds([&]<class State>(const char*, const State&) {
+        auto* state = dynamic_cast<State*>(found->second.get());
+        if (state == nullptr) return;
+        for_tensors(*state, [&](const char*, at::Tensor& tensor) {
+          if (tensor.defined() && tensor.is_cpu()) tensor = tensor.to(parameter.device());
+        });
+      });
+    }
+  }
+}
+
 int state_tensors(const optim::OptimizerOptions& options) {
   if (const auto* adam = dynamic_cast<const optim::AdamOptions*>(&options)) return 2 + adam->amsgrad();
   if (const auto* adamw = dynamic_cast<const optim::AdamWOptions*>(&options)) return 2 + adamw->amsgrad();

@@ -20,6 +20,10 @@ std::optional<ParameterState> read_state(const torch::optim::Optimizer& optimize
 // Takes the tensors as they are. Throws an Error for an unknown kind.
 void write_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter, const ParameterState& state);
 
+// Moves the stock state of each parameter that has a gradient to its device. It may have been made, read or received
+// on the CPU.
+void move_state_to_parameters(torch::optim::Optimizer& optimizer);
+
 // How many tensors of a parameter's size an optimizer with these options will keep. Two, if they are not LibTorch's.
 int state_tensors(const torch::optim::OptimizerOptions& options);
 

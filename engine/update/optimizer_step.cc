@@ -52,13 +52,15 @@ bool step_fused(Optimizer& optimizer, Kernel kernel) {
   for (const auto& group : optimizer.param_groups()) {
     if (!std::ranges::all_of(group.params(), [&](const at::Tensor& p) { return can_fuse<State>(optimizer, p); }))
       return false;
+    // On a GPU, one call takes one dtype.
+    const auto differs = [&](const at::Tensor& p) { return !p.is_cpu() && p.dtype() != group.params().front().dtype(); };
+    if (std::ranges::any_of(group.params(), differs)) return false;
   }
 
   const at::NoGradGuard no_grad;
   for (auto& group : optimizer.param_groups()) {
     const auto& options = static_cast<const Options&>(group.options());
-    std::vector<at::Tensor> parameters, gradients, means, squares, maxima,
-        steps;  // NOLINT(readability-isolate-declaration)
+    std::vector<at::Tensor> parameters, gradients, means, squares, maxima, steps;
     for (const at::Tensor& parameter : group.params()) {
       if (!parameter.grad().defined()) continue;
       auto& state = state_of<State>(optimizer, parameter, options.amsgrad());
@@ -68,7 +70,7 @@ bool step_fused(Optimizer& optimizer, Kernel kernel) {
       means.push_back(state.exp_avg());
       squares.push_back(state.exp_avg_sq());
       if (options.amsgrad()) maxima.push_back(state.max_exp_avg_sq());
-      steps.push_back(at::scalar_tensor(state.step(), at::kFloat));
+      steps.push_back(at::scalar_tensor(state.step(), parameter.options().dtype(at::kFloat)));
     }
     if (parameters.empty()) continue;
     const auto [beta1, beta2] = options.betas();

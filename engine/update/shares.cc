@@ -17,10 +17,10 @@ namespace {
 // Shares start where a vector of the whole would, so that a kernel rounds each element as it would there.
 constexpr int64_t kAlignment = 64;
 
-at::Tensor empty_as(const TensorType& type) { return at::empty_strided(type.sizes, type.strides, at::dtype(type.dtype)); }
+at::Tensor empty_as(const TensorType& type, at::Device device) { return at::empty_strided(type.sizes, type.strides, at::dtype(type.dtype).device(device)); }
 
 at::Tensor laid_out_as(const at::Tensor& tensor, const TensorType& type) {
-  return tensor.layout() == at::kStrided && tensor.strides() == at::IntArrayRef(type.strides) ? tensor : empty_as(type).copy_(tensor.to_dense());
+  return tensor.layout() == at::kStrided && tensor.strides() == at::IntArrayRef(type.strides) ? tensor : empty_as(type, tensor.device()).copy_(tensor.to_dense());
 }
 
 }  // namespace
@@ -55,7 +55,7 @@ at::Tensor Shares::cut(const at::Tensor& tensor, const TensorType& parameter) co
 }
 
 at::Tensor Shares::join(const at::Tensor& share, const TensorType& parameter) const {
-  at::Tensor whole = empty_as(parameter);
+  at::Tensor whole = empty_as(parameter, device_);
   view(whole, replicas_.rank()).copy_(cut(share, parameter));
   exchange({&whole, 1});
   return whole;

@@ -11,7 +11,8 @@ namespace pipewright {
 
 class Shares {
  public:
-  explicit Shares(Group& replicas) : replicas_(replicas) {}
+  // `replicas` takes tensors on `device`.
+  Shares(Group& replicas, at::Device device) : replicas_(replicas), device_(device) {}
 
   // Throws an Error for an optimizer whose state cannot be split.
   static void check(const torch::optim::Optimizer& optimizer);
@@ -32,6 +33,7 @@ class Shares {
   void exchange(std::span<const at::Tensor> tensors) const;
 
   Group& replicas_;
+  at::Device device_;
 };
 
 }  // namespace pipewright

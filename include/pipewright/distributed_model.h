@@ -26,7 +26,7 @@ namespace pipewright {
 class DistributedModel {
  public:
   // Rank 0's parameters, buffers and seed become everyone's.
-  DistributedModel(World world, std::shared_ptr<torch::nn::Module> module, const Config& config);
+  DistributedModel(const World& world, std::shared_ptr<torch::nn::Module> module, const Config& config);
   DistributedModel(DistributedModel&&) noexcept;
   DistributedModel& operator=(DistributedModel&&) noexcept;
   ~DistributedModel();

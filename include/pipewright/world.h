@@ -26,7 +26,7 @@ class World {
   std::vector<std::string> all_gather(std::string_view mine) const;
 
  private:
-  friend class DistributedModel;
+  friend std::shared_ptr<Job> job_of(const World& world);
   explicit World(std::shared_ptr<Job> job);
 
   std::shared_ptr<Job> job_;

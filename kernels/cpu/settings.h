@@ -12,19 +12,21 @@ struct Norm {
   bool centered;  // layer norm, or else RMS norm
 };
 
+// Number `index` of SplitMix64's sequence.
+constexpr uint64_t split_mix(uint64_t seed, int64_t index) {
+  uint64_t x = seed + (static_cast<uint64_t>(index) + 1) * 0x9e3779b97f4a7c15;
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+  return x ^ (x >> 31);
+}
+
 // Whether an element is dropped is a hash of the seed, its row and its column. So the backward draws the mask again
 // instead of storing it, and it is the same for any number of threads and any width of vector.
 struct Dropout {
   double probability = 0;  // below 1
   uint64_t seed = 0;
 
-  // SplitMix64.
-  uint64_t key_of(int64_t row) const {
-    uint64_t x = seed + (static_cast<uint64_t>(row) + 1) * 0x9e3779b97f4a7c15;
-    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
-    x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
-    return x ^ (x >> 31);
-  }
+  uint64_t key_of(int64_t row) const { return split_mix(seed, row); }
 };
 
 }  // namespace pipewright::kernels

@@ -71,6 +71,7 @@ TEST_F(Train, BadInputIsRefusedBeforeRanksStart) {
       {{"--eval-data", scratch_.path("large.bin")}, "has id 300"},
       {{"--checkpoint-dir", scratch_.path("text.txt")}, "cannot write into"},
       {{"--output", scratch_.path("text.txt/model.safetensors")}, "cannot write into"},
+      {{"--config", "device=gpu"}, "or set device=cpu."},
       {{"--steps", "0"}, "--steps must be 1 or more"},
       {{"--learning-rate", "nan"}, "--learning-rate must be above 0"},
   };

@@ -1,10 +1,11 @@
 // Every rank of a launched job runs the same tests, in the same order. Rank 0 reports as usual, and the others report
-// failures only.
+// failures only. With the argument `own-gpu` or `shared-gpu`, the stages run on a simulated GPU.
 #include <gmock/gmock.h>
 
 #include <iostream>
 
 #include "pipewright/pipewright.h"
+#include "tests/engine/simulated_gpu.h"
 
 namespace {
 
@@ -22,6 +23,7 @@ class Silence final : public c10::WarningHandler {
 
 int main(int argc, char** argv) {
   testing::InitGoogleMock(&argc, argv);
+  if (argc > 1) pw::testing::install_simulated_gpu(std::string_view(argv[1]) == "shared-gpu");
   if (pw::World::join().rank() != 0) {
     testing::TestEventListeners& listeners = testing::UnitTest::GetInstance()->listeners();
     delete listeners.Release(listeners.default_result_printer());

@@ -87,7 +87,7 @@ TEST(ConfigSpelling, SageMakerSettingsWorkAsTheyStand) {
       "partitions: 4 ddp: true microbatches: 1 pipeline: INTERLEAVED placement_strategy: SPREAD optimize: SPEED");
   EXPECT_EQ(canonical("placement_strategy=DPT"), "placement_strategy: CLUSTER");
   EXPECT_EQ(canonical("placement_strategy=TPD"), "placement_strategy: SPREAD");
-  EXPECT_EQ(canonical("tensor_parallel_degree=1,horovod=False,sdp_reduce_bucket_size=500000000,device=CPU"), "");
+  EXPECT_EQ(canonical("tensor_parallel_degree=1,horovod=False,sdp_reduce_bucket_size=500000000"), "");
 }
 
 TEST(ConfigFile, ReadsWhatEditorsSave) {
@@ -133,8 +133,7 @@ TEST(ConfigErrors, MissingFeaturesAreRefusedByName) {
   EXPECT_THAT(parsing("tensor_parallel_degree=2"), FailsWith("no tensor parallelism", "set it to 1"));
   EXPECT_THAT(parsing(R"({"fp16_params": true})"), FailsWith("fp16_params", "not supported"));
   EXPECT_THAT(parsing("ddp_port=80"), FailsWith("ddp_port", "Remove it."));
-  EXPECT_THAT(parsing("trace_device=gpu"), FailsWith("this build runs on CPUs"));
-  EXPECT_THAT(parsing("trace_device=gpu"), FailsWith("not supported", "Set it to cpu"));
+  EXPECT_EQ(canonical("device=CUDA"), canonical("device=gpu"));
 }
 
 TEST(ConfigErrors, BadValuesNameTheFieldAndWhatItTakes) {

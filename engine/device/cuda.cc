@@ -1,0 +1,146 @@
+#include <ATen/cuda/CUDAContext.h>
+#include <absl/strings/escaping.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <nvtx3/nvToolsExt.h>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+
+#include <set>
+
+#include "engine/device/accelerator.h"
+#include "kernels/tasks/launcher.h"
+
+namespace pipewright {
+namespace {
+
+// c10d runs each transfer on a stream of its own. That stream first waits, by an event, for what the current stream has
+// been given so far; and a Wait makes the current stream wait for the transfer. Neither blocks the host.
+class NcclGroup final : public Group {
+ public:
+  NcclGroup(const c10::intrusive_ptr<c10d::Store>& store, const std::string& name, std::vector<int> ranks, int index, std::chrono::milliseconds timeout, at::Device device)
+      : ranks_(std::move(ranks)), device_(device) {
+    const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+    options->timeout = timeout;
+    options->group_name = name;
+    options->global_ranks_in_group.assign(ranks_.begin(), ranks_.end());
+    nccl_ = c10::make_intrusive<c10d::ProcessGroupNCCL>(c10::make_intrusive<c10d::PrefixStore>(name, store), index, size(), options);
+    // The communicator is made on first use, by all members at once.
+    sum(token())();
+    c10::cuda::getCurrentCUDAStream(device.index()).synchronize();
+  }
+  ~NcclGroup() override { abort(); }
+
+  int rank() const override { return nccl_->getRank(); }
+  int size() const override { return static_cast<int>(ranks_.size()); }
+
+  // Each pair has a communicator of its own, and each direction connects on its first use.
+  void connect(int peer) override {
+    if (!connected_.insert(peer).second) return;
+    for (const bool sends : {rank() < peer, rank() > peer}) (sends ? send(token(), peer) : receive(token(), peer))();
+    c10::cuda::getCurrentCUDAStream(device_.index()).synchronize();
+  }
+
+  Wait send(const at::Tensor& tensor, int to) override {
+    return start(bytes_of(tensor), [&](auto& tensors) { return nccl_->send(tensors, to, 0); });
+  }
+  Wait receive(const at::Tensor& tensor, int from) override {
+    return start(bytes_of(tensor), [&](auto& tensors) { return nccl_->recv(tensors, from, 0); });
+  }
+  Wait broadcast(const at::Tensor& tensor, int from) override {
+    c10d::BroadcastOptions options;
+    options.rootRank = from;
+    return start(bytes_of(tensor), [&](auto& tensors) { return nccl_->broadcast(tensors, options); });
+  }
+  Wait sum(const at::Tensor& tensor) override {
+    return start(tensor.is_complex() ? at::view_as_real(tensor) : tensor, [&](auto& tensors) { return nccl_->allreduce(tensors); });
+  }
+  Wait gather(const at::Tensor& all, const at::Tensor& mine) override {
+    return start(bytes_of(mine), [&, whole = bytes_of(all)](auto& tensors) mutable { return nccl_->_allgather_base(whole, tensors[0]); });
+  }
+
+  void set_timeout(std::chrono::milliseconds timeout) override { nccl_->setTimeout(timeout); }
+  void abort() override {
+    std::call_once(aborted_, [&] { nccl_->abort(); });
+  }
+
+ private:
+  at::Tensor token() const { return at::zeros({1}, at::device(device_).dtype(at::kFloat)); }
+  static at::Tensor bytes_of(const at::Tensor& tensor) { return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte); }
+
+  template <class Post>
+  Wait start(const at::Tensor& tensor, Post post) {
+    if (tensor.numel() == 0) return [] {};
+    std::vector<at::Tensor> tensors{tensor};
+    c10::intrusive_ptr<c10d::Work> work;
+    translate([&] { work = post(tensors); });
+    return [this, work, tensor] { translate([&] { work->wait(); }); };
+  }
+
+  template <class Call>
+  void translate(Call call) const {
+    try {
+      call();
+    } catch (const c10::DistError& error) {
+      throw LinkError(absl::StrCat("NCCL failed among ranks ", absl::StrJoin(ranks_, ", "), ": ", error.what_without_backtrace()), /*timed_out=*/false);
+    }
+  }
+
+  std::vector<int> ranks_;
+  at::Device device_;
+  c10::intrusive_ptr<c10d::ProcessGroupNCCL> nccl_;
+  std::set<int> connected_;
+  std::once_flag aborted_;
+};
+
+class Cuda final : public Accelerator {
+ public:
+  at::DeviceType type() const override { return at::kCUDA; }
+  std::string versions() const override { return absl::StrFormat("CUDA %d.%d, NCCL %d.%d", CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10, NCCL_MAJOR, NCCL_MINOR); }
+
+  // c10 would warn of a missing driver.
+  int count() const override {
+    int count = 0;
+    return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+  }
+
+  Gpu describe(int index) const override {
+    const cudaDeviceProp& gpu = *at::cuda::getDeviceProperties(static_cast<c10::DeviceIndex>(index));
+    return {gpu.name, absl::BytesToHexString({gpu.uuid.bytes, sizeof gpu.uuid.bytes}), static_cast<int64_t>(gpu.totalGlobalMem)};
+  }
+
+  at::Device open(int index) override {
+    const at::Device device(at::kCUDA, static_cast<c10::DeviceIndex>(index));
+    at::globalContext().lazyInitDevice(at::kCUDA);
+    c10::cuda::set_device(device.index());
+    kernels::tasks::set_launcher(at::kCUDA, kernels::tasks::launch_on_cuda);
+    return device;
+  }
+
+  Usage usage(at::Device device) const override {
+    const auto all = c10::cuda::CUDACachingAllocator::getDeviceStats(device.index()).allocated_bytes[0];
+    return {all.current, all.peak};
+  }
+  void reset_peak(at::Device device) override { c10::cuda::CUDACachingAllocator::resetPeakStats(device.index()); }
+
+  void push_range(const std::string& name) override { nvtxRangePushA(name.c_str()); }
+  void pop_range() override { nvtxRangePop(); }
+
+  std::unique_ptr<Group> make_group(Membership& membership, const std::string& name, const std::vector<int>& ranks, int index, std::chrono::milliseconds timeout, at::Device device) override {
+    // NCCL would pass loopback over, and may pick another interface than the job's.
+    setenv("NCCL_SOCKET_IFNAME", absl::StrCat("=", interface_of(membership.address())).c_str(), /*overwrite=*/0);
+    return std::make_unique<NcclGroup>(membership.store(), name, ranks, index, timeout, device);
+  }
+};
+
+}  // namespace
+
+Accelerator* built_in_accelerator() {
+  static Cuda cuda;
+  return &cuda;
+}
+
+}  // namespace pipewright

@@ -1,0 +1,69 @@
+#include "engine/device/rank_device.h"
+
+#include <ATen/ATen.h>
+#include <absl/strings/str_cat.h>
+
+#include <nlohmann/json.hpp>
+
+#include "engine/device/accelerator.h"
+#include "engine/memory/device_memory.h"
+#include "engine/transport/exchange.h"
+#include "kernels/tasks/checks.h"
+#include "tracer/tensor_type.h"
+
+namespace pipewright {
+
+void choose_devices(proto::Config& config) {
+  using proto::Config;
+  const Accelerator* accelerator = Accelerator::get();
+  const auto has_gpu = [&] { return accelerator != nullptr && accelerator->count() > 0; };
+  if (!config.has_device()) config.set_device(has_gpu() ? Config::GPU : Config::CPU);
+  if (!config.has_trace_device()) config.set_trace_device(config.device());
+  if (config.device() == Config::GPU && !has_gpu()) {
+    throw Error(accelerator == nullptr ? "config: device=gpu, but this Pipewright was built without CUDA. Build it with `make cuda`, or set device=cpu."
+                                       : "config: device=gpu, but this process sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or set device=cpu.");
+  }
+  if (config.device() == Config::CPU && config.trace_device() == Config::GPU) {
+    throw Error("config: trace_device=gpu, but the stages run on the CPU, for want of a GPU or under device=cpu. Remove it.");
+  }
+}
+
+RankDevice::RankDevice(Job& job, const proto::Config& config)
+    : job_(job), trials_on_cpu_(config.trace_device() == proto::Config::CPU), memory_bytes_(device_memory_bytes() / job.local_size()) {
+  if (config.device() == proto::Config::CPU) return;
+  Accelerator& accelerator = *Accelerator::get();
+  const int index = job.local_rank() % accelerator.count();
+  device_ = accelerator.open(index);
+  static const std::map<std::string, std::string> own_faults = kernels::tasks::check_fusions(device_);
+  const Accelerator::Gpu own = accelerator.describe(index);
+
+  std::vector<nlohmann::json> all;
+  std::map<std::string, int> sharers;
+  for (const std::string& text : all_gather(job.world(), nlohmann::json{{"gpu", own.identity}, {"bytes", own.bytes}, {"faults", own_faults}}.dump())) {
+    ++sharers[all.emplace_back(nlohmann::json::parse(text))["gpu"]];
+  }
+  any_gpu_is_shared_ = sharers.size() < all.size();
+  // Each process's context, NCCL's buffers and the allocator's slack take their part.
+  constexpr int64_t kContextBytes = int64_t{1} << 30;
+  memory_bytes_ = INT64_MAX;
+  for (const nlohmann::json& rank : all) {
+    const int64_t share = rank["bytes"].get<int64_t>() / sharers[rank["gpu"]];
+    memory_bytes_ = std::min(memory_bytes_, std::max(share / 10 * 9 - kContextBytes, share / 2));
+    faulty_fusions_.merge(rank["faults"].get<std::map<std::string, std::string>>());
+  }
+}
+
+Group& RankDevice::group(Job::Purpose purpose, const std::vector<int>& ranks) const {
+  if (device_.is_cpu() || any_gpu_is_shared_) return job_.group(purpose, ranks);
+  return job_.group(purpose, ranks, "gpu", [&](auto&&... arguments) { return Accelerator::get()->make_group(arguments..., device_); });
+}
+
+at::Tensor upload(const at::Tensor& known, at::Device device) {
+  if (device.is_cpu() || known.unsafeGetTensorImpl()->is_wrapped_number()) return known;
+  if (known.layout() != at::kStrided) return known.to(device);
+  const at::Tensor block = without_repeats(known);
+  const at::Tensor pinned = at::empty_like(block, block.options().pinned_memory(true)).copy_(block);
+  return pinned.to(device, pinned.scalar_type(), /*non_blocking=*/true).expand(known.sizes());
+}
+
+}  // namespace pipewright

@@ -1,0 +1,60 @@
+// Runs the tasks on a GPU: a block of threads for each row.
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include <algorithm>
+
+#include "kernels/tasks/launcher.h"
+
+namespace pipewright::kernels::tasks {
+namespace {
+
+constexpr int kWarp = 32;
+constexpr int kMostThreads = 512;
+constexpr int64_t kMostBlocks = 1 << 20;
+
+// It is made of whole warps.
+struct Block {
+  __device__ int64_t first() const { return threadIdx.x; }
+  __device__ int64_t step() const { return blockDim.x; }
+  __device__ float sum(float value) const { return reduce(value, [](float a, float b) { return a + b; }); }
+  __device__ float max(float value) const { return reduce(value, [](float a, float b) { return fmaxf(a, b); }); }
+
+  // In a fixed order, so that results repeat bit for bit.
+  template <class Combine>
+  __device__ float reduce(float value, Combine combine) const {
+    __shared__ float of_warp[kMostThreads / kWarp];
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) value = combine(value, __shfl_xor_sync(~0U, value, distance));
+    if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = value;
+    __syncthreads();
+    value = of_warp[0];
+    for (unsigned warp = 1; warp < blockDim.x / kWarp; ++warp) value = combine(value, of_warp[warp]);
+    __syncthreads();  // before the next reduction writes there
+    return value;
+  }
+};
+
+template <class Work>
+__global__ void __launch_bounds__(kMostThreads) run_rows(Work work) {
+  for (int64_t row = blockIdx.x; row < work.rows.size(); row += gridDim.x) work(row, Block());
+}
+
+struct Start {
+  template <class Work>
+  void operator()(const Work& work) const {
+    // About four columns for each thread.
+    const int64_t threads = std::clamp<int64_t>(work.rows.width / (4 * kWarp) * kWarp, kWarp, kMostThreads);
+    run_rows<<<std::min(work.rows.size(), kMostBlocks), threads, 0, c10::cuda::getCurrentCUDAStream()>>>(work);
+    C10_CUDA_KERNEL_LAUNCH_CHECK();
+  }
+};
+
+}  // namespace
+
+void launch_on_cuda(const Task& task, c10::Device device) {
+  const c10::cuda::CUDAGuard guard(device);
+  std::visit(Start(), task);
+}
+
+}  // namespace pipewright::kernels::tasks

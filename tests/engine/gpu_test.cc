@@ -1,0 +1,169 @@
+// What only a GPU has. These run on a real one or on the simulated one, as the equality and property tests do.
+#include <absl/strings/str_cat.h>
+
+#include "engine/device/accelerator.h"
+#include "engine/planning.h"
+#include "engine/recorded_step.h"
+#include "kernels/tasks/checks.h"
+#include "kernels/tasks/launcher.h"
+#include "models/gpt2.h"
+#include "models/token_loss.h"
+#include "partitioner/expectations.h"
+#include "tests/engine/shared_folder.h"
+#include "tests/engine/simulated_gpu.h"
+#include "tests/engine/toy.h"
+
+namespace pipewright::testing {
+namespace {
+
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+namespace tasks = kernels::tasks;
+
+class Gpu : public ::testing::Test {
+ protected:
+  Gpu() { torch::set_default_dtype(caffe2::TypeMeta::Make<float>()); }
+  ~Gpu() override { torch::set_default_dtype(caffe2::TypeMeta::Make<double>()); }
+
+  void SetUp() override {
+    if (Accelerator::get() == nullptr || Accelerator::get()->count() == 0) GTEST_SKIP();
+    device_ = Accelerator::get()->open(World::join().local_rank() % Accelerator::get()->count());
+  }
+
+  at::Device device_ = at::kCPU;
+};
+
+// Notes which tasks run, or spoils one kind.
+struct Spy {
+  explicit Spy(at::Device device) : device(device) { real = tasks::set_launcher(device.type(), launch); }
+  ~Spy() {
+    tasks::set_launcher(device.type(), real);
+    seen.clear();
+    spoils_dropout = false;
+  }
+
+  static void launch(const tasks::Task& task, c10::Device device) {
+    seen.insert(task.index());
+    tasks::Task changed = task;
+    if (auto* drop = std::get_if<tasks::Drop>(&changed); drop != nullptr && spoils_dropout) drop->residual = {};
+    real(changed, device);
+  }
+
+  at::Device device;
+  static inline tasks::Launcher real = nullptr;
+  static inline std::set<size_t> seen;
+  static inline bool spoils_dropout = false;
+};
+
+// A post-norm block with a gate, a bias of its own and a head.
+at::Tensor fusable_loss(Toy& net, const Batch& b, double dropout) {
+  const at::Tensor x = net.layer(0, b.at("x"));
+  const at::Tensor gated = at::silu(net.layer(1, x)) * at::gelu(x.sin() + net.layers[2]->bias);
+  const at::Tensor normed = at::layer_norm(x + at::dropout(gated, dropout, true), {kWidth}, net.layers[0]->bias, net.layers[1]->bias);
+  return at::cross_entropy_loss(net.layer(3, at::dropout(net.layer(2, normed), dropout, true) + x), b.at("y"));
+}
+
+TEST_F(Gpu, KernelsEqualTheUnfusedOperatorsAndTheCheckCanFail) {
+  EXPECT_THAT(tasks::check_fusions(device_), IsEmpty());
+  const Spy spy(device_);
+  Spy::spoils_dropout = true;
+  EXPECT_THAT(tasks::check_fusions(device_), ::testing::ElementsAre(::testing::Pair("dropout", HasSubstr("is off by"))));
+}
+
+TEST_F(Gpu, RewritesGiveThePlainGradientsAndTheSameMasksInEveryLayout) {
+  for (const std::string& config : layouts("microbatches=2")) {
+    Twins twins(toy([](Toy& net, const Batch& b) { return fusable_loss(net, b, 0); }), config);
+    twins.model.train_step(slice_batch(toy_batch(8), twins.model.replica_slice()), twins.spread.loss);
+    twins.plain.loss(toy_batch(8)).backward();
+    EXPECT_EQ(difference(twins.model.gather_gradients(), gradients_of(*twins.plain.module), 1e-5), "");
+  }
+
+  std::vector<NamedTensors> gradients;
+  for (const std::string& config : {pipeline("microbatches=2,seed=1"), one_layer_each("microbatches=2,seed=1,recompute=always")}) {
+    Twins twins(toy([](Toy& net, const Batch& b) { return fusable_loss(net, b, 0.3); }), config);
+    const Spy spy(device_);
+    twins.model.train_step(toy_batch(8), twins.spread.loss);
+    twins.model.clip_grad_norm(1e9);
+    gradients.push_back(twins.model.gather_gradients());
+    // Rank 0 has tried them all.
+    if (World::join().rank() == 0) EXPECT_EQ(Spy::seen.size(), std::variant_size_v<tasks::Task>);
+  }
+  EXPECT_EQ(difference(gradients[0], gradients[1], 1e-6), "");
+}
+
+TEST_F(Gpu, TheProgramSeesTheCpuAndEachRankHoldsItsOwnOnTheDevice) {
+  const SharedFolder folder;
+  for (const char* more : {"trace_device=cpu", "trace_device=gpu,trace_execution_times=true"}) {
+    Twins twins(toy([](Toy& net, const Batch& b) {
+      const at::Tensor h = net.through(0, 4, b.at("x") + at::ones({kWidth}, net.layers[3]->weight.options()));
+      EXPECT_TRUE(h.is_cpu() && net.layers[0]->weight.is_cpu());
+      net.total.add_(h.detach().sum(0));
+      return h.to(at::kCPU, at::kDouble).square().mean();
+    }), pipeline(absl::StrCat("microbatches=2,report_dir=", (folder / "").string(), ",", more)));
+    for (int step = 0; step < 2; ++step) {
+      const StepResult result = twins.model.train_step(toy_batch(8), [&](const Batch& b) { return StepOutput{twins.spread.loss(b), {}, {{"x", b.at("x")}}}; });
+      EXPECT_NEAR(result.loss(), twins.plain.loss(toy_batch(8)).item<double>(), 1e-6);
+      EXPECT_TRUE(result.concat("x").equal(toy_batch(8).at("x")));
+    }
+    for (const auto& [name, tensor] : twins.model.local_parameters()) EXPECT_EQ(tensor.device(), device_) << name;
+    EXPECT_EQ(difference(twins.model.gather_state(), state_of(*twins.plain.module), 1e-5), "");
+  }
+}
+
+TEST_F(Gpu, TheHostWaitsOnlyForTheLossesAtTheEndOfAStep) {
+  if (!gpu_is_simulated() || Accelerator::get()->describe(0).identity == "shared") GTEST_SKIP();
+  for (const std::string& config : layouts("microbatches=4")) {
+    models::Gpt2 net(models::Gpt2Options{37, 8, 16, 4, 2, 0.1});
+    torch::optim::AdamW optimizer(net->parameters());
+    DistributedModel model(World::join(), net.ptr(), parse_config(config));
+    const auto step = [&] {
+      model.train_step(at::arange(32, at::kLong).view({4, 8}), [&](const at::Tensor& ids) { return models::token_loss(net(ids), ids); });
+      model.update(optimizer);
+    };
+    step();
+    const int64_t before = waits_for_simulated_gpu();
+    step();
+    EXPECT_THAT(waits_for_simulated_gpu() - before, ::testing::AnyOf(0, 4));
+  }
+}
+
+// Runs the forwards of two looped stages a rank, on microbatches of different sizes, after `spoil` has had its way with
+// rank 0's actions.
+std::string error_with(const std::function<void(std::vector<Action>&)>& spoil) {
+  const auto net = std::make_shared<Toy>();
+  const CallScope scope;
+  ModelCore core = ModelCore::create(job_of(World::join()), net, parse_config("microbatches=2,pipeline=interleaved,virtual_stages=2,timeout_seconds=3").message());
+  ShapeInference shapes;
+  StepContext context(core.tensors(), shapes, /*training=*/false);
+  auto loss = [&](const Batch& b) { return toy_loss(*net, b); };
+  const RecordedStep step = record_step(core, context, scope, core.claim(Call::kEvalStep), {}, [&](int count) { return detail::bind_batch(toy_batch(5), count, loss); });
+  core.adopt(agree_on_plan(core, {Call::kEvalStep, step, total_over_replicas(core, step, {}), {}}), {});
+  place(std::array{step.microbatches[0].program.get(), step.microbatches[1].program.get()}, core.placement());
+
+  std::vector<Action> actions = make_schedule(core.plan().value(), links_of(step.microbatches), 2, false).ranks[core.partition()];
+  const auto run = [&] {
+    StepProducts products{.outputs = {{}, {}}};
+    execute(core.site(), core.job(), actions, step.microbatches, nullptr, products, nullptr);
+    agree(core.job(), core.claim(Call::kEvalStep));
+  };
+  EXPECT_EQ(error_of(run), "no error");
+  if (core.partition() == 0) spoil(actions);
+  return error_of(run);
+}
+
+// Each ends the job, so each is launched on its own, on two ranks.
+TEST(Misordered, AReceiveBeforeTheSendThatItNeedsIsADeadlock) {
+  const auto receive_first = [](std::vector<Action>& actions) { std::ranges::stable_partition(actions, &Action::is_receive); };
+  EXPECT_THAT(error_with(receive_first), HasSubstr("waited too long"));
+}
+
+TEST(Misordered, TwoReceivesThatChangePlacesGetTheWrongMessages) {
+  const auto swap_receives = [](std::vector<Action>& actions) {
+    const auto first = std::ranges::find_if(actions, &Action::is_receive);
+    std::swap(*first, *std::find_if(first + 1, actions.end(), std::mem_fn(&Action::is_receive)));
+  };
+  EXPECT_THAT(error_with(swap_receives), HasSubstr("a swapped message"));
+}
+
+}  // namespace
+}  // namespace pipewright::testing

@@ -1,0 +1,185 @@
+#include "tests/engine/simulated_gpu.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <absl/cleanup/cleanup.h>
+#include <unistd.h>
+
+#include "engine/device/accelerator.h"
+#include "engine/memory/allocator.h"
+#include "kernels/tasks/launcher.h"
+#include "tests/engine/strict_group.h"
+#include "tracer/graph.h"
+
+namespace pipewright::testing {
+namespace {
+
+constexpr c10::DeviceType kType = c10::kPrivateUse1;
+const at::Device kDevice(kType, 0);
+
+bool installed = false;
+int64_t waits = 0;
+
+class DeviceAllocator final : public c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    c10::DataPtr data = c10::GetCPUAllocator()->allocate(bytes);
+    // Unlike fresh pages, a GPU's memory holds anything. These bits are a NaN.
+    if (bytes > 0) std::memset(data.get(), 0xff, bytes);
+    data.unsafe_set_device(kDevice);
+    return data;
+  }
+  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+} allocator;
+
+// An event is the time at which it was recorded.
+struct Guard final : c10::impl::NoOpDeviceGuardImpl<kType> {
+  using Clock = std::chrono::steady_clock;
+  at::Device exchangeDevice(at::Device /*device*/) const override { return kDevice; }
+  at::Device getDevice() const override { return kDevice; }
+  c10::Stream getStream(at::Device /*device*/) const noexcept override { return c10::Stream(c10::Stream::DEFAULT, kDevice); }
+  c10::Stream exchangeStream(c10::Stream /*stream*/) const noexcept override { return getStream(kDevice); }
+  void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/, c10::EventFlag /*flag*/) const override {
+    delete static_cast<Clock::time_point*>(std::exchange(*event, new Clock::time_point(Clock::now())));
+  }
+  void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
+  void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override { delete static_cast<Clock::time_point*>(event); }
+  void synchronizeEvent(void* /*event*/) const override { ++waits; }
+  double elapsedTime(void* from, void* to, c10::DeviceIndex /*index*/) const override {
+    return std::chrono::duration<double, std::milli>(*static_cast<Clock::time_point*>(to) - *static_cast<Clock::time_point*>(from)).count();
+  }
+} guard;
+
+struct Hooks final : at::PrivateUse1HooksInterface {
+  bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex /*index*/) const override { return at::detail::getDefaultCPUGenerator(); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+} hooks;
+
+// The same storage, as a tensor of the other device. It starts without a history.
+at::Tensor seen_from(c10::DispatchKey key, const at::Tensor& tensor) {
+  const at::Device device = key == c10::DispatchKey::CPU ? at::kCPU : kDevice;
+  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  const at::Device real = storage.device();
+  storage.mutable_data_ptr().unsafe_set_device(device);
+  at::Tensor result = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(tensor.storage()), c10::DispatchKeySet(key), tensor.dtype());
+  storage.mutable_data_ptr().unsafe_set_device(real);
+  result.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  result._set_conj(tensor.is_conj());
+  result._set_neg(tensor.is_neg());
+  return result;
+}
+
+// For the length of an operator, the storages of its arguments are the CPU's.
+void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  const std::string& name = schema.name();
+  const std::span<c10::IValue> arguments = std::span(*stack).last(schema.arguments().size());
+  const bool is_copy = name == "aten::copy_";
+  if (name == "aten::_local_scalar_dense" || name == "aten::nonzero" || name == "aten::equal") ++waits;
+  if (is_copy && arguments[0].toTensor().is_cpu() != arguments[1].toTensor().is_cpu() && !arguments[2].toBool()) ++waits;
+
+  std::vector<std::pair<at::Tensor, at::Tensor>> stand_ins;
+  for (c10::IValue& argument : arguments) {
+    if (argument.isDevice()) argument = at::Device(at::kCPU);
+    argument = map_tensors(argument, [&](const at::Tensor& tensor) {
+      if (!tensor.defined()) return tensor;
+      TORCH_CHECK(!tensor.is_cpu() || is_copy || tensor.dim() == 0, name, " expected all tensors to be on the same device");
+      return stand_ins.emplace_back(tensor, tensor.is_cpu() ? tensor : seen_from(c10::DispatchKey::CPU, tensor)).second;
+    });
+  }
+  const auto move_storage = [](const at::Tensor& tensor, at::Device device) { tensor.storage().unsafeGetStorageImpl()->mutable_data_ptr().unsafe_set_device(device); };
+  {
+    const absl::Cleanup restore = [&] {
+      for (const auto& [real, stand_in] : stand_ins) move_storage(real, real.device());
+    };
+    for (const auto& [real, stand_in] : stand_ins) move_storage(real, at::kCPU);
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    op.callBoxed(stack);
+  }
+  for (const auto& [real, stand_in] : stand_ins) {
+    if (!TensorType::of(real).same_view(TensorType::of(stand_in))) {
+      real.unsafeGetTensorImpl()->set_sizes_and_strides(stand_in.sizes(), stand_in.strides(), stand_in.storage_offset());
+    }
+  }
+  for (c10::IValue& value : std::span(*stack).last(schema.returns().size())) {
+    value = map_tensors(value, [&](const at::Tensor& result) {
+      for (const auto& [real, stand_in] : stand_ins) {
+        if (result.is_same(stand_in)) return real;
+      }
+      if (!result.defined()) return result;
+      move_storage(result, kDevice);
+      return seen_from(c10::DispatchKey::PrivateUse1, result);
+    });
+  }
+}
+
+at::Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype, std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/, std::optional<bool> /*pinned*/,
+                 std::optional<at::MemoryFormat> format) {
+  return at::detail::empty_generic(sizes, &allocator, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), c10::dtype_or_default(dtype), format);
+}
+
+at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, std::optional<at::ScalarType> dtype, std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/,
+                         std::optional<bool> /*pinned*/) {
+  return at::detail::empty_strided_generic(sizes, strides, &allocator, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), c10::dtype_or_default(dtype));
+}
+
+// LibTorch has a fused cell for every device but the CPU.
+std::tuple<at::Tensor, at::Tensor, at::Tensor> lstm_cell(const at::Tensor& input_gates, const at::Tensor& hidden_gates, const at::Tensor& cell, const std::optional<at::Tensor>& input_bias,
+                                                         const std::optional<at::Tensor>& hidden_bias) {
+  const bool biased = input_bias && input_bias->defined();
+  const std::vector<at::Tensor> gates = (biased ? input_gates + hidden_gates + *input_bias + *hidden_bias : input_gates + hidden_gates).chunk(4, 1);
+  const at::Tensor next = gates[1].sigmoid() * cell + gates[0].sigmoid() * gates[2].tanh();
+  return {gates[3].sigmoid() * next.tanh(), next, at::Tensor()};
+}
+
+class SimulatedGpu final : public Accelerator {
+ public:
+  explicit SimulatedGpu(bool shared) : shared_(shared) {}
+
+  at::DeviceType type() const override { return kType; }
+  std::string versions() const override { return "simulated"; }
+  int count() const override { return 1; }
+  Gpu describe(int /*index*/) const override { return {"simulated", shared_ ? "shared" : absl::StrCat(getpid()), int64_t{64} << 30}; }
+  at::Device open(int /*index*/) override { return kDevice; }
+  Usage usage(at::Device /*device*/) const override { return {bytes_in_cpu_tensors(), peak_of_cpu_tensors()}; }
+  void reset_peak(at::Device /*device*/) override { reset_peak_of_cpu_tensors(); }
+  void push_range(const std::string& /*name*/) override { ABSL_CHECK_EQ(open_ranges_++, 0); }
+  void pop_range() override { ABSL_CHECK_EQ(--open_ranges_, 0); }
+
+  std::unique_ptr<Group> make_group(Membership& membership, const std::string& name, const std::vector<int>& ranks, int index, std::chrono::milliseconds timeout, at::Device device) override {
+    ABSL_CHECK(!shared_);
+    return std::make_unique<StrictGroup>(make_gloo_group(membership, name, ranks, index, timeout), device);
+  }
+
+ private:
+  bool shared_;
+  int open_ranges_ = 0;
+};
+
+}  // namespace
+
+void install_simulated_gpu(bool share) {
+  c10::SetAllocator(kType, &allocator);
+  c10::impl::DeviceGuardImplRegistrar(kType, &guard);
+  at::RegisterPrivateUse1HooksInterface(&hooks);
+
+  const auto on_cpu = [] { return torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>(); };
+  static torch::Library all(torch::Library::IMPL, "_", c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
+  static torch::Library aten(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
+  static torch::Library tracked(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradPrivateUse1, __FILE__, __LINE__);
+  all.fallback(on_cpu());
+  aten.impl("empty.memory_format", empty).impl("empty_strided", empty_strided);
+  // Their versions for any device would look for kernels that a real back end has.
+  for (const char* name : {"copy_", "convolution", "convolution_backward"}) aten.impl(name, on_cpu());
+  tracked.impl("_thnn_fused_lstm_cell", lstm_cell);
+
+  kernels::tasks::set_launcher(kType, kernels::tasks::launch_on_cpu);
+  static SimulatedGpu gpu(share);
+  Accelerator::install(&gpu);
+  installed = true;
+}
+
+bool gpu_is_simulated() { return installed; }
+int64_t waits_for_simulated_gpu() { return waits; }
+
+}  // namespace pipewright::testing
