@@ -1,5 +1,7 @@
 #include "tracer/backward_node.h"
 
+#include <absl/cleanup/cleanup.h>
+#include <c10/core/AutogradState.h>
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/engine.h>
 
