@@ -3,6 +3,8 @@ project(pipewright VERSION 0.1.0 LANGUAGES CXX)
 
 option(PIPEWRIGHT_BUILD_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 
+option(PIPEWRIGHT_PYTHON "Build the Python package" ${SKBUILD})
+
 include(GNUInstallDirs)
 include(third_party/dependencies.cmake)
 include(cmake/targets.cmake)
@@ -17,6 +19,9 @@ add_subdirectory(kernels)
 add_subdirectory(engine)
 add_subdirectory(models)
 add_subdirectory(cli)
+if(PIPEWRIGHT_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(PIPEWRIGHT_BUILD_TESTS)
   enable_testing()

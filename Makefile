@@ -4,9 +4,10 @@ PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 BUILD := build/default
 export PATH := $(CURDIR)/.deps/env/bin:$(PATH)
+export PYTHONPATH := $(CURDIR)/$(BUILD)/python
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-.PHONY: all demo test test-bench test-hub test-root test-sanitized fuzz lint install
+.PHONY: all demo python test test-bench test-hub test-root test-spark test-sanitized fuzz lint install
 .PHONY: cuda cuda-sources test-gpu bench bench-ablation bench-large bench-planner bench-parts
 .NOTPARALLEL:
 
@@ -19,9 +20,14 @@ demo: $(BUILD)/build.ninja
 	@find README.md docs include proto scheduler partitioner tracer engine models cli -type f | sort | xargs cat >build/demo.txt
 	$(BUILD)/bin/pipewright train -n 2 --model gpt2-tiny --data "$(or $(DATA),build/demo.txt)" --steps 600
 
-test: .deps/environment-dev.done all
+test: python all
 	ctest --preset default
-	pytest tests/launch
+	pytest tests/launch tests/python
+
+# The Python package, in $(BUILD)/python. To install it, use pip.
+python: .deps/environment-dev.done $(BUILD)/build.ninja
+	@grep -q PIPEWRIGHT_PYTHON:BOOL=ON $(BUILD)/CMakeCache.txt || cmake --preset default -DPIPEWRIGHT_PYTHON=ON
+	cmake --build --preset default --target pipewright_python
 
 # The same under the address and undefined-behaviour sanitizers.
 test-sanitized: .deps/environment-dev.done
@@ -50,8 +56,9 @@ bench-parts: all
 test-bench: race-programs
 	python -m unittest discover --start-directory tests/bench
 
-# These need the Hugging Face hub, and root.
-test-hub test-root: test-%: .deps/environment-dev.done all
+# These need the Hugging Face hub, root, and Spark.
+test-spark: .deps/environment-spark.done
+test-hub test-root test-spark: test-%: python all
 	pytest -s tests/$*
 
 # Builds with CUDA and NCCL, and runs that build's CPU tests. It needs no GPU.
@@ -87,19 +94,17 @@ fuzz: .deps/environment-dev.done $(BUILD)/build.ninja
 	done
 
 .PHONY: race-programs
-race-programs: .deps/environment-dev.done $(BUILD)/build.ninja
+race-programs: python
 	cmake --build --preset default --target pipewright_command race_worker race_fma_peak
 
 sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard -- $(1)))
 
-# clang-tidy needs the precompiled header and the generated messages, and nothing else built.
-lint: .deps/environment-dev.done $(BUILD)/build.ninja
+lint: python
 	@git rev-parse --is-inside-work-tree >/dev/null
 	@echo clang-format; clang-format --dry-run --Werror $(call sources,'*.h' '*.cc' '*.cuh' '*.cu')
 	ruff format --check
 	ruff check
-	mypy $(call sources,'*.py' ':!tests')
-	cmake --build --preset default --target pipewright_pch pipewright_proto
+	mypy $(call sources,'*.py' '*.pyi' ':!tests')
 	python tools/tidy.py --jobs $(JOBS)
 
 install: $(BUILD)/build.ninja
@@ -111,6 +116,7 @@ $(BUILD)/build.ninja: CMakePresets.json | .deps/environment.done
 	@touch $@
 
 .deps/environment-dev.done: .deps/environment.done
+.deps/environment-spark.done: .deps/environment-dev.done
 .deps/%.done: third_party/%.yml
 	@third_party/install-environment.sh $< .deps/env
 	@touch $@

@@ -26,6 +26,7 @@ void send_parameter(const ModelCore& core, int to, const at::Tensor& parameter, 
     if (!state.tensors.empty() && lacks_contents(state.tensors.begin()->second)) state = {};
     listed.set_kind(state.kind);
     listed.set_step(state.step);
+    listed.set_other_json(state.other_json);
     for (const auto& [name, tensor] : state.tensors) {
       listed.add_tensors(name);
       tensors.push_back(core.shares() ? core.shares()->cut(tensor, TensorType::of(parameter)) : tensor);
@@ -49,7 +50,7 @@ void receive_parameter(const ModelCore& core, int from, const at::Tensor& parame
   restore_contents(parameter, receive(whole));
   if (cargo.has_gradient()) parameter.mutable_grad() = receive(whole);
   for (int i = 0; const proto::ParameterCargo::State& listed : cargo.states()) {
-    ParameterState state{listed.kind(), listed.step()};
+    ParameterState state{listed.kind(), listed.step(), {}, listed.other_json()};
     for (const std::string& name : listed.tensors()) state.tensors[name] = receive(core.shares() ? core.shares()->type_of(whole) : whole);
     if (!state.kind.empty()) write_state(optimizers[i], parameter, state);
     ++i;
@@ -72,7 +73,7 @@ void relocate(const ModelCore& core, const Placement& next, const Optimizers& op
     }
     if (next.holds(me, index)) continue;
     release_contents(parameter, absence(index));
-    for (torch::optim::Optimizer& optimizer : optimizers) optimizer.state().erase(parameter.unsafeGetTensorImpl());
+    for (torch::optim::Optimizer& optimizer : optimizers) erase_state(optimizer, parameter);
   }
 }
 

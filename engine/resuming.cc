@@ -1,4 +1,5 @@
 #include <ATen/ATen.h>
+#include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
@@ -99,7 +100,7 @@ std::map<int, ParameterState> states_of(const ModelCore& core, const Found& foun
     const auto index = indices.find(listed.parameter());
     if (index == indices.end()) throw unfit();
     const at::Tensor& parameter = core.tensors()->parameters()[index->second].tensor;
-    ParameterState& state = states[index->second] = {listed.kind(), listed.step()};
+    ParameterState& state = states[index->second] = {listed.kind(), listed.step(), {}, listed.other_json()};
     for (const std::string& name : listed.tensors()) {
       const auto stored = found.tensors.find(state_key(optimizer, name, listed.parameter()));
       if (stored == found.tensors.end() || parameter.sizes() != at::IntArrayRef(stored->second.type().sizes)) throw unfit();
@@ -112,7 +113,11 @@ std::map<int, ParameterState> states_of(const ModelCore& core, const Found& foun
 void restore_optimizer(ModelCore& core, torch::optim::Optimizer& optimizer, const proto::Checkpoint::Optimizer& saved, const std::map<int, ParameterState>& states) {
   restore_options(optimizer, saved);
   // Adagrad cannot make its state again.
-  if (saved.kind() != "adagrad") optimizer.state().clear();
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      if (!absl::EndsWithIgnoreCase(saved.kind(), "adagrad")) erase_state(optimizer, parameter);
+    }
+  }
   const auto held = options_by_parameter(*core.tensors(), optimizer);
   for (const auto& [index, state] : states) {
     if (held[index] == nullptr) continue;

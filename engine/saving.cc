@@ -51,6 +51,7 @@ std::vector<Item> list_items(const ModelCore& core, const Optimizers& optimizers
       listed.set_parameter(parameter.name());
       listed.set_kind(state->kind);
       listed.set_step(state->step);
+      listed.set_other_json(state->other_json);
       for (const auto& [name, tensor] : state->tensors) {
         listed.add_tensors(name);
         items.push_back({{state_key(i, name, parameter.name()), type}, tensor, writer, true});

@@ -124,9 +124,9 @@ void Stepper::note_state(torch::optim::Optimizer& optimizer) {
     if (options[index] == nullptr) continue;
     const at::Tensor& parameter = core_.tensors()->parameters()[index].tensor;
     // Adagrad makes its state when it is constructed, and `resume` may come before the parameters are spread.
-    if (lacks_contents(parameter) && core_.plan_is_final()) optimizer.state().erase(parameter.unsafeGetTensorImpl());
+    if (lacks_contents(parameter) && core_.plan_is_final()) erase_state(optimizer, parameter);
     state_bytes_.erase(index);
-    if (optimizer.state().count(parameter.unsafeGetTensorImpl()) == 0) continue;
+    if (!has_state(optimizer, parameter)) continue;
     const TensorType type = TensorType::of(parameter);
     state_bytes_[index] = state_tensors(*options[index]) * (core_.shares() ? core_.shares()->type_of(type) : type).bytes();
   }

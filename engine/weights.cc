@@ -50,7 +50,9 @@ void save_weights(ModelCore& core, Claim claim, const std::filesystem::path& fil
   agree_after(core.job(), claim, [&] {
     std::vector<NamedType> types;
     for (const auto* entries : {&model.parameters(), &model.buffers()}) {
-      for (const ModelTensors::Entry& entry : *entries) types.push_back({entry.name(), TensorType::of(entry.tensor)});
+      for (const ModelTensors::Entry& entry : *entries) {
+ if (!model.is_transient(entry)) types.push_back({entry.name(), TensorType::of(entry.tensor)});
+}
     }
     if (core.job().rank() == 0) writer.emplace(file, types);
   });
@@ -68,7 +70,9 @@ void save_weights(ModelCore& core, Claim claim, const std::filesystem::path& fil
   });
   agree_after(core.job(), claim, [&] {
     if (!writer) return;
-    for (const ModelTensors::Entry& buffer : model.buffers()) writer->append(buffer.tensor);
+    for (const ModelTensors::Entry& buffer : model.buffers()) {
+ if (!model.is_transient(buffer)) writer->append(buffer.tensor);
+}
     writer->finish();
   });
 }

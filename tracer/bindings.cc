@@ -187,7 +187,7 @@ std::vector<ValueId> Bindings::live_values() {
     at::Tensor& tensor = handles_[handle].tensor;
     const Placeholder* placeholder = Placeholder::in(tensor);
     // A shallow copy finds its memory through the placeholder that it was made from.
-    if (placeholder != nullptr && !placeholder->was_copied() && tensor.use_count() == 1 && !has_hooks(tensor)) {
+    if (placeholder != nullptr && !placeholder->was_copied() && tensor.is_uniquely_owned() && !has_hooks(tensor)) {
       tensor.reset();
     }
     return !tensor.defined();

@@ -40,6 +40,7 @@ bool fills_storage(const at::Tensor& tensor) {
 ModelTensors::ModelTensors(const torch::nn::Module& module)
     : parameters_(distinct(module.named_parameters())), buffers_(distinct(module.named_buffers())) {
   for (const Entry& buffer : buffers_) fill_deferred(buffer.tensor);
+  if (const auto* marked = dynamic_cast<const HasTransientBuffers*>(&module)) transient_ = marked->transient_buffers;
   separate_parameters();
   index_storages();
   for (const Entry& parameter : parameters_) {

@@ -5,10 +5,17 @@
 #include <torch/nn/module.h>
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 namespace pipewright {
+
+// A module may derive from this, to name buffers that it computes itself and that are no part of its weights.
+struct HasTransientBuffers {
+  virtual ~HasTransientBuffers() = default;
+  std::set<std::string> transient_buffers;
+};
 
 class ModelTensors {
  public:
@@ -37,6 +44,7 @@ class ModelTensors {
 
   const std::vector<Entry>& parameters() const { return parameters_; }
   const std::vector<Entry>& buffers() const { return buffers_; }
+  bool is_transient(const Entry& entry) const { return transient_.contains(entry.name()); }
   // By parameter: whether it requires a gradient now.
   std::vector<bool> trainable() const;
 
@@ -60,6 +68,7 @@ class ModelTensors {
 
   std::vector<Entry> parameters_;
   std::vector<Entry> buffers_;
+  std::set<std::string> transient_;
   std::vector<c10::Storage> veils_;
   std::vector<at::Tensor> behind_veil_;
   Storages parameter_storages_;

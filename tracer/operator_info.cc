@@ -100,6 +100,7 @@ OperatorInfo describe(const c10::OperatorHandle& handle) {
     if (!op.is_custom() && is_count && holds_tensors(argument.type())) op.host_arguments.push_back(i);
     ++i;
   }
+  if (among(op.builtin, "add add_ sub sub_ mul mul_ div div_") && schema.overload_name() == "Tensor") op.scalar_overload = "Scalar";
   find_writes(op);
   return op;
 }

@@ -55,6 +55,8 @@ struct OperatorInfo {
   // A result that depends on known arguments only: the batch sizes of a packed sequence.
   std::optional<int> known_result;
 
+  // For arithmetic on two tensors: the same with a number as the second.
+  const char* scalar_overload = nullptr;
   // Tensors that must be on the CPU, wherever it runs.
   std::vector<int> host_arguments;
 

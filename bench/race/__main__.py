@@ -10,7 +10,7 @@ import torch
 
 from bench.race import RANKS, report
 from bench.race.arguments import parse_with_shared_flags
-from bench.race.contestant import CONTESTANTS, ROOT, Entry, RaceError
+from bench.race.contestant import CONTESTANTS, OURS, ROOT, Entry, RaceError
 from bench.race.heat import run_heat
 from bench.race.peak import peak_flops_per_second, step_flops
 from bench.race.tuning import Tuner
@@ -28,7 +28,7 @@ def parse_arguments(workloads: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.race", description=__doc__)
     add = parser.add_argument
     add("--workloads", nargs="+", choices=workloads, default=workloads)
-    add("--contestants", nargs="+", choices=CONTESTANTS, default=CONTESTANTS)
+    add("--contestants", nargs="+", choices=[*CONTESTANTS, "python"], default=CONTESTANTS)
     add("--config", type=config_fields, action="append", help="Pipewright's config; repeat it to race several")
     add("--device", choices=["cpu", "gpu"], default="cpu")
     add("--retune", nargs="+", choices=CONTESTANTS[:2], default=[], help="ignore the settings found earlier")
@@ -38,13 +38,15 @@ def parse_arguments(workloads: list[str]) -> argparse.Namespace:
 def main() -> None:
     workloads = load_workloads()
     args = parse_arguments(list(workloads))
+    if "python" in args.contestants and any(workloads[name].model != "gpt2" for name in args.workloads):
+        raise RaceError("the python contestant is a GPT-2. Add --workloads wide deep.")
     os.sched_setaffinity(0, args.cores)
     programs = args.build.resolve() / "bin"
     tuner = Tuner(programs, ROOT / "build/race/tuning", report.describe_machine())
     entries = [
         Entry(contestant, settings)
         for contestant in args.contestants
-        for settings in (args.config if contestant == "pipewright" and args.config else [{}])
+        for settings in (args.config if contestant in OURS and args.config else [{}])
     ]
 
     workloads = {name: dataclasses.replace(workload, device=args.device) for name, workload in workloads.items()}

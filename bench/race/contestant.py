@@ -25,6 +25,7 @@ from bench.race.workload import Workload
 
 ROOT = Path(__file__).resolve().parents[2]
 CONTESTANTS = ["pipewright", "pipelining", "ddp", "single"]
+OURS = ["pipewright", "python"]
 REPLY_TIMEOUT_SECONDS = 900
 EXIT_TIMEOUT_SECONDS = 10
 
@@ -54,10 +55,12 @@ class Entry:
 
     def commands(self, workload: Workload, programs: Path, channel: Path) -> list[list[str]]:
         shared = [f"--channel={channel}", f"--workload={workload.to_json()}"]
-        if self.contestant == "pipewright":
+        if self.contestant in OURS:
             launch = [str(programs / "pipewright"), "launch", "-n", str(self.ranks), "--"]
             config = ",".join(f"{key}={value}" for key, value in self.settings.items() if not key.isupper())
-            return [[*launch, str(programs / "race_worker"), *shared, f"--config={config}"]]
+            in_python = [sys.executable, "-m", "bench.race.front_worker"]
+            worker = in_python if self.contestant == "python" else [str(programs / "race_worker")]
+            return [[*launch, *worker, *shared, f"--config={config}"]]
         worker = [sys.executable, "-m", "bench.race.worker", self.contestant, f"--settings={json.dumps(self.settings)}"]
         return [[*worker, *shared, f"--rank={rank}"] for rank in range(self.ranks)]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from bench.race.contestant import Entry
+from bench.race.contestant import OURS, Entry
 from bench.race.forecast import forecast
 from bench.race.heat import run_heat
 from bench.race.pipeline import Settings
@@ -86,8 +86,8 @@ def try_pipelining(trials: Trials) -> None:
         seconds(settings)
 
 
-def try_pipewright(trials: Trials, config: dict[str, Any]) -> None:
-    entries = [Entry("pipewright", config | {"microbatches": count}) for count in trials.workload.microbatch_counts()]
+def try_pipewright(trials: Trials, entry: Entry) -> None:
+    entries = [Entry(entry.contestant, entry.settings | {"microbatches": count}) for count in trials.workload.microbatch_counts()]
     climb(entries, len(entries) // 2, trials.seconds)
 
 
@@ -99,7 +99,7 @@ class Tuner:
 
     def tune(self, entry: Entry, workload: Workload, *, afresh: bool) -> Entry:
         """Completes the settings of `entry`. One that has nothing left to tune comes back as it is."""
-        if entry.contestant not in ("pipewright", "pipelining") or "microbatches" in entry.settings:
+        if entry.contestant not in (*OURS, "pipelining") or "microbatches" in entry.settings:
             return entry
 
         key = {"machine": self.machine, "workload": dataclasses.asdict(workload), "entry": dataclasses.asdict(entry)}
@@ -110,7 +110,7 @@ class Tuner:
             if entry.contestant == "pipelining":
                 try_pipelining(trials)
             else:
-                try_pipewright(trials, entry.settings)
+                try_pipewright(trials, entry)
             tried = [{"seconds": seconds, "settings": other.settings} for seconds, other in trials.tried]
             outcome = key | {"best": trials.final().settings, "trials": tried}
             self.cache.mkdir(parents=True, exist_ok=True)

@@ -3,6 +3,7 @@
 #include <absl/strings/str_cat.h>
 #include <torch/optim.h>
 
+#include "engine/update/foreign_optimizer.h"
 #include "pipewright/error.h"
 
 namespace pipewright {
@@ -62,8 +63,14 @@ std::string for_options(optim::OptimizerOptions& any, Visit visit) {
 
 proto::Checkpoint::Optimizer describe_optimizer(const optim::Optimizer& optimizer) {
   proto::Checkpoint::Optimizer saved;
+  const auto* foreign = ForeignOptimizer::of(optimizer);
+  if (foreign != nullptr) {
+    saved.set_kind(foreign->kind());
+    saved.set_options_json(foreign->read_options());
+  }
   for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
     auto& numbers = *saved.add_groups()->mutable_options();
+    if (foreign != nullptr) continue;
     saved.set_kind(for_options(*group.options().clone(), [&](const char* name, auto value) { numbers[name] = value; }));
   }
   return saved;
@@ -80,6 +87,7 @@ void check_same_optimizer(const optim::Optimizer& optimizer, const proto::Checkp
 }
 
 void restore_options(optim::Optimizer& optimizer, const proto::Checkpoint::Optimizer& saved) {
+  if (const auto* foreign = ForeignOptimizer::of(optimizer)) return foreign->write_options(saved.options_json());
   for (int index = 0; optim::OptimizerParamGroup& group : optimizer.param_groups()) {
     const auto& numbers = saved.groups(index++).options();
     for_options(group.options(), [&]<class Field>(const char* name, Field& field) {

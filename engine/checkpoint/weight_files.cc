@@ -104,7 +104,7 @@ WeightMatch match_weights(const ModelTensors& model, const FileTensors& tensors,
         throw Error(absl::StrCat(where, " has different weights for ", some_of(entry.names), ", which the module ties. Untie them, or leave one out with rename."));
       }
     }
-    if (!first) match.report.missing.push_back(entry.name());
+    if (!first && !model.is_transient(entry)) match.report.missing.push_back(entry.name());
     return first;
   };
   std::ranges::transform(model.parameters(), std::back_inserter(match.parameters), take);

@@ -6,6 +6,7 @@
 
 #include <typeinfo>
 
+#include "engine/update/foreign_optimizer.h"
 #include "pipewright/error.h"
 
 namespace pipewright {
@@ -42,9 +43,9 @@ void for_kinds(Visit visit) {
 }  // namespace
 
 std::optional<ParameterState> read_state(const optim::Optimizer& optimizer, const at::Tensor& parameter) {
-  const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
-  if (found == optimizer.state().end()) return std::nullopt;
-  const optim::OptimizerParamState& any = *found->second;
+  if (!has_state(optimizer, parameter)) return std::nullopt;
+  if (const auto* foreign = ForeignOptimizer::of(optimizer)) return foreign->read_state(parameter);
+  const optim::OptimizerParamState& any = *optimizer.state().at(parameter.unsafeGetTensorImpl());
   ParameterState result;
   for_kinds([&]<class State>(const char* kind, const State&) {
     if (typeid(any) != typeid(State)) return;
@@ -62,6 +63,7 @@ std::optional<ParameterState> read_state(const optim::Optimizer& optimizer, cons
 }
 
 void write_state(optim::Optimizer& optimizer, const at::Tensor& parameter, const ParameterState& given) {
+  if (const auto* foreign = ForeignOptimizer::of(optimizer)) return foreign->write_state(parameter, &given);
   std::unique_ptr<optim::OptimizerParamState> result;
   for_kinds([&]<class State>(const char* kind, State state) {
     if (given.kind != kind) return;
@@ -73,6 +75,16 @@ void write_state(optim::Optimizer& optimizer, const at::Tensor& parameter, const
   });
   if (result == nullptr) throw Error(absl::StrCat("there is no optimizer state of the kind '", given.kind, "'."));
   optimizer.state()[parameter.unsafeGetTensorImpl()] = std::move(result);
+}
+
+bool has_state(const optim::Optimizer& optimizer, const at::Tensor& parameter) {
+  const auto* foreign = ForeignOptimizer::of(optimizer);
+  return foreign != nullptr ? foreign->has_state(parameter) : optimizer.state().count(parameter.unsafeGetTensorImpl()) > 0;
+}
+
+void erase_state(optim::Optimizer& optimizer, const at::Tensor& parameter) {
+  if (const auto* foreign = ForeignOptimizer::of(optimizer)) return foreign->write_state(parameter, nullptr);
+  optimizer.state().erase(parameter.unsafeGetTensorImpl());
 }
 
 void move_state_to_parameters(optim::Optimizer& optimizer) {
@@ -93,6 +105,7 @@ void move_state_to_parameters(optim::Optimizer& optimizer) {
 }
 
 int state_tensors(const optim::OptimizerOptions& options) {
+  if (const auto* foreign = dynamic_cast<const ForeignOptions*>(&options)) return foreign->state_tensors;
   if (const auto* adam = dynamic_cast<const optim::AdamOptions*>(&options)) return 2 + adam->amsgrad();
   if (const auto* adamw = dynamic_cast<const optim::AdamWOptions*>(&options)) return 2 + adamw->amsgrad();
   if (const auto* sgd = dynamic_cast<const optim::SGDOptions*>(&options)) return sgd->momentum() != 0;

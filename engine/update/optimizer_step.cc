@@ -10,6 +10,7 @@
 #include <set>
 #include <typeinfo>
 
+#include "engine/update/foreign_optimizer.h"
 #include "pipewright/error.h"
 #include "tracer/digest.h"
 
@@ -102,6 +103,7 @@ uint64_t digest_of(const Optimizer& optimizer) {
   }
   Digest digest;
   for (const double rate : rates) digest.add(std::bit_cast<uint64_t>(rate));
+  if (const auto* foreign = ForeignOptimizer::of(optimizer)) digest.add(foreign->kind());
   return digest.add(std::string_view(typeid(optimizer).name())).value();
 }
 
@@ -118,7 +120,8 @@ std::vector<const torch::optim::OptimizerOptions*> options_by_parameter(const Mo
 }
 
 void check_optimizer(const Optimizer& optimizer) {
-  if (dynamic_cast<const torch::optim::LBFGS*>(&optimizer) != nullptr) {
+  const auto* foreign = ForeignOptimizer::of(optimizer);
+  if (dynamic_cast<const torch::optim::LBFGS*>(&optimizer) != nullptr || (foreign != nullptr && foreign->kind().ends_with(".LBFGS"))) {
     throw Error(
         "LBFGS needs all parameters in one place and evaluates the loss itself, so update() cannot step it. Use an "
         "optimizer that treats each parameter on its own, such as AdamW or SGD.");

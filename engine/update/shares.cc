@@ -7,7 +7,7 @@
 #include <torch/optim.h>
 
 #include "engine/transport/exchange.h"
-#include "engine/update/optimizer_state.h"
+#include "engine/update/foreign_optimizer.h"
 #include "engine/update/optimizer_step.h"
 #include "pipewright/error.h"
 
@@ -30,7 +30,9 @@ void Shares::check(const torch::optim::Optimizer& optimizer) {
   for (const auto* stock : {&typeid(optim::Adam), &typeid(optim::AdamW), &typeid(optim::SGD), &typeid(optim::RMSprop), &typeid(optim::Adagrad)}) {
     if (typeid(optimizer) == *stock) return;
   }
-  throw Error(absl::StrCat("shard_optimizer_state cannot split ", c10::demangle(typeid(optimizer).name()),
+  const auto* foreign = ForeignOptimizer::of(optimizer);
+  if (foreign != nullptr && foreign->is_elementwise()) return;
+  throw Error(absl::StrCat("shard_optimizer_state cannot split ", foreign != nullptr ? foreign->kind() : c10::demangle(typeid(optimizer).name()),
                            ", which may need each parameter whole. Use Adam, AdamW, SGD, RMSprop or Adagrad, or turn it off."));
 }
 

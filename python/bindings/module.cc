@@ -1,0 +1,71 @@
+#include "python/bindings/module.h"
+
+#include <torch/library.h>
+
+#include "pipewright/deferred.h"
+#include "pipewright/error.h"
+#include "tracer/deferred.h"
+#include "tracer/placeholder.h"
+
+namespace pipewright::python {
+namespace {
+
+struct Skeleton final : torch::nn::Module, HasTransientBuffers {};
+
+void fill(torch::nn::Module& skeleton, const py::handle& module, const std::string& prefix, std::set<std::string>& transient) {
+  const auto each = [&](const char* table, auto visit) {
+    for (const py::handle item : module.attr(table).attr("items")()) {
+      const auto [name, value] = item.cast<std::pair<std::string, py::object>>();
+      if (!value.is_none()) visit(name, value);
+    }
+  };
+  each("_parameters", [&](const std::string& name, const py::object& value) {
+    const auto tensor = value.cast<at::Tensor>();
+    skeleton.register_parameter(name, tensor, tensor.requires_grad());
+  });
+  each("_buffers", [&](const std::string& name, const py::object& value) {
+    skeleton.register_buffer(name, value.cast<at::Tensor>());
+    if (module.attr("_non_persistent_buffers_set").contains(name)) transient.insert(prefix + name);
+  });
+  each("_modules", [&](const std::string& name, const py::object& value) {
+    fill(*skeleton.register_module(name, std::make_shared<torch::nn::Module>()), value, prefix + name + ".", transient);
+  });
+}
+
+struct Unloaded final : Source {
+  at::Tensor read(const TensorType& /*type*/) const override { throw Error("a parameter from the meta device has no values. Call load_weights first."); }
+};
+
+// Its tag makes the recorder read the argument, and hand out what the kernel makes of that.
+TORCH_LIBRARY(pipewright, library) {
+  library.def("read(Tensor x) -> Tensor", {at::Tag::dynamic_output_shape});
+  library.impl("read", torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, [](const at::Tensor& x) { return x.clone(); }));
+}
+
+}  // namespace
+
+std::shared_ptr<torch::nn::Module> skeleton_of(const py::handle& module) {
+  const auto skeleton = std::make_shared<Skeleton>();
+  fill(*skeleton, module, "", skeleton->transient_buffers);
+  return skeleton;
+}
+
+void bind_module(py::module_& module) {
+  module.def("lacks_contents", &lacks_contents);
+  module.def("replace_contents", &replace_contents);
+  module.def("await_weights", [](const at::Tensor& parameter) {
+    replace_contents(parameter, without_contents(TensorType::of(parameter), deferred_storage(std::make_shared<Unloaded>())));
+  });
+  module.def("deferred", [](const py::function& make) {
+    py::object made;
+    std::shared_ptr<torch::nn::Module> skeleton;
+    detail::construct_deferred([&] {
+      made = make();
+      if (py::isinstance(made, py::module_::import("torch.nn").attr("Module"))) skeleton = skeleton_of(made);
+      return skeleton.get();
+    });
+    return made;
+  });
+}
+
+}  // namespace pipewright::python

@@ -1,0 +1,14 @@
+"""Trains an unmodified PyTorch model across pipeline stages and replicas."""
+
+from pipewright import _libtorch  # noqa: F401 - checks the version before the engine is loaded
+
+# isort: split
+from pipewright._batch import Axis, Microbatches, Whole, slice_batch
+from pipewright._C import Plan, Slice, StepResult
+from pipewright._config import Config, load_config, parse_config
+from pipewright._error import Error
+from pipewright._launch import launch
+from pipewright._model import DistributedModel, LoadReport, Resumed, StepOutput, deferred
+from pipewright._world import World
+
+__all__ = ["Axis", "Config", "DistributedModel", "Error", "LoadReport", "Microbatches", "Plan", "Resumed", "Slice", "StepOutput", "StepResult", "Whole", "World", "deferred", "launch", "load_config", "parse_config", "slice_batch"]

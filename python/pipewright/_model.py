@@ -1,0 +1,180 @@
+"""DistributedModel. include/pipewright/distributed_model.h describes each call."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar, overload
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from pipewright import _C
+from pipewright._batch import Microbatches, unwrap
+from pipewright._config import Config
+from pipewright._error import Error
+from pipewright._meta import await_weights
+from pipewright._optimizer import Adapter
+from pipewright._recording import recording
+from pipewright._world import World
+
+T = TypeVar("T")
+Path: TypeAlias = str | os.PathLike[str]
+Optimizers: TypeAlias = Optimizer | Sequence[Optimizer]
+
+
+@dataclasses.dataclass(frozen=True)
+class StepOutput:
+    """What a step function returns when the loss alone is not enough."""
+
+    loss: Tensor | None = None
+    weight: float | Tensor | None = None
+    tensors: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+
+
+Step: TypeAlias = Callable[[Any], Tensor | StepOutput]
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadReport:
+    missing: list[str]
+    unexpected: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Resumed:
+    user_data: list[str]
+
+
+def deferred(make: Callable[[], T]) -> T:
+    """Runs `make` without keeping the memory of its parameters. Each rank later fills its own."""
+    return _C.deferred(make)
+
+
+def _named_tensors(tensors: Mapping[str, Any]) -> dict[str, Tensor]:
+    for name, value in tensors.items():
+        if not isinstance(value, Tensor):
+            raise Error(f"output '{name}' is a {type(value).__name__}. Return tensors only.")
+    return dict(tensors)
+
+
+def _call_step(step: Step, microbatch: object) -> tuple[Tensor | None, float | None, dict[str, Tensor]]:
+    with recording():
+        output = step(unwrap(microbatch))
+        if isinstance(output, Tensor):
+            return output, None, {}
+        if not isinstance(output, StepOutput) or not isinstance(output.loss, Tensor | None):
+            raise Error(f"the step function returned a {type(output).__name__}. Return the loss as a tensor, as in net(**batch).loss, or a pw.StepOutput with one.")
+        return output.loss, None if output.weight is None else float(output.weight), _named_tensors(output.tensors)
+
+
+class DistributedModel:
+    """A module, spread over the ranks of a world. Every rank makes the calls that move tensors, in the same order."""
+
+    def __init__(self, world: World, module: nn.Module, config: Config | Mapping[str, object] | str = "", **fields: object) -> None:
+        config = Config(config, **fields)
+        self._unloaded = await_weights(module)
+        self._model = _C.Model(world, module, config)
+        self._sharded = "shard_optimizer_state: true" in config.to_string() and self.replicas() > 1
+
+    def train_step(self, batch: object, step: Step, *, accumulate: bool = False) -> _C.StepResult:
+        """Computes the loss and its gradients. A batch of None means that this replica has run out of data."""
+        return self._model.train_step(*self._bind(batch, step), accumulate)
+
+    def eval_step(self, batch: object, step: Step) -> _C.StepResult:
+        """The same without gradients. It does not call the module's eval()."""
+        return self._model.eval_step(*self._bind(batch, step))
+
+    def prepare(self, batch: object, step: Step, optimizers: Optimizers = ()) -> None:
+        """Optional: plans, or plans again, for training on this batch, which should be the largest expected."""
+        self._model.prepare(*self._bind(batch, step), self._adapt(optimizers))
+
+    @overload
+    def run(self, code: Callable[[], Tensor]) -> Tensor: ...
+    @overload
+    def run(self, code: Callable[[], Mapping[str, Tensor]]) -> dict[str, Tensor]: ...
+    def run(self, code: Callable[[], Tensor | Mapping[str, Tensor]]) -> Tensor | dict[str, Tensor]:
+        """Any code that uses the module without gradients, such as generation. Collective within one pipeline."""
+
+        def call() -> dict[str, Tensor]:
+            with recording():
+                result = code()
+            return _named_tensors(result if isinstance(result, Mapping) else {"": result})
+
+        self._check_loaded()
+        outputs = self._model.run(call)
+        return outputs.get("", outputs)
+
+    def clip_grad_norm(self, max_norm: float) -> float:
+        """Returns the whole model's norm before clipping."""
+        return self._model.clip_grad_norm(max_norm)
+
+    def update(self, optimizer: Optimizer) -> bool:
+        """Steps the optimizer and clears its gradients. False: skipped, after an overflow under fp16."""
+        return self._model.update(Adapter(optimizer, sharded=self._sharded))
+
+    def partition(self) -> int:
+        return self._model.partition()
+
+    def replica(self) -> int:
+        return self._model.replica()
+
+    def replicas(self) -> int:
+        return self._model.replicas()
+
+    def replica_slice(self) -> _C.Slice:
+        """This replica's rows of a batch that all replicas share."""
+        return self._model.replica_slice()
+
+    def plan(self) -> _C.Plan:
+        return self._model.plan()
+
+    def local_parameters(self) -> dict[str, Tensor]:
+        return self._model.local_parameters()
+
+    def gather_replicas(self, rows: Tensor | None) -> Tensor | None:
+        """Every replica's rows, joined along axis 0."""
+        return self._model.gather_replicas(rows)
+
+    def gather_state(self) -> dict[str, Tensor]:
+        """The whole model, on every rank. For tests and small models."""
+        self._check_loaded()
+        return self._model.gather_state()
+
+    def gather_gradients(self) -> dict[str, Tensor]:
+        return self._model.gather_gradients()
+
+    def load_weights(self, path: Path, *, strict: bool = True, rename: Callable[[str], str | None] = str) -> LoadReport:
+        """From a safetensors file or a Hugging Face folder. `rename` gives the module's name, or None to skip one."""
+        report = LoadReport(*self._model.load_weights(path, strict, lambda name: rename(name) or ""))
+        self._unloaded &= set(report.missing)
+        return report
+
+    def save_weights(self, file: Path) -> None:
+        self._check_loaded()
+        self._model.save_weights(file)
+
+    def save_checkpoint(self, folder: Path, optimizers: Optimizers, *, user_data: str = "", keep: int = 2) -> None:
+        self._check_loaded()
+        self._model.save_checkpoint(folder, self._adapt(optimizers), user_data, keep)
+
+    def resume(self, folder: Path, optimizers: Optimizers) -> Resumed | None:
+        """Loads the newest whole checkpoint, saved under any layout. None if the folder holds none."""
+        user_data = self._model.resume(folder, self._adapt(optimizers))
+        if user_data is None:
+            return None
+        self._unloaded.clear()
+        return Resumed([data.decode(errors="surrogateescape") for data in user_data])
+
+    def _bind(self, batch: object, step: Step) -> tuple[object, bool, Callable[[Any], Any]]:
+        self._check_loaded()
+        bound = functools.partial(_call_step, step)
+        return (batch.items, True, bound) if isinstance(batch, Microbatches) else (batch, False, bound)
+
+    def _adapt(self, optimizers: Optimizers) -> list[Adapter]:
+        each = optimizers if isinstance(optimizers, Sequence) else [optimizers]
+        return [Adapter(optimizer, sharded=self._sharded) for optimizer in each]
+
+    def _check_loaded(self) -> None:
+        if self._unloaded:
+            raise Error(f"'{min(self._unloaded)}' was built on the meta device, and has no values. Call load_weights with a file that has it, or build the module inside pw.deferred.")

@@ -1,0 +1,43 @@
+"""The few Python calls that pass the dispatcher by, and what stands in for them inside a step function."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
+
+from pipewright import _C
+
+
+def _reading(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return method(torch.ops.pipewright.read(tensor.detach()) if _C.lacks_contents(tensor) else tensor, *args, **kwargs)
+
+    return call
+
+
+def _without_checkpoint(function: Callable[..., Any], _preserve_rng_state: bool, *args: Any) -> Any:
+    """The planner decides what is recomputed. The form that is not re-entrant does nothing here by itself."""
+    return function(*args)
+
+
+_STAND_INS = [
+    *((Tensor, name, _reading(getattr(Tensor, name))) for name in ("tolist", "numpy", "__repr__")),
+    (CheckpointFunction, "apply", staticmethod(_without_checkpoint)),
+]
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for owner, name, stand_in in _STAND_INS:
+            if name in vars(owner):
+                stack.callback(setattr, owner, name, vars(owner)[name])
+            else:
+                stack.callback(delattr, owner, name)
+            setattr(owner, name, stand_in)
+        yield

@@ -1,0 +1,34 @@
+import functools
+import sys
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+
+from pipewright import _C
+from pipewright._error import Error
+
+
+class World(_C.World):
+    """The processes of one job."""
+
+    @staticmethod
+    @functools.cache
+    def join() -> "World":
+        """A world of one unless a launcher started this process. Every call gives the same world."""
+        world = World()
+        sys.excepthook = functools.partial(_on_uncaught, world.rank(), sys.excepthook)
+        return world
+
+
+def _on_uncaught(rank: int, earlier: Callable[..., object], kind: type[BaseException], exception: BaseException, trace: TracebackType | None) -> None:
+    """Publishes the failure. Only the rank that is at fault prints a traceback."""
+    culprit = exception.rank if isinstance(exception, Error) else None
+    if culprit in (None, rank):
+        earlier(kind, exception, trace)
+    if culprit is None:
+        fault = str(exception) if isinstance(exception, Error) else "".join(traceback.format_exception_only(exception)).strip()
+    else:
+        fault = str(exception).partition(": ")[2]
+    fault = fault.encode(errors="replace").decode()
+    if not _C.report_failure(rank if culprit is None else culprit, fault) and culprit not in (None, rank):
+        earlier(kind, exception, trace)

@@ -1,0 +1,55 @@
+"""The oracle: the same model twice, once spread over the job and once whole, in plain PyTorch, on the whole batch."""
+
+import contextlib
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import pipewright as pw
+
+WORLD = pw.World.join()
+PIPELINE = {"microbatches": 2}
+REPLICAS = {"microbatches": 2, "ddp": True, "partitions": max(WORLD.size() // 2, 1)}
+
+
+def seeded(make):
+    torch.manual_seed(7)
+    return make()
+
+
+def assert_same(actual, expected, tolerance=1e-9):
+    torch.testing.assert_close(dict(sorted(actual.items())), dict(sorted(expected.items())), rtol=tolerance, atol=tolerance)
+
+
+def state_of(module):
+    return {name: tensor.detach() for each in (module.named_parameters, module.named_buffers) for name, tensor in each(remove_duplicate=False)}
+
+
+class Twins:
+    def __init__(self, make, config=PIPELINE, **more):
+        self.plain, self.spread = seeded(make), seeded(make)
+        self.model = pw.DistributedModel(WORLD, self.spread, config, **more)
+
+    def step(self, batch, loss, tolerance=1e-9):
+        """`loss` takes the module and a batch."""
+        result = self.model.train_step(pw.slice_batch(batch, self.model.replica_slice()), lambda part: loss(self.spread, part))
+        expected = loss(self.plain, batch)
+        expected.backward()
+        self.assert_same_gradients(tolerance)
+        assert result.loss == pytest.approx(expected.item(), rel=tolerance)
+
+    def assert_same_gradients(self, tolerance=1e-9):
+        expected = {name: p.grad for name, p in self.plain.named_parameters(remove_duplicate=False) if p.grad is not None}
+        assert_same(self.model.gather_gradients(), expected, tolerance)
+
+
+@contextlib.contextmanager
+def shared_folder():
+    name = WORLD.all_gather(tempfile.mkdtemp() if WORLD.rank() == 0 else "")[0]
+    yield Path(name)
+    WORLD.barrier()
+    if WORLD.rank() == 0:
+        shutil.rmtree(name)
