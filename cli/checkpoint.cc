@@ -30,9 +30,11 @@ std::string summary(const Verified& checkpoint) {
   int64_t bytes = 0;
   for (const proto::Checkpoint::Part& part : manifest.parts()) bytes += part.bytes();
   std::string optimizers;
-  for (const proto::Checkpoint::Optimizer& optimizer : manifest.optimizers()) absl::StrAppend(&optimizers, ", ", absl::CHexEscape(optimizer.kind()));
-  return absl::StrFormat("whole, format %d, %s in %d parts, %d train steps, %d tensors%s", manifest.format(), proto::format_bytes(bytes),
-                         manifest.parts_size(), manifest.train_steps(), checkpoint.weights.size(), optimizers);
+  for (const proto::Checkpoint::Optimizer& optimizer : manifest.optimizers())
+    absl::StrAppend(&optimizers, ", ", absl::CHexEscape(optimizer.kind()));
+  return absl::StrFormat("whole, format %d, %s in %d parts, %d train steps, %d tensors%s", manifest.format(),
+                         proto::format_bytes(bytes), manifest.parts_size(), manifest.train_steps(),
+                         checkpoint.weights.size(), optimizers);
 }
 
 int inspect(std::span<const fs::path> checkpoints, bool lists_tensors) {
@@ -42,7 +44,8 @@ int inspect(std::span<const fs::path> checkpoints, bool lists_tensors) {
       const Verified checkpoint = verify(path);
       absl::PrintF("%s: %s\n", path.string(), summary(checkpoint));
       if (!lists_tensors) continue;
-      for (const auto& [name, tensor] : checkpoint.weights) absl::PrintF("  %s  %s\n", absl::Utf8SafeCHexEscape(name), tensor.type().to_string());
+      for (const auto& [name, tensor] : checkpoint.weights)
+        absl::PrintF("  %s  %s\n", absl::Utf8SafeCHexEscape(name), tensor.type().to_string());
     } catch (const Damage& damage) {
       absl::PrintF("%s: damaged: %s\n", path.string(), damage.what());
       status = 1;
@@ -54,7 +57,8 @@ int inspect(std::span<const fs::path> checkpoints, bool lists_tensors) {
 int export_newest(std::span<const fs::path> checkpoints, fs::path file) {
   if (file.empty()) {
     file = "model.safetensors";
-    if (std::error_code error; fs::exists(file, error)) throw Error("model.safetensors is there already. Name the file with --output.");
+    if (std::error_code error; fs::exists(file, error))
+      throw Error("model.safetensors is there already. Name the file with --output.");
   }
   for (const fs::path& path : checkpoints) {
     try {
@@ -76,11 +80,14 @@ int export_newest(std::span<const fs::path> checkpoints, fs::path file) {
 int run_checkpoint(const Arguments& arguments) {
   const std::vector<std::string>& words = arguments.operands;
   if (words.size() != 2 || (words[0] != "inspect" && words[0] != "export")) {
-    throw Error("checkpoint needs inspect or export and a folder, as in `pipewright checkpoint export DIR --output FILE`.");
+    throw Error(
+        "checkpoint needs inspect or export and a folder, as in `pipewright checkpoint export DIR --output FILE`.");
   }
   const std::vector<fs::path> checkpoints = checkpoints_at(words[1]);
-  if (checkpoints.empty()) throw Error(absl::StrCat("there is no checkpoint in ", words[1], ". Name the folder that the job saves into."));
-  return words[0] == "inspect" ? inspect(checkpoints, is_checkpoint(words[1])) : export_newest(checkpoints, absl::GetFlag(FLAGS_output));
+  if (checkpoints.empty())
+    throw Error(absl::StrCat("there is no checkpoint in ", words[1], ". Name the folder that the job saves into."));
+  return words[0] == "inspect" ? inspect(checkpoints, is_checkpoint(words[1]))
+                               : export_newest(checkpoints, absl::GetFlag(FLAGS_output));
 }
 
 }  // namespace

@@ -19,7 +19,8 @@ int run_env(const Arguments& arguments) {
   print("Pipewright", PIPEWRIGHT_VERSION);
   print("LibTorch", loaded_libtorch_version());
   print("host", host_name());
-  print("CPU", absl::StrFormat("%d threads, %s, %s", at::get_num_threads(), at::get_cpu_capability(), proto::format_bytes(device_memory_bytes())));
+  print("CPU", absl::StrFormat("%d threads, %s, %s", at::get_num_threads(), at::get_cpu_capability(),
+                               proto::format_bytes(device_memory_bytes())));
   const Accelerator* accelerator = Accelerator::get();
   const int gpus = accelerator != nullptr ? accelerator->count() : 0;
   if (gpus == 0) print("GPU", accelerator != nullptr ? "none" : "none: this build has no CUDA");
@@ -39,9 +40,11 @@ int run_env(const Arguments& arguments) {
     print("this process", "runs alone");
     return 0;
   }
-  print("this process", absl::StrFormat("rank %d of %d; on this machine, %d of %d", rank->rank, rank->size, rank->local_rank, rank->local_size));
+  print("this process", absl::StrFormat("rank %d of %d; on this machine, %d of %d", rank->rank, rank->size,
+                                        rank->local_rank, rank->local_size));
   print("rendezvous", rank->rendezvous ? rank->rendezvous->to_string() : "a free port that rank 0 picks");
-  print("listens on", rank->local_size == rank->size ? kLoopback : own_address(rank->rendezvous.value(), settings.interface));
+  print("listens on",
+        rank->local_size == rank->size ? kLoopback : own_address(rank->rendezvous.value(), settings.interface));
   return 0;
 }
 

@@ -19,8 +19,8 @@ constexpr const char* kFile = "config.json";
 
 // The only values that models::Gpt2 has. They are also what transformers assumes for a key that is left out.
 json fixed_settings() {
-  return {{"model_type", "gpt2"},        {"activation_function", "gelu_new"}, {"layer_norm_epsilon", 1e-5},
-          {"scale_attn_weights", true},  {"scale_attn_by_inverse_layer_idx", false}, {"tie_word_embeddings", true}};
+  return {{"model_type", "gpt2"},       {"activation_function", "gelu_new"},        {"layer_norm_epsilon", 1e-5},
+          {"scale_attn_weights", true}, {"scale_attn_by_inverse_layer_idx", false}, {"tie_word_embeddings", true}};
 }
 
 }  // namespace
@@ -42,21 +42,31 @@ std::optional<models::Gpt2Options> read_gpt2_config(const fs::path& weights_file
   }
   const auto size = [&](const char* key, int64_t most) {
     const json value = config.value(key, json());
-    if (!value.is_number_integer() || value < 1 || value > most) throw refusal(" needs ", key, " as a whole number from 1 to ", most, ".");
+    if (!value.is_number_integer() || value < 1 || value > most)
+      throw refusal(" needs ", key, " as a whole number from 1 to ", most, ".");
     return value.get<int64_t>();
   };
   const json dropout = config.value("resid_pdrop", json(0.1));
-  if (!dropout.is_number() || dropout < 0 || dropout >= 1) throw refusal(" needs resid_pdrop as a number from 0 to below 1.");
-  const models::Gpt2Options options{.vocabulary = size("vocab_size", 1 << 22), .positions = size("n_positions", 1 << 22), .width = size("n_embd", 1 << 16),
-                                    .layers = size("n_layer", 1 << 12), .heads = size("n_head", 1 << 12), .dropout = dropout.get<double>()};
+  if (!dropout.is_number() || dropout < 0 || dropout >= 1)
+    throw refusal(" needs resid_pdrop as a number from 0 to below 1.");
+  const models::Gpt2Options options{.vocabulary = size("vocab_size", 1 << 22),
+                                    .positions = size("n_positions", 1 << 22),
+                                    .width = size("n_embd", 1 << 16),
+                                    .layers = size("n_layer", 1 << 12),
+                                    .heads = size("n_head", 1 << 12),
+                                    .dropout = dropout.get<double>()};
   if (options.width % options.heads != 0) throw refusal(" has an n_head that does not divide n_embd.");
   return options;
 }
 
 void write_gpt2_config(const fs::path& folder, const models::Gpt2Options& options) {
   json config = fixed_settings();
-  config.update({{"architectures", {"GPT2LMHeadModel"}}, {"vocab_size", options.vocabulary}, {"n_positions", options.positions}, {"n_embd", options.width},
-                 {"n_layer", options.layers}, {"n_head", options.heads}});
+  config.update({{"architectures", {"GPT2LMHeadModel"}},
+                 {"vocab_size", options.vocabulary},
+                 {"n_positions", options.positions},
+                 {"n_embd", options.width},
+                 {"n_layer", options.layers},
+                 {"n_head", options.heads}});
   for (const char* key : {"attn_pdrop", "embd_pdrop", "resid_pdrop"}) config[key] = options.dropout;
   proto::write_file(folder / kFile, config.dump(2) + "\n");
 }

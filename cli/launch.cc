@@ -23,8 +23,14 @@ int run_launch(const Arguments& arguments) {
   if (!ranks || arguments.operands.empty()) {
     throw Error("launch needs a number of ranks and a program, as in `pipewright launch -n 2 -- ./program`.");
   }
-  return run_job({.ranks = *ranks, .command = arguments.operands, .max_restarts = absl::GetFlag(FLAGS_max_restarts), .grace_seconds = absl::GetFlag(FLAGS_grace_seconds),
-                  .nodes = absl::GetFlag(FLAGS_nodes), .node_rank = absl::GetFlag(FLAGS_node_rank), .rendezvous = absl::GetFlag(FLAGS_rendezvous), .interface = absl::GetFlag(FLAGS_interface)});
+  return run_job({.ranks = *ranks,
+                  .command = arguments.operands,
+                  .max_restarts = absl::GetFlag(FLAGS_max_restarts),
+                  .grace_seconds = absl::GetFlag(FLAGS_grace_seconds),
+                  .nodes = absl::GetFlag(FLAGS_nodes),
+                  .node_rank = absl::GetFlag(FLAGS_node_rank),
+                  .rendezvous = absl::GetFlag(FLAGS_rendezvous),
+                  .interface = absl::GetFlag(FLAGS_interface)});
 }
 
 }  // namespace
@@ -43,9 +49,17 @@ Command launch_command() {
       .summary = "Start a program on several ranks",
       .usage = "-n N [FLAGS] -- PROGRAM [ARGUMENT...]",
       .details =
-          "Starts N ranks on this machine, which find the others by calling pipewright::World::join(). When one fails,\n"
-          "the rest are ended, and its cause is printed last. Signals are passed on, and no rank outlives the launcher.",
-      .flags = {{FLAGS_n, "N"}, {FLAGS_nodes, "N"}, {FLAGS_node_rank, "N"}, {FLAGS_rendezvous, "HOST:PORT"}, {FLAGS_interface, "NAME"}, {FLAGS_max_restarts, "N"}, {FLAGS_grace_seconds, "S"}},
+          "Starts N ranks on this machine, which find the others by calling pipewright::World::join(). When one "
+          "fails,\n"
+          "the rest are ended, and its cause is printed last. Signals are passed on, and no rank outlives the "
+          "launcher.",
+      .flags = {{FLAGS_n, "N"},
+                {FLAGS_nodes, "N"},
+                {FLAGS_node_rank, "N"},
+                {FLAGS_rendezvous, "HOST:PORT"},
+                {FLAGS_interface, "NAME"},
+                {FLAGS_max_restarts, "N"},
+                {FLAGS_grace_seconds, "S"}},
       .run = run_launch,
   };
 }

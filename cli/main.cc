@@ -19,7 +19,8 @@ void print_help(std::span<const Command> commands, std::FILE* stream) {
 }
 
 int dispatch(std::vector<std::string> words) {
-  const Command commands[] = {launch_command(), train_command(), plan_command(), simulate_command(), checkpoint_command(), env_command()};
+  const Command commands[] = {launch_command(),   train_command(),      plan_command(),
+                              simulate_command(), checkpoint_command(), env_command()};
   if (words.size() == 2 && words[0] == "help") words = {words[1], "--help"};
   if (words.empty()) {
     print_help(commands, stderr);

@@ -24,11 +24,13 @@ ABSL_FLAG(std::string, data, "", "file to train on: text, or token ids as .npy o
 ABSL_FLAG(std::string, model, "", "name of the model (default: that of --weights, or gpt2-tiny)");
 ABSL_FLAG(std::string, weights, "", "safetensors file or Hugging Face folder of a GPT-2 to start from");
 ABSL_FLAG(int, steps, 300, "number of optimizer steps");
-ABSL_FLAG(std::optional<int>, warmup_steps, std::nullopt, "number of steps in which the rate rises (default: a twentieth)");
+ABSL_FLAG(std::optional<int>, warmup_steps, std::nullopt,
+          "number of steps in which the rate rises (default: a twentieth)");
 ABSL_FLAG(int, batch_size, 16, "number of sequences in a batch, over all replicas");
 ABSL_FLAG(int, accumulate, 1, "number of batches in a step");
 ABSL_FLAG(int, sequence_length, 128, "number of tokens in a sequence");
-ABSL_FLAG(std::optional<double>, learning_rate, std::nullopt, "peak learning rate (default: 0.3 / width; 5e-5 with --weights)");
+ABSL_FLAG(std::optional<double>, learning_rate, std::nullopt,
+          "peak learning rate (default: 0.3 / width; 5e-5 with --weights)");
 ABSL_FLAG(uint64_t, seed, 0, "number that seeds the weights, the batches and dropout");
 ABSL_FLAG(std::string, eval_data, "", "file of held-out data to report the loss on");
 ABSL_FLAG(int, eval_every, 100, "number of steps between evaluations");
@@ -74,11 +76,14 @@ Training training_from_flags(int ranks) {
   const int64_t warmup_steps = absl::GetFlag(FLAGS_warmup_steps).value_or(steps / 20);
   if (warmup_steps < 0) throw Error(absl::StrCat("--warmup-steps must be 0 or more, not ", warmup_steps, "."));
   const int64_t batch_size = within("--batch-size", absl::GetFlag(FLAGS_batch_size), kLargestBatch);
-  const int64_t length = within("--sequence-length", absl::GetFlag(FLAGS_sequence_length), model.positions, " for this model");
-  const double rate = absl::GetFlag(FLAGS_learning_rate).value_or(weights.empty() ? 0.3 / static_cast<double>(model.width) : 5e-5);
+  const int64_t length =
+      within("--sequence-length", absl::GetFlag(FLAGS_sequence_length), model.positions, " for this model");
+  const double rate =
+      absl::GetFlag(FLAGS_learning_rate).value_or(weights.empty() ? 0.3 / static_cast<double>(model.width) : 5e-5);
   if (!(rate > 0 && std::isfinite(rate))) throw Error(absl::StrCat("--learning-rate must be above 0, not ", rate, "."));
   const std::string data = absl::GetFlag(FLAGS_data);
-  if (data.empty()) throw Error("train needs a file of text or token ids, as in `pipewright train -n 2 --data book.txt`.");
+  if (data.empty())
+    throw Error("train needs a file of text or token ids, as in `pipewright train -n 2 --data book.txt`.");
   const std::string held_out = absl::GetFlag(FLAGS_eval_data);
   return {
       .model = model,
@@ -103,12 +108,14 @@ Training training_from_flags(int ranks) {
 // Now, rather than after hours of training.
 void make_folders(const Training& training) {
   const std::filesystem::path& output = training.output;
-  for (const auto& folder : {training.checkpoint_dir, output.extension() == ".safetensors" ? output.parent_path() : output}) {
+  for (const auto& folder :
+       {training.checkpoint_dir, output.extension() == ".safetensors" ? output.parent_path() : output}) {
     std::error_code error;
     if (folder.empty()) continue;
     std::filesystem::create_directories(folder, error);
     if (!error && access(folder.c_str(), W_OK) != 0) error.assign(errno, std::generic_category());
-    if (error) throw Error(absl::StrCat("cannot write into ", folder.string(), ": ", error.message(), ". Name another folder."));
+    if (error)
+      throw Error(absl::StrCat("cannot write into ", folder.string(), ": ", error.message(), ". Name another folder."));
   }
 }
 
@@ -128,12 +135,16 @@ int start_ranks(const Arguments& arguments) {
 int run_rank() {
   const World world = World::join();
   if (const int asked = absl::GetFlag(FLAGS_n).value_or(world.size()); asked != world.size()) {
-    throw Error(absl::StrCat("-n is ", asked, ", but a launcher has already started ", world.size(), " ranks. Leave -n out."));
+    throw Error(
+        absl::StrCat("-n is ", asked, ", but a launcher has already started ", world.size(), " ranks. Leave -n out."));
   }
   Training training = training_from_flags(world.size());
   make_folders(training);
-  if (world.rank() == 0 && !training.weights.empty() && training.data.holds_bytes() && training.model.vocabulary > 256) {
-    absl::FPrintF(stderr, "pipewright: warning: text is read as bytes, which are not the tokens that a published GPT-2 has learnt. Give --data its tokenizer's ids, as a .npy file.\n");
+  if (world.rank() == 0 && !training.weights.empty() && training.data.holds_bytes() &&
+      training.model.vocabulary > 256) {
+    absl::FPrintF(stderr,
+                  "pipewright: warning: text is read as bytes, which are not the tokens that a published GPT-2 has "
+                  "learnt. Give --data its tokenizer's ids, as a .npy file.\n");
   }
   train(std::move(training));
   return 0;
@@ -174,10 +185,10 @@ Command train_command() {
                 {FLAGS_sequence_length, "N"},
                 {FLAGS_learning_rate, "RATE"},
                 {FLAGS_seed, "N"},
-{FLAGS_eval_data, "FILE"},
-{FLAGS_eval_every, "N"},
-{FLAGS_checkpoint_dir, "DIR"},
-{FLAGS_checkpoint_every, "N"}},
+                {FLAGS_eval_data, "FILE"},
+                {FLAGS_eval_every, "N"},
+                {FLAGS_checkpoint_dir, "DIR"},
+                {FLAGS_checkpoint_every, "N"}},
       .run = run_train,
   };
 }

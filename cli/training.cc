@@ -39,7 +39,8 @@ Batch read_batch(TokenFile& data, const std::vector<int64_t>& starts, int64_t le
 // Rises in a line, and falls along a cosine to a tenth of the peak.
 double learning_rate(const Training& training, int64_t step) {
   const double elapsed = static_cast<double>(step) / static_cast<double>(training.steps);
-  const double warmth = step < training.warmup_steps ? static_cast<double>(step + 1) / static_cast<double>(training.warmup_steps) : 1;
+  const double warmth =
+      step < training.warmup_steps ? static_cast<double>(step + 1) / static_cast<double>(training.warmup_steps) : 1;
   return training.learning_rate * warmth * (0.55 + 0.45 * std::cos(std::numbers::pi * elapsed));
 }
 
@@ -51,12 +52,16 @@ models::Gpt2 build(const Training& training) {
 class Run {
  public:
   explicit Run(Training training)
-      : training_(std::move(training)), net_(build(training_)), optimizer_(net_->parameters(), torch::optim::AdamWOptions().betas({0.9, 0.95})),
-        model_(world_, net_.ptr(), training_.config), out_(world_.rank() == 0 ? std::cout.rdbuf() : nullptr) {}
+      : training_(std::move(training)),
+        net_(build(training_)),
+        optimizer_(net_->parameters(), torch::optim::AdamWOptions().betas({0.9, 0.95})),
+        model_(world_, net_.ptr(), training_.config),
+        out_(world_.rank() == 0 ? std::cout.rdbuf() : nullptr) {}
 
   void train() {
     const int64_t first = restore();
-    Progress progress(out_, isatty(STDOUT_FILENO), first, training_.steps, training_.batches_in_step * training_.batch_size * training_.sequence_length);
+    Progress progress(out_, isatty(STDOUT_FILENO), first, training_.steps,
+                      training_.batches_in_step * training_.batch_size * training_.sequence_length);
     for (int64_t step = first; step < training_.steps;) {
       const auto [loss, stop] = take_step(step);
       if (step++ == first) out_ << absl::StripTrailingAsciiWhitespace(model_.plan().to_string()) << "\n\n";
@@ -65,9 +70,11 @@ class Run {
         model_.save_checkpoint(training_.checkpoint_dir, {optimizer_}, {.user_data = absl::StrCat(step)});
       }
       if (stop && step < training_.steps) {
-        return progress.say(absl::StrCat("stopped by a signal after step ", step, training_.checkpoint_dir.empty() ? "" : "; the same command resumes"));
+        return progress.say(absl::StrCat("stopped by a signal after step ", step,
+                                         training_.checkpoint_dir.empty() ? "" : "; the same command resumes"));
       }
-      if (training_.held_out && due(training_.eval_every)) progress.say(absl::StrFormat("held-out loss %.4f after step %d", evaluate(), step));
+      if (training_.held_out && due(training_.eval_every))
+        progress.say(absl::StrFormat("held-out loss %.4f after step %d", evaluate(), step));
       progress.record(loss, absl::Now());
     }
     if (!training_.output.empty()) save_weights();
@@ -80,16 +87,19 @@ class Run {
 
   // Returns the steps that are done.
   int64_t restore() {
-    const std::optional<Resumed> resumed = training_.checkpoint_dir.empty() ? std::nullopt : model_.resume(training_.checkpoint_dir, {optimizer_});
+    const std::optional<Resumed> resumed =
+        training_.checkpoint_dir.empty() ? std::nullopt : model_.resume(training_.checkpoint_dir, {optimizer_});
     if (!resumed) {
       if (!training_.weights.empty()) model_.load_weights(training_.weights, {.rename = gpt2_name});
       return 0;
     }
     int64_t done = 0;
     if (resumed->user_data.empty() || !absl::SimpleAtoi(resumed->user_data.front(), &done) || done < 0) {
-      throw Error(absl::StrCat(training_.checkpoint_dir.string(), " holds another program's checkpoints. Name another --checkpoint-dir."));
+      throw Error(absl::StrCat(training_.checkpoint_dir.string(),
+                               " holds another program's checkpoints. Name another --checkpoint-dir."));
     }
-    out_ << "resumed after step " << done << (done < training_.steps ? "" : "; raise --steps to train on") << '\n' << std::flush;
+    out_ << "resumed after step " << done << (done < training_.steps ? "" : "; raise --steps to train on") << '\n'
+         << std::flush;
     return done;
   }
 
@@ -104,11 +114,14 @@ class Run {
     for (int64_t left = training_.batches_in_step; left > 0; --left) {
       std::vector<int64_t> starts(training_.batch_size);
       for (int64_t& start : starts) start = static_cast<int64_t>(random() % (training_.data.size() - length));
-      const StepResult result = model_.train_step(read_batch(training_.data, model_.replica_slice().rows(starts), length), loss_function(), {.accumulate = left > 1});
+      const StepResult result =
+          model_.train_step(read_batch(training_.data, model_.replica_slice().rows(starts), length), loss_function(),
+                            {.accumulate = left > 1});
       loss += result.loss() / static_cast<double>(training_.batches_in_step);
       stop = result.stop_requested();
     }
-    if (!std::isfinite(loss)) throw Error(absl::StrCat("the loss is ", loss, " at step ", step + 1, ". Lower --learning-rate."));
+    if (!std::isfinite(loss))
+      throw Error(absl::StrCat("the loss is ", loss, " at step ", step + 1, ". Lower --learning-rate."));
     model_.clip_grad_norm(kMaxGradientNorm);
     for (auto& group : optimizer_.param_groups()) group.options().set_lr(learning_rate(training_, step));
     model_.update(optimizer_);
@@ -124,8 +137,10 @@ class Run {
     net_->eval();
     for (int64_t next = 0; next + length < data.size();) {
       std::vector<int64_t> starts;
-      for (; next + length < data.size() && std::ssize(starts) < training_.batch_size; next += length) starts.push_back(next);
-      const StepResult result = model_.eval_step(read_batch(data, model_.replica_slice().rows(starts), length), loss_function());
+      for (; next + length < data.size() && std::ssize(starts) < training_.batch_size; next += length)
+        starts.push_back(next);
+      const StepResult result =
+          model_.eval_step(read_batch(data, model_.replica_slice().rows(starts), length), loss_function());
       sum += result.loss() * result.weight();
       weight += result.weight();
     }

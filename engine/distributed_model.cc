@@ -24,7 +24,8 @@ struct DistributedModel::Impl {
   Claim claim_outside_sum(Call call) const {
     Claim claim = core.claim(call);
     if (stepper.accumulating()) {
-      claim.failure = std::make_exception_ptr(Error("the gradients are not finished: the last train_step had `accumulate`. Call it once without."));
+      claim.failure = std::make_exception_ptr(
+          Error("the gradients are not finished: the last train_step had `accumulate`. Call it once without."));
     }
     return claim;
   }
@@ -50,7 +51,8 @@ struct DistributedModel::Impl {
   std::set<std::set<const c10::TensorImpl*>> handed_out;
 };
 
-DistributedModel::DistributedModel(const World& world, std::shared_ptr<torch::nn::Module> module, const Config& config) {
+DistributedModel::DistributedModel(const World& world, std::shared_ptr<torch::nn::Module> module,
+                                   const Config& config) {
   const CallScope scope;
   impl_ = std::make_unique<Impl>(ModelCore::create(job_of(world), std::move(module), config.message()));
 }
@@ -135,9 +137,11 @@ NamedTensors DistributedModel::gather_gradients() {
   return impl_->core.job().or_end([&] { return pipewright::gather_gradients(impl_->core); });
 }
 
-LoadReport DistributedModel::load_weights(const std::filesystem::path& safetensors_file_or_folder, const LoadOptions& options) {
+LoadReport DistributedModel::load_weights(const std::filesystem::path& safetensors_file_or_folder,
+                                          const LoadOptions& options) {
   const CallScope scope;
-  return pipewright::load_weights(impl_->core, impl_->claim_outside_sum(Call::kLoadWeights), safetensors_file_or_folder, options);
+  return pipewright::load_weights(impl_->core, impl_->claim_outside_sum(Call::kLoadWeights), safetensors_file_or_folder,
+                                  options);
 }
 
 void DistributedModel::save_weights(const std::filesystem::path& safetensors_file) {
@@ -145,9 +149,11 @@ void DistributedModel::save_weights(const std::filesystem::path& safetensors_fil
   pipewright::save_weights(impl_->core, impl_->claim_outside_sum(Call::kSaveWeights), safetensors_file);
 }
 
-void DistributedModel::save_checkpoint(const std::filesystem::path& dir, const Optimizers& optimizers, const CheckpointOptions& options) {
+void DistributedModel::save_checkpoint(const std::filesystem::path& dir, const Optimizers& optimizers,
+                                       const CheckpointOptions& options) {
   const CallScope scope;
-  pipewright::save_checkpoint(impl_->core, impl_->stepper, impl_->claim_outside_sum(Call::kSaveCheckpoint), dir, optimizers, options);
+  pipewright::save_checkpoint(impl_->core, impl_->stepper, impl_->claim_outside_sum(Call::kSaveCheckpoint), dir,
+                              optimizers, options);
 }
 
 std::optional<Resumed> DistributedModel::resume(const std::filesystem::path& dir, const Optimizers& optimizers) {

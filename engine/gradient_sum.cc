@@ -31,7 +31,8 @@ StepProducts GradientSum::close(const Pass& pass, const StepTotals& totals, cons
   count(totals);
   if (stand_in_) buckets_.scale(stand_in_->weight / weights_[stand_in_->pool]);
   Backward backward{buckets_, {}};
-  for (const double weight : weights_) backward.pool_scales.push_back(weight > 0 ? loss_scale_.value_or(1) / weight : 0);
+  for (const double weight : weights_)
+    backward.pool_scales.push_back(weight > 0 ? loss_scale_.value_or(1) / weight : 0);
   for (const Pass& earlier : std::exchange(put_off_, {})) run(earlier, &backward);
 
   std::vector<int> contributions(trained_.size());

@@ -97,7 +97,8 @@ ModelCore::ModelCore(std::shared_ptr<Job> job, std::shared_ptr<torch::nn::Module
   for (const std::string& warning : proto::warnings(config_)) warn_once(warning, warning);
   for (const auto& [name, fault] : device().faulty_fusions()) {
     std::erase_if(rules_, [&](const NamedRule& rule) { return rule.name == name; });
-    warn_once(name, absl::StrCat("the GPU kernel for ", name, " failed its check, so LibTorch's operators are used instead: ", fault));
+    warn_once(name, absl::StrCat("the GPU kernel for ", name,
+                                 " failed its check, so LibTorch's operators are used instead: ", fault));
   }
 }
 

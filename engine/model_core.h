@@ -51,7 +51,9 @@ class ModelCore {
   const std::shared_ptr<ModelTensors>& tensors() const { return tensors_; }
   const Placement& placement() const { return placement_; }
   // Until there is a plan, everything is on the CPU.
-  Site site() const { return {*tensors_, placement_, *pipeline_, plan_ ? device().get() : at::kCPU, plan_ ? *links_ : *pipeline_}; }
+  Site site() const {
+    return {*tensors_, placement_, *pipeline_, plan_ ? device().get() : at::kCPU, plan_ ? *links_ : *pipeline_};
+  }
   const std::optional<proto::Plan>& plan() const { return plan_; }
   // Whether there is one that was made for training. One made for evaluation gives way to that.
   bool plan_is_final() const { return plan_ && !plan_->forward_only(); }

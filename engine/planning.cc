@@ -32,7 +32,8 @@ void add_update_costs(const ModelCore& core, const Optimizers& optimizers, bool 
   }
   int64_t all = 0;
   for (const proto::Trace::Parameter& parameter : trace.parameters()) all += 4 * parameter.bytes();
-  const double rate = timed ? measure_update(all / core.layout().partitions(), core.device().for_trials()) : kUpdateSecondsPerByte;
+  const double rate =
+      timed ? measure_update(all / core.layout().partitions(), core.device().for_trials()) : kUpdateSecondsPerByte;
   for (size_t i = 0; proto::Trace::Parameter& parameter : *trace.mutable_parameters()) {
     if (const std::optional<int> count = states[i++]; count && parameter.trainable()) {
       parameter.set_optimizer_bytes(*count * parameter.bytes());
@@ -54,7 +55,8 @@ proto::Trace trace_of(const ModelCore& core, const PlanRequest& request, bool ti
   const GeneratorGuard generator;
   const bool costs_matter = core.config().plan_file().empty() || !core.config().report_dir().empty();
   proto::Trace trace = make_trace(program.graph, nodes, *core.tensors(), [&](std::span<const Node* const> distinct) {
-    return costs_matter ? try_nodes(microbatch, distinct, timed, core.device().for_trials()) : std::vector<Cost>(distinct.size());
+    return costs_matter ? try_nodes(microbatch, distinct, timed, core.device().for_trials())
+                        : std::vector<Cost>(distinct.size());
   });
   add_update_costs(core, request.optimizers, timed, trace);
   trace.set_known_bytes(known_bytes(request.step.microbatches) / std::ssize(request.step.microbatches));
@@ -100,7 +102,8 @@ proto::Plan agree_on_plan(const ModelCore& core, const PlanRequest& request) {
   proto::Trace trace;
   job.or_end([&] {
     if (timed && job.local_size() > 1) *trace.mutable_within_machine() = measure_link(job, core.device(), 1);
-    if (timed && job.local_size() < job.size()) *trace.mutable_between_machines() = measure_link(job, core.device(), job.local_size());
+    if (timed && job.local_size() < job.size())
+      *trace.mutable_between_machines() = measure_link(job, core.device(), job.local_size());
   });
   // Ranks on one machine share its caches, its memory and perhaps its cores, so they are timed while all are at work.
   const bool traces = job.rank() == planner || (timed && !request.step.microbatches.empty());
@@ -117,9 +120,8 @@ proto::Plan agree_on_plan(const ModelCore& core, const PlanRequest& request) {
   on_rank(planner, [&] {
     proto::Config config = core.config();
     config.set_microbatches(static_cast<int>(request.step.microbatches.size()));
-    plan = make_plan(
-        trace, config,
-        {job.size(), job.local_size(), core.device().memory_bytes(), request.call != Call::kEvalStep});
+    plan = make_plan(trace, config,
+                     {job.size(), job.local_size(), core.device().memory_bytes(), request.call != Call::kEvalStep});
   });
   broadcast_message(job, plan, planner);
   if (reports) on_rank(0, [&] { report_plan(core.config(), plan); });

@@ -37,9 +37,11 @@ proto::Trace::Link measure_link(Job& job, const RankDevice& own, int peer) {
   Group* pair = job.rank() == 0 || job.rank() == peer ? &own.group(Job::Purpose::kControl, {0, peer}) : nullptr;
   const auto one_way = [&](int64_t bytes) {
     const at::Tensor tensor = at::zeros({bytes}, at::device(device).dtype(at::kByte));
-    return median_seconds(device, [&] {
-             for (const int from : {0, 1}) (pair->rank() == from ? pair->send(tensor, 1 - from) : pair->receive(tensor, from))();
-           }) /
+    return median_seconds(device,
+                          [&] {
+                            for (const int from : {0, 1})
+                              (pair->rank() == from ? pair->send(tensor, 1 - from) : pair->receive(tensor, from))();
+                          }) /
            2;
   };
   proto::Trace::Link link;

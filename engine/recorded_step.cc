@@ -64,7 +64,8 @@ class Session {
     recording.graph.nodes.reserve(recordings_.front().graph.nodes.size());
     recording.graph.values.reserve(recordings_.front().graph.values.size());
     evaluator_.begin(recording);
-    const ModeGuard modes(context_.training && scope_.grad_mode(), scope_.autocast() ? scope_.autocast() : core_.autocast());
+    const ModeGuard modes(context_.training && scope_.grad_mode(),
+                          scope_.autocast() ? scope_.autocast() : core_.autocast());
     const ReadValue read = [&](ValueId value, std::span<const ValueId> live) {
       return this->read({&value, 1}, live).front();
     };

@@ -51,7 +51,8 @@ void receive_parameter(const ModelCore& core, int from, const at::Tensor& parame
   if (cargo.has_gradient()) parameter.mutable_grad() = receive(whole);
   for (int i = 0; const proto::ParameterCargo::State& listed : cargo.states()) {
     ParameterState state{listed.kind(), listed.step(), {}, listed.other_json()};
-    for (const std::string& name : listed.tensors()) state.tensors[name] = receive(core.shares() ? core.shares()->type_of(whole) : whole);
+    for (const std::string& name : listed.tensors())
+      state.tensors[name] = receive(core.shares() ? core.shares()->type_of(whole) : whole);
     if (!state.kind.empty()) write_state(optimizers[i], parameter, state);
     ++i;
   }
@@ -88,11 +89,13 @@ uint64_t check_movable(const ModelCore& core, const Optimizers& optimizers) {
       digest.add(options[index] != nullptr);
       const ModelTensors::Entry& parameter = model.parameters()[index];
       for (const auto& [name, tensor] : read_state(optimizer, parameter.tensor).value_or(ParameterState()).tensors) {
-        const bool is_share = core.shares() && tensor.sizes().equals(core.shares()->type_of(TensorType::of(parameter.tensor)).sizes);
-        if ((is_share || tensor.sizes() == parameter.tensor.sizes()) && tensor.dtype() == parameter.tensor.dtype()) continue;
-        throw Error(absl::StrCat("an optimizer's ", name, " for '", parameter.name(), "' is ",
-                                 TensorType::of(tensor).to_string(),
-                                 ", which is not the parameter's type, so it cannot be moved or saved. Make a new optimizer."));
+        const bool is_share =
+            core.shares() && tensor.sizes().equals(core.shares()->type_of(TensorType::of(parameter.tensor)).sizes);
+        if ((is_share || tensor.sizes() == parameter.tensor.sizes()) && tensor.dtype() == parameter.tensor.dtype())
+          continue;
+        throw Error(absl::StrCat(
+            "an optimizer's ", name, " for '", parameter.name(), "' is ", TensorType::of(tensor).to_string(),
+            ", which is not the parameter's type, so it cannot be moved or saved. Make a new optimizer."));
       }
     }
   }

@@ -31,7 +31,8 @@ std::string open_together(Job& job, Claim& claim, Found& found) {
   agree_after(job, claim, [&] {
     try {
       found.manifest = read_manifest(found.path);
-      for (int part = job.rank(); part < found.manifest.parts_size(); part += job.size()) verify_part(found.path, found.manifest, part);
+      for (int part = job.rank(); part < found.manifest.parts_size(); part += job.size())
+        verify_part(found.path, found.manifest, part);
       found.tensors = open_parts(found.path, found.manifest);
     } catch (const Damage& error) {
       damage = error.what();
@@ -60,7 +61,8 @@ std::optional<Found> newest_whole(ModelCore& core, Claim& claim, const fs::path&
       damages.push_back(std::move(damage));
       continue;
     }
-    const std::string warning = absl::StrCat(absl::StrJoin(damages, " "), " Resuming from an older checkpoint, ", path, ".");
+    const std::string warning =
+        absl::StrCat(absl::StrJoin(damages, " "), " Resuming from an older checkpoint, ", path, ".");
     if (!damages.empty()) core.warn_once(warning, warning);
     return found;
   }
@@ -71,9 +73,12 @@ std::optional<Found> newest_whole(ModelCore& core, Claim& claim, const fs::path&
 
 class ShareOfFile final : public Source {
  public:
-  ShareOfFile(FileTensor stored, const Shares& shares, TensorType parameter) : stored_(std::move(stored)), shares_(shares), parameter_(std::move(parameter)) {}
+  ShareOfFile(FileTensor stored, const Shares& shares, TensorType parameter)
+      : stored_(std::move(stored)), shares_(shares), parameter_(std::move(parameter)) {}
 
-  at::Tensor read(const TensorType& /*type*/) const override { return shares_.cut(stored_.read(parameter_), parameter_); }
+  at::Tensor read(const TensorType& /*type*/) const override {
+    return shares_.cut(stored_.read(parameter_), parameter_);
+  }
 
  private:
   FileTensor stored_;
@@ -84,7 +89,8 @@ class ShareOfFile final : public Source {
 at::Tensor deferred_state(const ModelCore& core, const FileTensor& stored, const at::Tensor& parameter) {
   const TensorType type = TensorType::of(parameter);
   if (!core.shares()) return without_contents(type, deferred_storage(std::make_shared<FileTensor>(stored)));
-  return without_contents(core.shares()->type_of(type), deferred_storage(std::make_shared<ShareOfFile>(stored, *core.shares(), type)));
+  return without_contents(core.shares()->type_of(type),
+                          deferred_storage(std::make_shared<ShareOfFile>(stored, *core.shares(), type)));
 }
 
 // By parameter. Their tensors are deferred, since it may not yet be known which rank needs them.
@@ -96,21 +102,26 @@ std::map<int, ParameterState> states_of(const ModelCore& core, const Found& foun
   }
   std::map<int, ParameterState> states;
   for (const proto::Checkpoint::Optimizer::State& listed : found.manifest.optimizers(optimizer).states()) {
-    const auto unfit = [&] { return Error(absl::StrCat(found.path.string(), " has optimizer state for '", listed.parameter(), "' that fits no parameter of the module.")); };
+    const auto unfit = [&] {
+      return Error(absl::StrCat(found.path.string(), " has optimizer state for '", listed.parameter(),
+                                "' that fits no parameter of the module."));
+    };
     const auto index = indices.find(listed.parameter());
     if (index == indices.end()) throw unfit();
     const at::Tensor& parameter = core.tensors()->parameters()[index->second].tensor;
     ParameterState& state = states[index->second] = {listed.kind(), listed.step(), {}, listed.other_json()};
     for (const std::string& name : listed.tensors()) {
       const auto stored = found.tensors.find(state_key(optimizer, name, listed.parameter()));
-      if (stored == found.tensors.end() || parameter.sizes() != at::IntArrayRef(stored->second.type().sizes)) throw unfit();
+      if (stored == found.tensors.end() || parameter.sizes() != at::IntArrayRef(stored->second.type().sizes))
+        throw unfit();
       state.tensors[name] = deferred_state(core, stored->second, parameter);
     }
   }
   return states;
 }
 
-void restore_optimizer(ModelCore& core, torch::optim::Optimizer& optimizer, const proto::Checkpoint::Optimizer& saved, const std::map<int, ParameterState>& states) {
+void restore_optimizer(ModelCore& core, torch::optim::Optimizer& optimizer, const proto::Checkpoint::Optimizer& saved,
+                       const std::map<int, ParameterState>& states) {
   restore_options(optimizer, saved);
   // Adagrad cannot make its state again.
   for (const auto& group : optimizer.param_groups()) {
@@ -131,7 +142,8 @@ void restore_progress(ModelCore& core, Progress& progress, const proto::Checkpoi
   core.set_seed({manifest.seed()});
   progress.train_steps = manifest.train_steps();
   progress.eval_steps = manifest.eval_steps();
-  if (progress.loss_scale && manifest.has_loss_scale()) progress.loss_scale = {manifest.loss_scale().scale(), manifest.loss_scale().steps()};
+  if (progress.loss_scale && manifest.has_loss_scale())
+    progress.loss_scale = {manifest.loss_scale().scale(), manifest.loss_scale().steps()};
   const proto::Checkpoint::Rank* nearest = nullptr;
   for (const proto::Checkpoint::Rank& rank : manifest.ranks()) {
     if (rank.replica() == core.replica() && rank.partition() <= core.partition()) nearest = &rank;
@@ -139,21 +151,27 @@ void restore_progress(ModelCore& core, Progress& progress, const proto::Checkpoi
   if (nearest == nullptr) return;
   progress.runs = nearest->runs();
   std::string state = nearest->generator();
-  at::Generator(at::detail::getDefaultCPUGenerator()).set_state(at::from_blob(state.data(), {std::ssize(state)}, at::kByte));
+  at::Generator(at::detail::getDefaultCPUGenerator())
+      .set_state(at::from_blob(state.data(), {std::ssize(state)}, at::kByte));
 }
 
 // The same on every rank.
 bool takes_plan(const ModelCore& core, const proto::Checkpoint& manifest) {
   const proto::Plan& plan = manifest.plan();
-  const auto same = [](const proto::Plan::Parameter& planned, const ModelTensors::Entry& own) { return std::ranges::equal(planned.names(), own.names); };
-  return !core.plan_is_final() && manifest.config() == planning_settings(core.config()) && core.config().plan_file().empty() &&
-         plan.partitions() == core.layout().partitions() && plan.replicas() == core.layout().replicas() &&
-         std::ranges::equal(plan.parameters(), core.tensors()->parameters(), same) && !failure_of([&] { proto::check_soundness(plan); });
+  const auto same = [](const proto::Plan::Parameter& planned, const ModelTensors::Entry& own) {
+    return std::ranges::equal(planned.names(), own.names);
+  };
+  return !core.plan_is_final() && manifest.config() == planning_settings(core.config()) &&
+         core.config().plan_file().empty() && plan.partitions() == core.layout().partitions() &&
+         plan.replicas() == core.layout().replicas() &&
+         std::ranges::equal(plan.parameters(), core.tensors()->parameters(), same) &&
+         !failure_of([&] { proto::check_soundness(plan); });
 }
 
 }  // namespace
 
-std::optional<Resumed> resume(ModelCore& core, Stepper& stepper, Claim claim, const fs::path& folder, const Optimizers& optimizers) {
+std::optional<Resumed> resume(ModelCore& core, Stepper& stepper, Claim claim, const fs::path& folder,
+                              const Optimizers& optimizers) {
   claim.arguments = Digest().add(folder.string()).add(optimizers.size()).value();
   claim.arguments_are = "folders or numbers of optimizers";
   const std::optional<Found> found = newest_whole(core, claim, folder);
@@ -165,8 +183,9 @@ std::optional<Resumed> resume(ModelCore& core, Stepper& stepper, Claim claim, co
   agree_after(core.job(), claim, [&] {
     weights = match_weights(*core.tensors(), weights_among(found->tensors), {}, found->path.string());
     if (!optimizers.empty() && std::ssize(optimizers) != manifest.optimizers_size()) {
-      throw Error(absl::StrCat(found->path.string(), " has the state of ", manifest.optimizers_size(), " optimizers, but resume was given ",
-                               optimizers.size(), ". Pass the same ones, or none to take the weights alone."));
+      throw Error(absl::StrCat(found->path.string(), " has the state of ", manifest.optimizers_size(),
+                               " optimizers, but resume was given ", optimizers.size(),
+                               ". Pass the same ones, or none to take the weights alone."));
     }
     for (int i = 0; i < std::ssize(optimizers); ++i) {
       check_optimizer(optimizers[i]);

@@ -28,7 +28,8 @@ std::vector<int> choose_writers(const ModelCore& core) {
   std::vector<size_t> loads(core.job().size());
   std::vector<int> writers;
   for (int index = 0; const ModelTensors::Entry& parameter : core.tensors()->parameters()) {
-    const int rank = std::ranges::min(core.layout().ranks_of(core.placement().holders(index++)), {}, [&](int r) { return loads[r]; });
+    const int rank = std::ranges::min(core.layout().ranks_of(core.placement().holders(index++)), {},
+                                      [&](int r) { return loads[r]; });
     loads[writers.emplace_back(rank)] += parameter.tensor.nbytes();
   }
   return writers;
@@ -66,7 +67,8 @@ std::vector<Item> list_items(const ModelCore& core, const Optimizers& optimizers
 }
 
 // A rank that cannot write still hands its shares to the others. Its failure is left in the claim.
-void write_part(const ModelCore& core, const fs::path& draft, std::span<const Item> items, Claim& claim, proto::Checkpoint& own) {
+void write_part(const ModelCore& core, const fs::path& draft, std::span<const Item> items, Claim& claim,
+                proto::Checkpoint& own) {
   const auto attempt = [&](auto work) {
     if (!claim.failure) claim.failure = failure_of(work);
   };
@@ -74,7 +76,8 @@ void write_part(const ModelCore& core, const fs::path& draft, std::span<const It
   std::optional<SafetensorsWriter> writer;
   attempt([&] {
     if (std::error_code error; !fs::exists(draft, error)) {
-      throw Error(absl::StrCat("this rank cannot see ", draft.string(), ", which rank 0 has made. Save into a folder that all machines share."));
+      throw Error(absl::StrCat("this rank cannot see ", draft.string(),
+                               ", which rank 0 has made. Save into a folder that all machines share."));
     }
     std::vector<NamedType> types;
     for (const Item& item : items) {
@@ -83,7 +86,8 @@ void write_part(const ModelCore& core, const fs::path& draft, std::span<const It
     writer.emplace(part_file(draft, rank), types);
   });
   for (const Item& item : items) {
-    const at::Tensor whole = item.is_state && core.shares() ? core.shares()->join(contents_of(item.tensor), item.named.type) : item.tensor;
+    const at::Tensor whole =
+        item.is_state && core.shares() ? core.shares()->join(contents_of(item.tensor), item.named.type) : item.tensor;
     if (item.writer == rank) attempt([&] { writer->append(contents_of(whole)); });
   }
   attempt([&] {
@@ -93,7 +97,8 @@ void write_part(const ModelCore& core, const fs::path& draft, std::span<const It
   });
 }
 
-void describe_rank(const ModelCore& core, const Stepper& stepper, const CheckpointOptions& options, proto::Checkpoint& own) {
+void describe_rank(const ModelCore& core, const Stepper& stepper, const CheckpointOptions& options,
+                   proto::Checkpoint& own) {
   proto::Checkpoint::Rank& rank = *own.add_ranks();
   rank.set_replica(core.replica());
   rank.set_partition(core.partition());
@@ -139,13 +144,15 @@ std::string planning_settings(proto::Config config) {
   return proto::to_string(config);
 }
 
-void save_checkpoint(ModelCore& core, const Stepper& stepper, Claim claim, const fs::path& folder, const Optimizers& optimizers, const CheckpointOptions& options) {
+void save_checkpoint(ModelCore& core, const Stepper& stepper, Claim claim, const fs::path& folder,
+                     const Optimizers& optimizers, const CheckpointOptions& options) {
   Job& job = core.job();
   claim.arguments = Digest().add(folder.string()).add(optimizers.size()).add(options.keep).value();
   claim.arguments_are = "folders, numbers of optimizers or `keep`";
   agree_after(job, claim, [&] {
     if (folder.empty()) throw Error("save_checkpoint was given an empty path. Name a folder.");
-    if (options.keep < 1) throw Error(absl::StrCat("CheckpointOptions::keep must be 1 or more, not ", options.keep, "."));
+    if (options.keep < 1)
+      throw Error(absl::StrCat("CheckpointOptions::keep must be 1 or more, not ", options.keep, "."));
     check_movable(core, optimizers);
   });
   std::string draft;

@@ -27,7 +27,8 @@ Pass prepare_pass(const ModelCore& core, std::vector<Microbatch> microbatches, c
   }
   place(programs, core.placement());
   Pass pass{.microbatches = std::move(microbatches)};
-  for (const int buffer : states) pass.states[buffer] = upload(core.tensors()->buffers()[buffer].tensor.clone(), core.device().get());
+  for (const int buffer : states)
+    pass.states[buffer] = upload(core.tensors()->buffers()[buffer].tensor.clone(), core.device().get());
   return pass;
 }
 
@@ -128,7 +129,8 @@ void Stepper::note_state(torch::optim::Optimizer& optimizer) {
     state_bytes_.erase(index);
     if (!has_state(optimizer, parameter)) continue;
     const TensorType type = TensorType::of(parameter);
-    state_bytes_[index] = state_tensors(*options[index]) * (core_.shares() ? core_.shares()->type_of(type) : type).bytes();
+    state_bytes_[index] =
+        state_tensors(*options[index]) * (core_.shares() ? core_.shares()->type_of(type) : type).bytes();
   }
 }
 
@@ -173,8 +175,7 @@ StepResult Stepper::step(const CallScope& scope, const Claim& claim, RandomKey r
   advise(recorded, totals);
 
   job.or_end([&] {
-    const Pass pass =
-        prepare_pass(core_, std::move(recorded.microbatches), context.buffers.states());
+    const Pass pass = prepare_pass(core_, std::move(recorded.microbatches), context.buffers.states());
     result.overhead_seconds_ = watch.seconds();
     // Ever rarer, so that reports cost next to nothing and still follow a long run.
     log_.reset();
@@ -221,9 +222,11 @@ StepProducts Stepper::train_pass(const Pass& pass, const StepTotals& totals, std
     for (size_t i = 0; i < trainable.size(); ++i) trainable[i] = trainable[i] || totals.trained[i];
     if (!buckets_ || !buckets_->fits(trainable)) {
       const auto bytes = static_cast<int64_t>(core_.config().bucket_cap_mb() * (1 << 20));
-      buckets_.emplace(*core_.tensors(), core_.placement(), core_.layout(), core_.partition(), core_.device(), bytes, std::move(trainable));
+      buckets_.emplace(*core_.tensors(), core_.placement(), core_.layout(), core_.partition(), core_.device(), bytes,
+                       std::move(trainable));
     }
-    sum_.emplace(*buckets_, core_.site(), progress_.loss_scale ? std::optional(progress_.loss_scale->scale) : std::nullopt);
+    sum_.emplace(*buckets_, core_.site(),
+                 progress_.loss_scale ? std::optional(progress_.loss_scale->scale) : std::nullopt);
   }
   absl::Cleanup end_sum = [&] { sum_.reset(); };
   const RunPass run = std::bind_front(&Stepper::run_pass, this);
@@ -232,7 +235,9 @@ StepProducts Stepper::train_pass(const Pass& pass, const StepTotals& totals, std
   if (closing && progress_.loss_scale) {
     overflowed_ = !progress_.loss_scale->review(sum_->squares(), core_.job().world());
     if (overflowed_ && progress_.loss_scale->scale < 1) {
-      core_.warn_once("overflow", "gradients overflow under fp16 even without a loss scale, so updates are being skipped. Look for a NaN in the data, lower the learning rate, or use bf16.");
+      core_.warn_once("overflow",
+                      "gradients overflow under fp16 even without a loss scale, so updates are being skipped. Look for "
+                      "a NaN in the data, lower the learning rate, or use bf16.");
     }
   }
   return products;

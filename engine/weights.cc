@@ -21,7 +21,8 @@ void assign_weights(const ModelTensors& model, const WeightMatch& match) {
     const at::Tensor& parameter = model.parameters()[i++].tensor;
     if (!stored) continue;
     if (source_of(parameter) != nullptr) {
-      restore_contents(parameter, without_contents(TensorType::of(parameter), deferred_storage(std::make_shared<FileTensor>(*stored))));
+      restore_contents(parameter, without_contents(TensorType::of(parameter),
+                                                   deferred_storage(std::make_shared<FileTensor>(*stored))));
     } else if (!lacks_contents(parameter)) {
       parameter.copy_(stored->read(stored->type()));
     }
@@ -51,8 +52,8 @@ void save_weights(ModelCore& core, Claim claim, const std::filesystem::path& fil
     std::vector<NamedType> types;
     for (const auto* entries : {&model.parameters(), &model.buffers()}) {
       for (const ModelTensors::Entry& entry : *entries) {
- if (!model.is_transient(entry)) types.push_back({entry.name(), TensorType::of(entry.tensor)});
-}
+        if (!model.is_transient(entry)) types.push_back({entry.name(), TensorType::of(entry.tensor)});
+      }
     }
     if (core.job().rank() == 0) writer.emplace(file, types);
   });
@@ -71,8 +72,8 @@ void save_weights(ModelCore& core, Claim claim, const std::filesystem::path& fil
   agree_after(core.job(), claim, [&] {
     if (!writer) return;
     for (const ModelTensors::Entry& buffer : model.buffers()) {
- if (!model.is_transient(buffer)) writer->append(buffer.tensor);
-}
+      if (!model.is_transient(buffer)) writer->append(buffer.tensor);
+    }
     writer->finish();
   });
 }

@@ -52,7 +52,9 @@ def main() -> None:
 
     def encode(rows: Rows) -> Any:
         texts, summaries = ["summarize: " + row["text"] for row in rows], [row["summary"] for row in rows]
-        batch = tokenizer(texts, text_target=summaries, padding=True, truncation=True, max_length=512, return_tensors="pt")
+        batch = tokenizer(
+            texts, text_target=summaries, padding=True, truncation=True, max_length=512, return_tensors="pt"
+        )
         batch["labels"][batch["labels"] == tokenizer.pad_token_id] = -100
         return batch
 

@@ -19,23 +19,24 @@ LinearCrossEntropy::LinearCrossEntropy(at::Tensor x, at::Tensor w, at::Tensor bi
 
 void LinearCrossEntropy::take_losses(int64_t first, const at::Tensor& logits) {
   if (!logits.is_cpu() || logits.scalar_type() != at::kFloat) {
-    return tasks::cross_entropy(logits, labels_.narrow(0, first, logits.size(0)), ignored_label_, losses_.narrow(0, first, logits.size(0)));
+    return tasks::cross_entropy(logits, labels_.narrow(0, first, logits.size(0)), ignored_label_,
+                                losses_.narrow(0, first, logits.size(0)));
   }
   const int64_t classes = w_.size(1);
-    for_rows(logits.size(0), classes, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
-        const int64_t label = labels_.const_data_ptr<int64_t>()[first + row];
-        float& loss = *floats(losses_, first + row);
-        if (label == ignored_label_) {
-          loss = 0;
-          std::fill_n(floats(logits, row * classes), classes, 0);
-          continue;
-        }
-        TORCH_CHECK_INDEX(label >= 0 && label < classes, "Target ", label, " is out of bounds for ", classes,
-                          " classes.");
-        loss = cpu::cross_entropy(floats(logits, row * classes), label, classes);
+  for_rows(logits.size(0), classes, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const int64_t label = labels_.const_data_ptr<int64_t>()[first + row];
+      float& loss = *floats(losses_, first + row);
+      if (label == ignored_label_) {
+        loss = 0;
+        std::fill_n(floats(logits, row * classes), classes, 0);
+        continue;
       }
-    });
+      TORCH_CHECK_INDEX(label >= 0 && label < classes, "Target ", label, " is out of bounds for ", classes,
+                        " classes.");
+      loss = cpu::cross_entropy(floats(logits, row * classes), label, classes);
+    }
+  });
 }
 
 void LinearCrossEntropy::for_each_chunk(absl::FunctionRef<void(int64_t, const at::Tensor&)> visit) {
@@ -67,7 +68,8 @@ void LinearCrossEntropy::add_w_gradient(const at::Tensor& sum, bool empty, const
 
 void LinearCrossEntropy::add_bias_gradient(const at::Tensor& sum, bool empty, const at::Tensor& dy) {
   for_each_chunk([&](int64_t first, const at::Tensor& dlogits) {
-    add_product(sum.unsqueeze(0), empty && first == 0, dy.narrow(0, first, dlogits.size(0)).to(x_.dtype()).contiguous().unsqueeze(0), dlogits);
+    add_product(sum.unsqueeze(0), empty && first == 0,
+                dy.narrow(0, first, dlogits.size(0)).to(x_.dtype()).contiguous().unsqueeze(0), dlogits);
   });
 }
 

@@ -57,8 +57,9 @@ void add_rows(const at::Tensor& sum, bool empty, const at::Tensor& a) {
   const auto add = [&](int64_t begin, int64_t end, float* sums) {
     cpu::sum_columns(floats(a, begin * width), end - begin, width, sums);
   };
-  const at::Tensor rows =
-      a.is_cpu() && a.scalar_type() == at::kFloat && a.is_contiguous() ? sum_over_rows(a.size(0), width, add) : a.sum(0, false, sum.scalar_type());
+  const at::Tensor rows = a.is_cpu() && a.scalar_type() == at::kFloat && a.is_contiguous()
+                              ? sum_over_rows(a.size(0), width, add)
+                              : a.sum(0, false, sum.scalar_type());
   empty ? sum.copy_(rows) : sum.add_(rows);
 }
 

@@ -29,7 +29,8 @@ constexpr std::array kPresets = {
 class ProjectionImpl : public nn::Module {
  public:
   ProjectionImpl(int64_t inputs, int64_t outputs)
-      : weight_(register_parameter("weight", torch::empty({inputs, outputs}))), bias_(register_parameter("bias", torch::empty({outputs}))) {}
+      : weight_(register_parameter("weight", torch::empty({inputs, outputs}))),
+        bias_(register_parameter("bias", torch::empty({outputs}))) {}
 
   at::Tensor forward(const at::Tensor& x) const { return torch::linear(x, weight_.t(), bias_); }
 

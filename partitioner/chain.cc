@@ -29,7 +29,8 @@ Work work_of(const proto::Trace::Operator& op, bool training) {
 Holding holding_of(const proto::Trace::Parameter& parameter, bool training, bool used, int shares) {
   if (!training || !parameter.trainable()) return {parameter.bytes()};
   if (!used) return {parameter.bytes(), parameter.bytes()};
-  return {parameter.bytes(), parameter.bytes(), parameter.optimizer_bytes() / shares, parameter.update_seconds() / shares};
+  return {parameter.bytes(), parameter.bytes(), parameter.optimizer_bytes() / shares,
+          parameter.update_seconds() / shares};
 }
 
 std::vector<Chain::Edge> edges_of(const proto::Trace& trace, const std::vector<int>& piece_of, bool training) {
@@ -78,7 +79,8 @@ Holding& Holding::operator+=(const Holding& other) {
   return *this;
 }
 
-Chain::Chain(const proto::Trace& trace, std::vector<int> order, const Pins& pins, int partitions, bool training, int shares)
+Chain::Chain(const proto::Trace& trace, std::vector<int> order, const Pins& pins, int partitions, bool training,
+             int shares)
     : anchors(std::move(order)), pieces(std::max<size_t>(anchors.size(), 1)), pinned_unused(partitions) {
   std::vector<int> piece_of(trace.operators_size());
   std::vector<std::vector<int>> users(trace.parameters_size());

@@ -74,7 +74,7 @@ class Planner {
       : trace_(trace), config_(config), cluster_(cluster), pins_(trace, config) {
     const auto add_chain = [&](std::vector<int> order) {
       chains_.emplace_back(trace, std::move(order), pins_, config.partitions(), cluster.training,
- config.shard_optimizer_state() ? cluster.ranks / config.partitions() : 1);
+                           config.shard_optimizer_state() ? cluster.ranks / config.partitions() : 1);
     };
     if (!config.auto_partition()) {
       ManualCuts manual = follow_pins(trace, config, pins_);

@@ -90,7 +90,8 @@ Config resolve(Config config, int ranks) {
     Config resolved = defaults_for(config, ranks);
     resolved.MergeFrom(config);
     check_cutting(resolved);
-    if (resolved.fp16() && resolved.bf16()) throw Error("fp16 and bf16 are both true. Keep one; bf16 needs no loss scale.");
+    if (resolved.fp16() && resolved.bf16())
+      throw Error("fp16 and bf16 are both true. Keep one; bf16 needs no loss scale.");
     check_partition("default_partition", resolved.default_partition(), resolved.partitions());
     for (const Config::Pin& pin : resolved.assign()) {
       check_partition("assign of " + quote(pin.module()), pin.partition(), resolved.partitions());

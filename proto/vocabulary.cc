@@ -19,10 +19,14 @@ constexpr struct {
 constexpr struct {
   std::string_view field, alias, value;
 } kValueAliases[] = {
-    {"placement_strategy", "DPT", "cluster"}, {"placement_strategy", "DTP", "cluster"},
-    {"placement_strategy", "TDP", "cluster"}, {"placement_strategy", "TPD", "spread"},
-    {"placement_strategy", "PTD", "spread"},  {"placement_strategy", "PDT", "spread"},
-    {"device", "cuda", "gpu"}, {"trace_device", "cuda", "gpu"},
+    {"placement_strategy", "DPT", "cluster"},
+    {"placement_strategy", "DTP", "cluster"},
+    {"placement_strategy", "TDP", "cluster"},
+    {"placement_strategy", "TPD", "spread"},
+    {"placement_strategy", "PTD", "spread"},
+    {"placement_strategy", "PDT", "spread"},
+    {"device", "cuda", "gpu"},
+    {"trace_device", "cuda", "gpu"},
 };
 
 constexpr std::string_view kAnyValue = "*";
@@ -57,7 +61,8 @@ constexpr struct {
     {"skip_tracing", "false", kAlwaysRecorded},
     {"static_mode", "false", kAlwaysRecorded},
     {"fast_mode", "false", kAlwaysRecorded},
-    {"delayed_parameter_initialization", "false", "the program defers a model itself, by building it inside pipewright::deferred"},
+    {"delayed_parameter_initialization", "false",
+     "the program defers a model itself, by building it inside pipewright::deferred"},
 };
 
 bool same_value(std::string_view a, std::string_view b) {

@@ -27,7 +27,13 @@ def free_port():
 def launchers(ranks):
     return {
         "pipewright": [PIPEWRIGHT, "launch", f"-n={ranks}"],
-        "torchrun": ["torchrun", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--no-python"],
+        "torchrun": [
+            "torchrun",
+            f"--nproc-per-node={ranks}",
+            "--master-addr=127.0.0.1",
+            f"--master-port={free_port()}",
+            "--no-python",
+        ],
         "mpirun": ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", ranks],
     }
 
@@ -71,7 +77,9 @@ class Job(contextlib.AbstractContextManager):
         self.out, self.err = Path(self.folder.name, "out"), Path(self.folder.name, "err")
         environment = os.environ | {name: str(value) for name, value in variables.items()}
         with self.out.open("a") as out, self.err.open("a") as err:
-            self.process = subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=environment)
+            self.process = subprocess.Popen(
+                list(map(str, command)), stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=environment
+            )
 
     def __exit__(self, *exception):
         self.process.kill()

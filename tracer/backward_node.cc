@@ -1,8 +1,8 @@
 #include "tracer/backward_node.h"
 
+#include <ATen/ops/empty.h>
 #include <absl/cleanup/cleanup.h>
 #include <c10/core/AutogradState.h>
-#include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include <ATen/SequenceNumber.h>
@@ -47,7 +47,9 @@ void run_backward(torch::autograd::edge_list roots, Gradients seeds, const std::
   if (roots.empty()) return;
   // On this thread, and so on its device and stream, rather than on one that autograd keeps for the device.
   c10::AutogradState& state = c10::AutogradState::get_tls_state();
-  const absl::Cleanup restore = [&, was = state.get_multithreading_enabled()] { state.set_multithreading_enabled(was); };
+  const absl::Cleanup restore = [&, was = state.get_multithreading_enabled()] {
+    state.set_multithreading_enabled(was);
+  };
   state.set_multithreading_enabled(false);
   const at::Tensor nothing = at::empty({0}, at::kFloat);
   const AutogradNodePtr source = make_autograd_node<ClosureNode>(0, std::move(roots), [&](const Gradients&) {

@@ -27,7 +27,8 @@ struct OnTape final : Source {
 };
 
 bool ignores_old_contents(const OperatorInfo& op) {
-  static const auto& names = *new absl::flat_hash_set<std::string_view>{"copy_", "fill_", "normal_", "uniform_", "zero_"};
+  static const auto& names =
+      *new absl::flat_hash_set<std::string_view>{"copy_", "fill_", "normal_", "uniform_", "zero_"};
   return names.contains(op.builtin);
 }
 
@@ -37,17 +38,20 @@ class Construction final : public Interceptor {
     if (op.builtin == "_has_compatible_shallow_copy_type") return op.handle.callBoxed(stack);
     const std::span<c10::IValue> arguments = std::span(stack).last(op.handle.schema().arguments().size());
     const Tensors given = flatten_tensors(arguments);
-    const bool touches_deferred = std::ranges::any_of(given, [](const at::Tensor& t) { return source_of(t) != nullptr; });
+    const bool touches_deferred =
+        std::ranges::any_of(given, [](const at::Tensor& t) { return source_of(t) != nullptr; });
     const bool reshapes = op.role == OperatorInfo::Role::kRefused || op.role == OperatorInfo::Role::kViewInPlace;
     if (reshapes && !touches_deferred) return op.handle.callBoxed(stack);
     if (op.builtin == "set_") {
-      throw Error(absl::StrCat(op.name, " replaces the memory of a tensor inside `deferred`. Use set_data() or copy_()."));
+      throw Error(
+          absl::StrCat(op.name, " replaces the memory of a tensor inside `deferred`. Use set_data() or copy_()."));
     }
 
     Tape::Step step = begin_step(op, arguments);
     Tape::Memories memories;
     Tensors real;
-    for (const Tape::Operand& operand : step.operands) real.push_back(stand_in(step, operand, given[real.size()], memories));
+    for (const Tape::Operand& operand : step.operands)
+      real.push_back(stand_in(step, operand, given[real.size()], memories));
     latest_.clear();
     for (size_t i = 0; c10::IValue& argument : arguments) {
       argument = map_tensors(argument, [&](const at::Tensor&) { return real[i++]; });
@@ -55,7 +59,8 @@ class Construction final : public Interceptor {
     op.handle.callBoxed(stack);
 
     for (c10::IValue& value : std::span(stack).last(op.handle.schema().returns().size())) {
-      value = map_tensors(value, [&](const at::Tensor& result) { return hand_out(result, given, real, step, memories); });
+      value =
+          map_tensors(value, [&](const at::Tensor& result) { return hand_out(result, given, real, step, memories); });
     }
     for (size_t i = 0; i < given.size(); ++i) {
       const int memory = step.operands[i].memory;
@@ -63,7 +68,8 @@ class Construction final : public Interceptor {
       if (real[i].storage().nbytes() != tape_->bytes_of(memory)) {
         throw Error(absl::StrCat(op.name, " resizes a tensor inside `deferred`. Make it with its final size."));
       }
-      given[i].unsafeGetTensorImpl()->set_sizes_and_strides(real[i].sizes(), real[i].strides(), real[i].storage_offset());
+      given[i].unsafeGetTensorImpl()->set_sizes_and_strides(real[i].sizes(), real[i].strides(),
+                                                            real[i].storage_offset());
     }
     const bool makes_memory = std::ranges::any_of(step.results, [](int memory) { return memory >= 0; });
     if (makes_memory || !step.written.empty()) tape_->add_step(std::move(step));
@@ -114,37 +120,44 @@ class Construction final : public Interceptor {
     const std::span<const int> written = op.written(arguments);
     for (int i = 0; i < std::ssize(arguments); ++i) {
       if (arguments[i].isGenerator()) generator = arguments[i].toGenerator();
-      step.arguments.push_back(arguments[i].isGenerator() ? c10::IValue() : map_tensors(arguments[i], [&](const at::Tensor& tensor) {
-        Tape::Operand& operand = step.operands.emplace_back();
-        if (!tensor.defined()) return tensor;
-        operand = {TensorType::of(tensor), memory_of(tensor)};
-        if (operand.memory >= 0 && std::ranges::count(written, i) > 0) {
-          step.written.push_back(operand.memory);
-          step.overwrites = ignores_old_contents(op) && is_whole(tensor);
-        }
-        if (operand.memory < 0 && lacks_contents(tensor)) refuse_stray(tensor, op.name + " was given");
-        if (operand.memory < 0) operand.snapshot = tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor : tensor.detach().clone();
-        return at::Tensor();
-      }));
+      step.arguments.push_back(
+          arguments[i].isGenerator() ? c10::IValue() : map_tensors(arguments[i], [&](const at::Tensor& tensor) {
+            Tape::Operand& operand = step.operands.emplace_back();
+            if (!tensor.defined()) return tensor;
+            operand = {TensorType::of(tensor), memory_of(tensor)};
+            if (operand.memory >= 0 && std::ranges::count(written, i) > 0) {
+              step.written.push_back(operand.memory);
+              step.overwrites = ignores_old_contents(op) && is_whole(tensor);
+            }
+            if (operand.memory < 0 && lacks_contents(tensor)) refuse_stray(tensor, op.name + " was given");
+            if (operand.memory < 0)
+              operand.snapshot = tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor : tensor.detach().clone();
+            return at::Tensor();
+          }));
     }
-    step.overwrites = step.overwrites && std::ranges::count(step.operands, step.written.front(), &Tape::Operand::memory) == 1;
+    step.overwrites =
+        step.overwrites && std::ranges::count(step.operands, step.written.front(), &Tape::Operand::memory) == 1;
     if (op.random) step.generator_state = generator.get_state();
     return step;
   }
 
   // What the operator gets in place of `tensor`.
-  at::Tensor stand_in(const Tape::Step& step, const Tape::Operand& operand, const at::Tensor& tensor, Tape::Memories& memories) const {
+  at::Tensor stand_in(const Tape::Step& step, const Tape::Operand& operand, const at::Tensor& tensor,
+                      Tape::Memories& memories) const {
     const int memory = operand.memory;
     if (memory < 0) return tensor;
     if (!memories.contains(memory)) {
       const bool overwritten = step.overwrites && memory == step.written.front();
-      memories[memory] = latest_.contains(memory) ? latest_.at(memory) : overwritten ? empty_storage(tape_->bytes_of(memory)) : tape_->replay(memory);
+      memories[memory] = latest_.contains(memory) ? latest_.at(memory)
+                         : overwritten            ? empty_storage(tape_->bytes_of(memory))
+                                                  : tape_->replay(memory);
     }
     return view_of(memories[memory], operand.type);
   }
 
   // What the program gets in place of `result`.
-  at::Tensor hand_out(const at::Tensor& result, const Tensors& given, const Tensors& real, Tape::Step& step, Tape::Memories& memories) {
+  at::Tensor hand_out(const at::Tensor& result, const Tensors& given, const Tensors& real, Tape::Step& step,
+                      Tape::Memories& memories) {
     int& memory = step.results.emplace_back(-1);
     if (!result.defined() || !result.has_storage() || !result.is_cpu()) return result;
     for (size_t i = 0; i < given.size(); ++i) {
@@ -172,7 +185,9 @@ class Construction final : public Interceptor {
 }  // namespace
 
 void detail::construct_deferred(const std::function<const torch::nn::Module*()>& make) {
-  if (Interception::active()) throw Error("`deferred` was called inside another, or inside a step function. Call it once, around the whole model.");
+  if (Interception::active())
+    throw Error(
+        "`deferred` was called inside another, or inside a step function. Call it once, around the whole model.");
   Construction construction;
   const torch::nn::Module* module = [&] {
     const Interception interception(construction);

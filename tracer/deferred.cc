@@ -20,7 +20,8 @@ c10::Storage deferred_storage(std::shared_ptr<const Source> source) {
 
 const Source* source_of(const at::Tensor& tensor) {
   if (!tensor.defined() || !lacks_contents(tensor)) return nullptr;
-  const Context* context = tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().cast_context<Context>(delete_context);
+  const Context* context =
+      tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().cast_context<Context>(delete_context);
   return context != nullptr ? context->get() : nullptr;
 }
 

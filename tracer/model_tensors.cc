@@ -45,7 +45,8 @@ ModelTensors::ModelTensors(const torch::nn::Module& module)
   index_storages();
   for (const Entry& parameter : parameters_) {
     veils_.push_back(forbidden_storage(absl::StrCat("raw access to the memory of parameter '", parameter.name(),
-        "' (data_ptr, accessor, printing) cannot be recorded. Use operators, or do it between steps through local_parameters().")));
+                                                    "' (data_ptr, accessor, printing) cannot be recorded. Use "
+                                                    "operators, or do it between steps through local_parameters().")));
   }
 }
 
@@ -60,7 +61,8 @@ ModelTensors::Veil::Veil(ModelTensors& model) : model_(model) {
 }
 
 ModelTensors::Veil::~Veil() {
-  for (size_t i = 0; i < model_.parameters_.size(); ++i) replace_contents(model_.parameters_[i].tensor, model_.behind_veil_[i]);
+  for (size_t i = 0; i < model_.parameters_.size(); ++i)
+    replace_contents(model_.parameters_[i].tensor, model_.behind_veil_[i]);
   model_.behind_veil_.clear();
 }
 
@@ -72,7 +74,8 @@ void ModelTensors::separate_parameters() {
     }
     std::vector<const Entry*>& others = sharing[storage_of(parameter.tensor)];
     for (const Entry* other : others) {
-      const bool apart = !lacks_contents(parameter.tensor) && at::get_overlap_status(parameter.tensor, other->tensor) == at::MemOverlapStatus::No;
+      const bool apart = !lacks_contents(parameter.tensor) &&
+                         at::get_overlap_status(parameter.tensor, other->tensor) == at::MemOverlapStatus::No;
       if (apart) continue;
       throw Error(absl::StrCat("parameters '", other->name(), "' and '", parameter.name(),
                                "' are different tensors in the same memory. To tie them, use one tensor for both."));

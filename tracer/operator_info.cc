@@ -96,11 +96,13 @@ OperatorInfo describe(const c10::OperatorHandle& handle) {
   }
   if (among(op.builtin, "_pack_padded_sequence _pad_packed_sequence")) op.known_result = 1;
   for (int i = 0; const c10::Argument& argument : schema.arguments()) {
-    const bool is_count = among(argument.name(), "batch_sizes tensor_indices_or_sections start") || (op.known_result && argument.name() == "lengths");
+    const bool is_count = among(argument.name(), "batch_sizes tensor_indices_or_sections start") ||
+                          (op.known_result && argument.name() == "lengths");
     if (!op.is_custom() && is_count && holds_tensors(argument.type())) op.host_arguments.push_back(i);
     ++i;
   }
-  if (among(op.builtin, "add add_ sub sub_ mul mul_ div div_") && schema.overload_name() == "Tensor") op.scalar_overload = "Scalar";
+  if (among(op.builtin, "add add_ sub sub_ mul mul_ div div_") && schema.overload_name() == "Tensor")
+    op.scalar_overload = "Scalar";
   find_writes(op);
   return op;
 }

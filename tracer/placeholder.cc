@@ -26,8 +26,10 @@ c10::Storage forbidden_storage(const std::string& message, c10::DataPtr context)
 }
 
 at::Tensor without_contents(const TensorType& type, c10::Storage storage) {
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), kKeys, c10::scalarTypeToTypeMeta(type.dtype));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef(type.sizes), at::IntArrayRef(type.strides), type.offset);
+  at::Tensor tensor =
+      at::detail::make_tensor<c10::TensorImpl>(std::move(storage), kKeys, c10::scalarTypeToTypeMeta(type.dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef(type.sizes), at::IntArrayRef(type.strides),
+                                                      type.offset);
   return tensor;
 }
 
@@ -73,7 +75,9 @@ void restore_contents(const at::Tensor& parameter, const at::Tensor& contents) {
   replace_contents(parameter, contents);
 }
 
-void replace_contents(const at::Tensor& tensor, const at::Tensor& contents) { tensor.unsafeGetTensorImpl()->shallow_copy_from(contents.getIntrusivePtr()); }
+void replace_contents(const at::Tensor& tensor, const at::Tensor& contents) {
+  tensor.unsafeGetTensorImpl()->shallow_copy_from(contents.getIntrusivePtr());
+}
 
 void forbid_access(const at::Tensor& tensor, const std::string& message) {
   tensor.storage().unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(message);

@@ -2,8 +2,8 @@
 // a key and the operator's number alone, and not on which rank runs it, when, or how often.
 #pragma once
 
-#include <ATen/Context.h>
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
@@ -19,7 +19,8 @@ struct RandomKey {
   RandomKey child(uint64_t number) const { return {Digest(value).add(number).value()}; }
 
   void seed_draw(int draw, at::Device device = at::kCPU) const {
-    at::Generator generator = device.is_cpu() ? at::detail::getDefaultCPUGenerator() : at::globalContext().defaultGenerator(device);
+    at::Generator generator =
+        device.is_cpu() ? at::detail::getDefaultCPUGenerator() : at::globalContext().defaultGenerator(device);
     const std::scoped_lock lock(generator.mutex());
     generator.set_current_seed(child(draw).value);
   }

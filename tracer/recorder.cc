@@ -51,7 +51,8 @@ class Recorder final : public Interceptor {
   void intercept(const OperatorInfo& op, Stack& stack) override {
     const std::span<c10::IValue> arguments = std::span(stack).last(op.handle.schema().arguments().size());
     // Python hands a number over as a tensor. As a part of the graph, it is there for the rewrites to see.
-    if (op.scalar_overload != nullptr && arguments[1].toTensor().unsafeGetTensorImpl()->is_wrapped_number() && lacks_contents(arguments[0].toTensor())) {
+    if (op.scalar_overload != nullptr && arguments[1].toTensor().unsafeGetTensorImpl()->is_wrapped_number() &&
+        lacks_contents(arguments[0].toTensor())) {
       arguments[1] = arguments[1].toTensor().item();
       return intercept(OperatorInfo::named(op.name.c_str(), op.scalar_overload), stack);
     }

@@ -130,7 +130,8 @@ Tensors replay_function(const Graph& graph, const Node& node, Tensors inputs, Ra
 
   absl::flat_hash_map<ValueId, at::Tensor> saved;
   for (size_t i = 0; i < inputs.size(); ++i) saved[node.inputs[i]] = inputs[i].detach();
-  auto backward = [&graph, &function, random, device = device_of(inputs), values = std::move(saved)](Gradients gradients) mutable {
+  auto backward = [&graph, &function, random, device = device_of(inputs),
+                   values = std::move(saved)](Gradients gradients) mutable {
     for (size_t i = 0; i < gradients.size(); ++i) {
       const TensorType& type = graph.type(function.output_gradients[i]);
       values[function.output_gradients[i]] = gradients[i].defined() ? gradients[i] : type.empty(device).zero_();
@@ -157,7 +158,8 @@ Tensors replay(const Graph& graph, const Node& node, Tensors inputs, RandomKey r
 }
 
 ModeGuard::ModeGuard(bool grad_mode, std::optional<at::ScalarType> autocast, at::DeviceType device)
-    : grad_mode_(grad_mode), device_(device),
+    : grad_mode_(grad_mode),
+      device_(device),
       was_autocast_(at::autocast::is_autocast_enabled(device_)),
       was_caching_(at::autocast::is_autocast_cache_enabled()),
       old_dtype_(at::autocast::get_autocast_dtype(device_)) {

@@ -62,7 +62,8 @@ void Tape::run(const Step& step, Memories& memories) const {
       return may_change ? operand.snapshot.clone() : operand.snapshot;
     }));
   }
-  if (step.generator_state.defined()) at::Generator(at::detail::getDefaultCPUGenerator()).set_state(step.generator_state);
+  if (step.generator_state.defined())
+    at::Generator(at::detail::getDefaultCPUGenerator()).set_state(step.generator_state);
   c10::set_default_dtype(step.default_dtype);
   step.op->handle.callBoxed(stack);
   for (size_t i = 0; const at::Tensor& result : flatten_tensors(stack)) {

@@ -21,13 +21,22 @@ def main() -> None:
     workload = Workload(**json.loads(args.workload))
     world = pw.World.join()
 
-    with (args.channel / f"commands.{world.rank()}").open() as commands, (args.channel / f"replies.{world.rank()}").open("w") as replies:
+    with (
+        (args.channel / f"commands.{world.rank()}").open() as commands,
+        (args.channel / f"replies.{world.rank()}").open("w") as replies,
+    ):
         print(os.getpid(), file=replies, flush=True)
         commands.readline()
 
         options = workload.options
         torch.manual_seed(0)
-        sizes = {"vocab_size": options["vocabulary"], "n_positions": options["sequence"], "n_embd": options["width"], "n_layer": options["layers"], "n_head": options["heads"]}
+        sizes = {
+            "vocab_size": options["vocabulary"],
+            "n_positions": options["sequence"],
+            "n_embd": options["width"],
+            "n_layer": options["layers"],
+            "n_head": options["heads"],
+        }
         dropouts = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), options["dropout"])
         net = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **dropouts, use_cache=False))
         ids = torch.randint(options["vocabulary"], (workload.batch, options["sequence"]))

@@ -61,7 +61,9 @@ def to_table(races: Mapping[str, Race]) -> str:
                 f"{result.median:.3f}",
                 f"{min(result.seconds):.3f} to {max(result.seconds):.3f}",
                 f"{result.median / race.results[0].median:.2f}",
-                f"{race.flops / race.peak_flops_per_second / result.median:.0%}" if race.workload.device == "cpu" else "",
+                f"{race.flops / race.peak_flops_per_second / result.median:.0%}"
+                if race.workload.device == "cpu"
+                else "",
                 ", ".join(str(peak >> 20) for peak in result.peak_bytes),
                 f"{result.losses[-1]:.3f}",
                 result.entry.describe_settings(),

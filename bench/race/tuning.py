@@ -87,7 +87,10 @@ def try_pipelining(trials: Trials) -> None:
 
 
 def try_pipewright(trials: Trials, entry: Entry) -> None:
-    entries = [Entry(entry.contestant, entry.settings | {"microbatches": count}) for count in trials.workload.microbatch_counts()]
+    entries = [
+        Entry(entry.contestant, entry.settings | {"microbatches": count})
+        for count in trials.workload.microbatch_counts()
+    ]
     climb(entries, len(entries) // 2, trials.seconds)
 
 

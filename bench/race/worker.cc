@@ -36,7 +36,9 @@ void serve() {
   const auto workload = nlohmann::json::parse(absl::GetFlag(FLAGS_workload));
   const Task task = make_task(workload);
   torch::optim::AdamW optimizer(task.module->parameters(), workload.at("learning_rate").get<double>());
-  DistributedModel model(world, task.module, parse_config(absl::GetFlag(FLAGS_config)).set("device", workload.at("device").get<std::string>()));
+  DistributedModel model(
+      world, task.module,
+      parse_config(absl::GetFlag(FLAGS_config)).set("device", workload.at("device").get<std::string>()));
 
   for (int steps = 0; commands >> steps;) {
     double loss = 0;

@@ -42,7 +42,9 @@ def make_trainer(contestant: str, task: Task, settings: str) -> Pipeline | Unspl
 def join_group(folder: Path, rank: int, device: str = "cpu") -> None:
     """The ranks meet through a file and talk over loopback, so nothing listens on another interface."""
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("nccl" if device == "gpu" else "gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=RANKS)
+    dist.init_process_group(
+        "nccl" if device == "gpu" else "gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=RANKS
+    )
 
 
 def main() -> None:

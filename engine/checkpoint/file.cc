@@ -31,7 +31,8 @@ namespace fs = std::filesystem;
 
 // Without O_NONBLOCK, opening a pipe would wait for a writer.
 InputFile::InputFile(fs::path path, bool follow_link)
-    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | (follow_link ? 0 : O_NOFOLLOW))) {
+    : path_(std::move(path)),
+      descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | (follow_link ? 0 : O_NOFOLLOW))) {
   if (descriptor_ < 0) cannot_read(path_, errno == ELOOP ? "it is a link" : std::generic_category().message(errno));
   struct stat status{};
   if (fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode)) {
@@ -53,7 +54,8 @@ void InputFile::read(int64_t offset, void* to, int64_t bytes) const {
 }
 
 std::string InputFile::read_all(int64_t most_bytes) const {
-  if (size_ > most_bytes) cannot_read(path_, absl::StrCat("it has over ", most_bytes >> 20, " MiB, which no file of its kind has"));
+  if (size_ > most_bytes)
+    cannot_read(path_, absl::StrCat("it has over ", most_bytes >> 20, " MiB, which no file of its kind has"));
   std::string bytes(size_, '\0');
   read(0, bytes.data(), size_);
   return bytes;
@@ -70,7 +72,8 @@ uint32_t InputFile::checksum() const {
   return static_cast<uint32_t>(sum);
 }
 
-OutputFile::OutputFile(fs::path path) : path_(std::move(path)), draft_(absl::StrCat(path_.string(), ".", getpid(), ".tmp")) {
+OutputFile::OutputFile(fs::path path)
+    : path_(std::move(path)), draft_(absl::StrCat(path_.string(), ".", getpid(), ".tmp")) {
   if (std::error_code error; fs::exists(path_, error) && !fs::is_regular_file(path_, error)) {
     throw Error(absl::StrCat("cannot write ", path_.string(), ": it is a folder or a device. Name a file."));
   }

@@ -26,7 +26,8 @@ std::string name_of(int64_t number) { return absl::StrFormat("%s%06d", kPrefix, 
 std::optional<int64_t> number_of(const fs::path& path, std::string_view suffix = "") {
   const std::string name = path.filename().string();
   uint32_t number = 0;
-  const bool ours = absl::SimpleAtoi(absl::StripSuffix(absl::StripPrefix(name, kPrefix), suffix), &number) && name == absl::StrCat(name_of(number), suffix);
+  const bool ours = absl::SimpleAtoi(absl::StripSuffix(absl::StripPrefix(name, kPrefix), suffix), &number) &&
+                    name == absl::StrCat(name_of(number), suffix);
   return ours ? std::optional<int64_t>(number) : std::nullopt;
 }
 
@@ -37,7 +38,8 @@ std::vector<fs::path> list(const fs::path& folder, std::string_view suffix) {
     if (number_of(path, suffix)) found.push_back(path);
   }
   if (error && error != std::errc::no_such_file_or_directory) {
-    throw Error(absl::StrCat("cannot list the checkpoints in ", folder.string(), ": ", error.message(), ". Name a folder that this user may read."));
+    throw Error(absl::StrCat("cannot list the checkpoints in ", folder.string(), ": ", error.message(),
+                             ". Name a folder that this user may read."));
   }
   std::ranges::sort(found, std::greater(), [&](const fs::path& path) { return number_of(path, suffix); });
   return found;
@@ -59,7 +61,9 @@ auto or_damage(Read read) {
 
 }  // namespace
 
-std::vector<fs::path> checkpoints_at(const fs::path& folder) { return is_checkpoint(folder) ? std::vector{folder} : list(folder, ""); }
+std::vector<fs::path> checkpoints_at(const fs::path& folder) {
+  return is_checkpoint(folder) ? std::vector{folder} : list(folder, "");
+}
 
 bool is_checkpoint(const fs::path& path) {
   std::error_code error;
@@ -68,19 +72,23 @@ bool is_checkpoint(const fs::path& path) {
 
 fs::path begin_checkpoint(const fs::path& folder) {
   if (is_checkpoint(folder)) {
-    throw Error(absl::StrCat(folder.string(), " is itself a checkpoint. Save into the folder that holds it, or another."));
+    throw Error(
+        absl::StrCat(folder.string(), " is itself a checkpoint. Save into the folder that holds it, or another."));
   }
   delete_drafts(folder);
   const std::vector<fs::path> earlier = checkpoints_at(folder);
   fs::path draft = folder / absl::StrCat(name_of(earlier.empty() ? 1 : number_of(earlier.front()).value() + 1), kDraft);
   if (std::error_code error; !fs::create_directories(draft, error)) {
-    throw Error(absl::StrCat("cannot make ", draft.string(), ": ", error ? error.message() : "it is there already", ". Use a folder that is writable and has room."));
+    throw Error(absl::StrCat("cannot make ", draft.string(), ": ", error ? error.message() : "it is there already",
+                             ". Use a folder that is writable and has room."));
   }
   if (earlier.empty()) flush_folder(folder / "..");
   return draft;
 }
 
-fs::path part_file(const fs::path& checkpoint, int index) { return checkpoint / absl::StrFormat("part-%05d.safetensors", index); }
+fs::path part_file(const fs::path& checkpoint, int index) {
+  return checkpoint / absl::StrFormat("part-%05d.safetensors", index);
+}
 
 void commit_checkpoint(const fs::path& draft, const proto::Checkpoint& manifest, int keep) {
   proto::SealedCheckpoint sealed;
@@ -101,12 +109,14 @@ proto::Checkpoint read_manifest(const fs::path& checkpoint) {
   const fs::path path = checkpoint / kManifest;
   proto::SealedCheckpoint sealed;
   proto::Checkpoint manifest;
-  const bool whole = sealed.ParseFromString(or_damage([&] { return InputFile(path, false).read_all(kLargestManifest); })) &&
-                     static_cast<uint32_t>(absl::ComputeCrc32c(sealed.contents())) == sealed.crc32c() &&
-                     manifest.ParseFromString(sealed.contents()) && manifest.format() >= 1;
+  const bool whole =
+      sealed.ParseFromString(or_damage([&] { return InputFile(path, false).read_all(kLargestManifest); })) &&
+      static_cast<uint32_t>(absl::ComputeCrc32c(sealed.contents())) == sealed.crc32c() &&
+      manifest.ParseFromString(sealed.contents()) && manifest.format() >= 1;
   if (!whole) throw Damage(absl::StrCat(path.string(), " is cut off or has been altered."));
   if (manifest.format() > kCheckpointFormat) {
-    throw Error(absl::StrFormat("%s has format %d, and this version of Pipewright reads format %d. Upgrade Pipewright.", checkpoint.string(), manifest.format(), kCheckpointFormat));
+    throw Error(absl::StrFormat("%s has format %d, and this version of Pipewright reads format %d. Upgrade Pipewright.",
+                                checkpoint.string(), manifest.format(), kCheckpointFormat));
   }
   return manifest;
 }
@@ -116,16 +126,19 @@ void verify_part(const fs::path& checkpoint, const proto::Checkpoint& manifest, 
   or_damage([&] {
     const InputFile file(part_file(checkpoint, index), false);
     if (file.size() != part.bytes()) {
-      throw Error(absl::StrCat(file.path().string(), file.size() < part.bytes() ? " is cut off" : " has been altered", ": it has ", file.size(), " bytes, not ", part.bytes(), "."));
+      throw Error(absl::StrCat(file.path().string(), file.size() < part.bytes() ? " is cut off" : " has been altered",
+                               ": it has ", file.size(), " bytes, not ", part.bytes(), "."));
     }
-    if (file.checksum() != part.crc32c()) throw Error(absl::StrCat(file.path().string(), " has been altered: its checksum differs."));
+    if (file.checksum() != part.crc32c())
+      throw Error(absl::StrCat(file.path().string(), " has been altered: its checksum differs."));
   });
 }
 
 FileTensors open_parts(const fs::path& checkpoint, const proto::Checkpoint& manifest) {
   FileTensors tensors;
   for (int index = 0; index < manifest.parts_size(); ++index) {
-    tensors.merge(or_damage([&] { return open_safetensors(std::make_shared<InputFile>(part_file(checkpoint, index), false)); }));
+    tensors.merge(
+        or_damage([&] { return open_safetensors(std::make_shared<InputFile>(part_file(checkpoint, index), false)); }));
   }
   return tensors;
 }

@@ -9,15 +9,18 @@ namespace pipewright {
 namespace {
 
 using Dtype = std::pair<std::string_view, at::ScalarType>;
-constexpr Dtype kDtypes[] = {{"BOOL", at::kBool}, {"U8", at::kByte}, {"I8", at::kChar}, {"F8_E4M3", at::kFloat8_e4m3fn}, {"F8_E5M2", at::kFloat8_e5m2},
-    {"U16", at::kUInt16}, {"I16", at::kShort}, {"F16", at::kHalf}, {"BF16", at::kBFloat16}, {"U32", at::kUInt32}, {"I32", at::kInt}, {"F32", at::kFloat},
-    {"U64", at::kUInt64}, {"I64", at::kLong}, {"F64", at::kDouble}, {"C64", at::kComplexFloat}};
+constexpr Dtype kDtypes[] = {
+    {"BOOL", at::kBool},           {"U8", at::kByte},    {"I8", at::kChar},    {"F8_E4M3", at::kFloat8_e4m3fn},
+    {"F8_E5M2", at::kFloat8_e5m2}, {"U16", at::kUInt16}, {"I16", at::kShort},  {"F16", at::kHalf},
+    {"BF16", at::kBFloat16},       {"U32", at::kUInt32}, {"I32", at::kInt},    {"F32", at::kFloat},
+    {"U64", at::kUInt64},          {"I64", at::kLong},   {"F64", at::kDouble}, {"C64", at::kComplexFloat}};
 
 }  // namespace
 
 TensorType FileTensor::type() const {
   return {.dtype = std::ranges::find(kDtypes, stored_.dtype, &Dtype::first)->second,
-          .sizes = at::DimVector(stored_.shape), .strides = c10::contiguous_strides(stored_.shape)};
+          .sizes = at::DimVector(stored_.shape),
+          .strides = c10::contiguous_strides(stored_.shape)};
 }
 
 at::Tensor FileTensor::read(const TensorType& wanted) const {
@@ -43,14 +46,18 @@ FileTensors open_safetensors(const std::shared_ptr<const InputFile>& file) {
   return tensors;
 }
 
-SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, std::span<const NamedType> tensors) : file_(path) {
+SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, std::span<const NamedType> tensors)
+    : file_(path) {
   std::vector<std::pair<std::string, StoredTensor>> listed;
   for (const auto& [name, type] : tensors) {
     const Dtype* dtype = std::ranges::find(kDtypes, type.dtype, &Dtype::second);
     if (dtype == std::end(kDtypes)) {
-      throw Error(absl::StrCat("cannot write ", path.string(), ": '", name, "' is ", type.to_string(), ", which safetensors has no dtype for."));
+      throw Error(absl::StrCat("cannot write ", path.string(), ": '", name, "' is ", type.to_string(),
+                               ", which safetensors has no dtype for."));
     }
-    listed.push_back({name, {.dtype = std::string(dtype->first), .shape = at::IntArrayRef(type.sizes).vec(), .bytes = type.bytes()}});
+    listed.push_back(
+        {name,
+         {.dtype = std::string(dtype->first), .shape = at::IntArrayRef(type.sizes).vec(), .bytes = type.bytes()}});
   }
   file_.append(format_header(listed));
 }

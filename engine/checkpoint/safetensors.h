@@ -15,7 +15,8 @@ namespace pipewright {
 // One tensor of an open file.
 class FileTensor final : public Source {
  public:
-  FileTensor(std::shared_ptr<const InputFile> file, StoredTensor stored) : file_(std::move(file)), stored_(std::move(stored)) {}
+  FileTensor(std::shared_ptr<const InputFile> file, StoredTensor stored)
+      : file_(std::move(file)), stored_(std::move(stored)) {}
 
   const std::filesystem::path& path() const { return file_->path(); }
   // As it is stored.

@@ -22,22 +22,27 @@ constexpr std::string_view kMetadata = "__metadata__";
 
 int64_t element_bytes(std::string_view dtype) {
   static const std::map<std::string_view, int64_t> sizes{
-      {"BOOL", 1}, {"U8", 1}, {"I8", 1}, {"F8_E4M3", 1}, {"F8_E5M2", 1}, {"U16", 2}, {"I16", 2}, {"F16", 2}, {"BF16", 2},
-      {"U32", 4},  {"I32", 4}, {"F32", 4}, {"U64", 8}, {"I64", 8}, {"F64", 8}, {"C64", 8}};
+      {"BOOL", 1}, {"U8", 1},  {"I8", 1},  {"F8_E4M3", 1}, {"F8_E5M2", 1}, {"U16", 2}, {"I16", 2}, {"F16", 2},
+      {"BF16", 2}, {"U32", 4}, {"I32", 4}, {"F32", 4},     {"U64", 8},     {"I64", 8}, {"F64", 8}, {"C64", 8}};
   const auto found = sizes.find(dtype);
   return found == sizes.end() ? 0 : found->second;
 }
 
-std::string shown(std::string_view text) { return absl::StrCat("\"", absl::Utf8SafeCHexEscape(text.substr(0, 200)), "\""); }
+std::string shown(std::string_view text) {
+  return absl::StrCat("\"", absl::Utf8SafeCHexEscape(text.substr(0, 200)), "\"");
+}
 
 [[noreturn]] void refuse(std::string_view name, std::string_view fault) {
   throw Error(absl::StrCat("is damaged: tensor ", shown(name), " ", fault, "."));
 }
 
 std::vector<int64_t> counts(const json& entry, const char* field, std::string_view name) {
-  const auto is_count = [](const json& number) { return number.is_number_unsigned() && number.get<uint64_t>() <= INT64_MAX; };
+  const auto is_count = [](const json& number) {
+    return number.is_number_unsigned() && number.get<uint64_t>() <= INT64_MAX;
+  };
   const auto list = entry.find(field);
-  if (list == entry.end() || !list->is_array() || list->size() > kMostAxes || !std::all_of(list->begin(), list->end(), is_count)) {
+  if (list == entry.end() || !list->is_array() || list->size() > kMostAxes ||
+      !std::all_of(list->begin(), list->end(), is_count)) {
     refuse(name, absl::StrCat("has no list of whole numbers as its ", field));
   }
   return list->get<std::vector<int64_t>>();
@@ -49,11 +54,13 @@ StoredTensor parse_entry(std::string_view name, const json& entry) {
   StoredTensor tensor{entry["dtype"].get<std::string>(), counts(entry, "shape", name)};
   tensor.bytes = element_bytes(tensor.dtype);
   if (tensor.bytes == 0) {
-    throw Error(absl::StrCat("has tensor ", shown(name), " in the unknown dtype ", shown(tensor.dtype), ". Convert it to F32 or BF16."));
+    throw Error(absl::StrCat("has tensor ", shown(name), " in the unknown dtype ", shown(tensor.dtype),
+                             ". Convert it to F32 or BF16."));
   }
   // Strides must not overflow either, so an axis of length 0 does not excuse the others.
   for (const int64_t length : tensor.shape) {
-    if (__builtin_mul_overflow(tensor.bytes, std::max<int64_t>(length, 1), &tensor.bytes)) refuse(name, "has an impossible shape");
+    if (__builtin_mul_overflow(tensor.bytes, std::max<int64_t>(length, 1), &tensor.bytes))
+      refuse(name, "has an impossible shape");
   }
   if (std::ranges::count(tensor.shape, 0) > 0) tensor.bytes = 0;
   const std::vector<int64_t> ends = counts(entry, "data_offsets", name);
@@ -65,21 +72,26 @@ StoredTensor parse_entry(std::string_view name, const json& entry) {
 void place_in_file(StoredTensors& tensors, int64_t start, int64_t file_bytes) {
   std::vector<StoredTensors::value_type*> ordered;
   for (auto& entry : tensors) ordered.push_back(&entry);
-  std::ranges::sort(ordered, {}, [](const auto* entry) { return std::pair(entry->second.offset, entry->second.bytes); });
+  std::ranges::sort(ordered, {},
+                    [](const auto* entry) { return std::pair(entry->second.offset, entry->second.bytes); });
   int64_t end = start;
   for (auto* entry : ordered) {
     auto& [name, tensor] = *entry;
     if (tensor.offset != end - start) refuse(name, "overlaps another, or follows a gap");
-    if (tensor.bytes > file_bytes - end) throw Error(absl::StrCat("is cut off, in tensor ", shown(name), ". Copy or download it again."));
+    if (tensor.bytes > file_bytes - end)
+      throw Error(absl::StrCat("is cut off, in tensor ", shown(name), ". Copy or download it again."));
     tensor.offset = end;
     end += tensor.bytes;
   }
-  if (end != file_bytes) throw Error(absl::StrCat("is damaged: it has ", file_bytes - end, " bytes that belong to no tensor."));
+  if (end != file_bytes)
+    throw Error(absl::StrCat("is damaged: it has ", file_bytes - end, " bytes that belong to no tensor."));
 }
 
 [[noreturn]] void refuse_other_format(std::string_view start) {
   if (start.starts_with("PK") || start.starts_with("\x80\x02")) {
-    throw Error("is a pickle or a zip archive, as torch.save writes, and not a safetensors file. Convert it with safetensors.torch.save_file.");
+    throw Error(
+        "is a pickle or a zip archive, as torch.save writes, and not a safetensors file. Convert it with "
+        "safetensors.torch.save_file.");
   }
   if (start.starts_with("version ")) throw Error("is a Git LFS pointer, not the weights. Run `git lfs pull`.");
   throw Error("is not a safetensors file: it does not start with a JSON header.");
@@ -88,13 +100,15 @@ void place_in_file(StoredTensors& tensors, int64_t start, int64_t file_bytes) {
 }  // namespace
 
 StoredTensors parse_header(int64_t file_bytes, absl::FunctionRef<std::string(int64_t, int64_t)> read) {
-  if (file_bytes <= kLengthBytes) throw Error(absl::StrCat("is cut off: it has only ", file_bytes, " bytes. Copy or download it again."));
+  if (file_bytes <= kLengthBytes)
+    throw Error(absl::StrCat("is cut off: it has only ", file_bytes, " bytes. Copy or download it again."));
   const std::string start = read(0, kLengthBytes + 1);
   if (start.back() != '{') refuse_other_format(start);
   uint64_t length = 0;
   std::memcpy(&length, start.data(), kLengthBytes);
   if (length > kLongestHeader) {
-    throw Error(absl::StrCat("claims a header of ", length, " bytes, and the limit is ", kLongestHeader >> 20, " MiB. It is damaged, or must be split."));
+    throw Error(absl::StrCat("claims a header of ", length, " bytes, and the limit is ", kLongestHeader >> 20,
+                             " MiB. It is damaged, or must be split."));
   }
   const int64_t data_start = kLengthBytes + static_cast<int64_t>(length);
   if (data_start > file_bytes) throw Error("is cut off, in its header. Copy or download it again.");
@@ -119,7 +133,8 @@ std::string format_header(const std::vector<std::pair<std::string, StoredTensor>
   }
   std::string text = header.dump();
   text.resize((text.size() + 7) / 8 * 8, ' ');
-  if (std::ssize(text) > kLongestHeader) throw Error(absl::StrCat(tensors.size(), " tensors are too many for one safetensors file."));
+  if (std::ssize(text) > kLongestHeader)
+    throw Error(absl::StrCat(tensors.size(), " tensors are too many for one safetensors file."));
   const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{text.size()});
   return std::string(length.begin(), length.end()) + text;
 }

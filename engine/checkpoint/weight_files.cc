@@ -18,7 +18,8 @@ namespace fs = std::filesystem;
 FileTensors open_file(const fs::path& file) { return open_safetensors(std::make_shared<InputFile>(file)); }
 
 FileTensors open_shards(const fs::path& index) {
-  const auto json = nlohmann::json::parse(InputFile(index).read_all(kLongestHeader), nullptr, false, /*ignore_comments=*/true);
+  const auto json =
+      nlohmann::json::parse(InputFile(index).read_all(kLongestHeader), nullptr, false, /*ignore_comments=*/true);
   if (!json.contains("weight_map") || !json["weight_map"].is_object()) {
     throw Error(absl::StrCat(index.string(), " is not JSON with a weight_map. Copy or download it again."));
   }
@@ -27,12 +28,14 @@ FileTensors open_shards(const fs::path& index) {
   for (const auto& [name, value] : json["weight_map"].items()) {
     const std::string shard = value.is_string() ? value.get<std::string>() : "";
     if (shard.empty() || shard.find_first_of(std::string_view("/\0", 2)) != std::string::npos) {
-      throw Error(absl::StrCat(index.string(), " puts ", proto::quote(name), " in ", proto::quote(shard), ". A shard must be a file in the index's own folder."));
+      throw Error(absl::StrCat(index.string(), " puts ", proto::quote(name), " in ", proto::quote(shard),
+                               ". A shard must be a file in the index's own folder."));
     }
     if (!shards.contains(shard)) shards[shard] = open_file(index.parent_path() / shard);
     const auto found = shards[shard].find(name);
     if (found == shards[shard].end()) {
-      throw Error(absl::StrCat(index.string(), " puts ", proto::quote(name), " in ", proto::quote(shard), ", which lacks it. Are they of different models?"));
+      throw Error(absl::StrCat(index.string(), " puts ", proto::quote(name), " in ", proto::quote(shard),
+                               ", which lacks it. Are they of different models?"));
     }
     tensors.insert(*found);
   }
@@ -52,9 +55,10 @@ fs::path find_weights(const fs::path& folder) {
   }
   const std::vector<fs::path>& found = indices.empty() ? files : indices;
   if (found.size() == 1) return found.front();
-  throw Error(absl::StrCat(folder.string(), found.empty()
-      ? " has no .safetensors file. A pytorch_model.bin must be converted first; for a folder of checkpoints, use resume or `pipewright checkpoint export`."
-      : " has several .safetensors files, and no one index of them. Name the file."));
+  throw Error(absl::StrCat(
+      folder.string(), found.empty() ? " has no .safetensors file. A pytorch_model.bin must be converted first; for a "
+                                       "folder of checkpoints, use resume or `pipewright checkpoint export`."
+                                     : " has several .safetensors files, and no one index of them. Name the file."));
 }
 
 std::string some_of(const std::vector<std::string>& names) {
@@ -69,9 +73,12 @@ void check_fits(const FileTensor& stored, const std::string& name, const at::Ten
   const TensorType ours = TensorType::of(tensor);
   const auto kind = [](at::ScalarType dtype) { return std::pair(at::isFloatingType(dtype), at::isComplexType(dtype)); };
   if (theirs.sizes == ours.sizes && kind(theirs.dtype) == kind(ours.dtype)) return;
-  const bool transposed = theirs.sizes != ours.sizes && std::ranges::equal(theirs.sizes, std::views::reverse(ours.sizes));
-  throw Error(absl::StrCat(stored.path().string(), " has '", name, "' as ", theirs.to_string(), ", but the module's is ", ours.to_string(),
-                           transposed ? ". The module keeps it transposed; give it the file's layout." : ". Build the module with the sizes of the one that was saved."));
+  const bool transposed =
+      theirs.sizes != ours.sizes && std::ranges::equal(theirs.sizes, std::views::reverse(ours.sizes));
+  throw Error(absl::StrCat(stored.path().string(), " has '", name, "' as ", theirs.to_string(),
+                           ", but the module's is ", ours.to_string(),
+                           transposed ? ". The module keeps it transposed; give it the file's layout."
+                                      : ". Build the module with the sizes of the one that was saved."));
 }
 
 }  // namespace
@@ -82,12 +89,14 @@ FileTensors open_weights(const fs::path& file_or_folder) {
   return file.extension() == ".json" ? open_shards(file) : open_file(file);
 }
 
-WeightMatch match_weights(const ModelTensors& model, const FileTensors& tensors, const LoadOptions& options, std::string_view where) {
+WeightMatch match_weights(const ModelTensors& model, const FileTensors& tensors, const LoadOptions& options,
+                          std::string_view where) {
   std::map<std::string, const FileTensors::value_type*> renamed;
   for (const auto& entry : tensors) {
     const std::string name = options.rename ? options.rename(entry.first) : entry.first;
     if (name.empty() || renamed.emplace(name, &entry).second) continue;
-    throw Error(absl::StrCat(where, ": rename turns both ", some_of({renamed[name]->first, entry.first}), " into '", name, "'. Leave one out."));
+    throw Error(absl::StrCat(where, ": rename turns both ", some_of({renamed[name]->first, entry.first}), " into '",
+                             name, "'. Leave one out."));
   }
 
   WeightMatch match;
@@ -101,7 +110,8 @@ WeightMatch match_weights(const ModelTensors& model, const FileTensors& tensors,
       if (!first) {
         first = stored;
       } else if (!at::equal(first->read(stored.type()), stored.read(stored.type()))) {
-        throw Error(absl::StrCat(where, " has different weights for ", some_of(entry.names), ", which the module ties. Untie them, or leave one out with rename."));
+        throw Error(absl::StrCat(where, " has different weights for ", some_of(entry.names),
+                                 ", which the module ties. Untie them, or leave one out with rename."));
       }
     }
     if (!first && !model.is_transient(entry)) match.report.missing.push_back(entry.name());
@@ -113,7 +123,8 @@ WeightMatch match_weights(const ModelTensors& model, const FileTensors& tensors,
   for (const auto& [name, entry] : renamed) unexpected.push_back(entry->first);
 
   if (options.strict && !(missing.empty() && unexpected.empty())) {
-    throw Error(absl::StrCat(where, " does not fit the module.", missing.empty() ? "" : absl::StrCat(" It lacks ", some_of(missing), "."),
+    throw Error(absl::StrCat(
+        where, " does not fit the module.", missing.empty() ? "" : absl::StrCat(" It lacks ", some_of(missing), "."),
         unexpected.empty() ? "" : absl::StrCat(" The module has no ", some_of(unexpected), "."),
         " To load weights into another module, use load_weights with `rename`, or without `strict`."));
   }

@@ -21,6 +21,7 @@ struct WeightMatch {
 
 // A tied tensor needs only one of its names. Throws an Error, which starts with `where`, for a shape or a kind of dtype
 // that does not fit, and under `strict` for a missing or an unexpected name.
-WeightMatch match_weights(const ModelTensors& model, const FileTensors& tensors, const LoadOptions& options, std::string_view where);
+WeightMatch match_weights(const ModelTensors& model, const FileTensors& tensors, const LoadOptions& options,
+                          std::string_view where);
 
 }  // namespace pipewright

@@ -45,8 +45,9 @@ class Accelerator {
   virtual void pop_range() = 0;
 
   // A group for tensors on `device`, which no other member may use; see make_gloo_group.
-  virtual std::unique_ptr<Group> make_group(Membership& membership, const std::string& name, const std::vector<int>& ranks, int index,
-                                            std::chrono::milliseconds timeout, at::Device device) = 0;
+  virtual std::unique_ptr<Group> make_group(Membership& membership, const std::string& name,
+                                            const std::vector<int>& ranks, int index, std::chrono::milliseconds timeout,
+                                            at::Device device) = 0;
 };
 
 // Defined by the file that the build picks.

@@ -21,13 +21,15 @@ namespace {
 // been given so far; and a Wait makes the current stream wait for the transfer. Neither blocks the host.
 class NcclGroup final : public Group {
  public:
-  NcclGroup(const c10::intrusive_ptr<c10d::Store>& store, const std::string& name, std::vector<int> ranks, int index, std::chrono::milliseconds timeout, at::Device device)
+  NcclGroup(const c10::intrusive_ptr<c10d::Store>& store, const std::string& name, std::vector<int> ranks, int index,
+            std::chrono::milliseconds timeout, at::Device device)
       : ranks_(std::move(ranks)), device_(device) {
     const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
     options->timeout = timeout;
     options->group_name = name;
     options->global_ranks_in_group.assign(ranks_.begin(), ranks_.end());
-    nccl_ = c10::make_intrusive<c10d::ProcessGroupNCCL>(c10::make_intrusive<c10d::PrefixStore>(name, store), index, size(), options);
+    nccl_ = c10::make_intrusive<c10d::ProcessGroupNCCL>(c10::make_intrusive<c10d::PrefixStore>(name, store), index,
+                                                        size(), options);
     // The communicator is made on first use, by all members at once.
     sum(token())();
     c10::cuda::getCurrentCUDAStream(device.index()).synchronize();
@@ -56,10 +58,13 @@ class NcclGroup final : public Group {
     return start(bytes_of(tensor), [&](auto& tensors) { return nccl_->broadcast(tensors, options); });
   }
   Wait sum(const at::Tensor& tensor) override {
-    return start(tensor.is_complex() ? at::view_as_real(tensor) : tensor, [&](auto& tensors) { return nccl_->allreduce(tensors); });
+    return start(tensor.is_complex() ? at::view_as_real(tensor) : tensor,
+                 [&](auto& tensors) { return nccl_->allreduce(tensors); });
   }
   Wait gather(const at::Tensor& all, const at::Tensor& mine) override {
-    return start(bytes_of(mine), [&, whole = bytes_of(all)](auto& tensors) mutable { return nccl_->_allgather_base(whole, tensors[0]); });
+    return start(bytes_of(mine), [&, whole = bytes_of(all)](auto& tensors) mutable {
+      return nccl_->_allgather_base(whole, tensors[0]);
+    });
   }
 
   void set_timeout(std::chrono::milliseconds timeout) override { nccl_->setTimeout(timeout); }
@@ -69,7 +74,9 @@ class NcclGroup final : public Group {
 
  private:
   at::Tensor token() const { return at::zeros({1}, at::device(device_).dtype(at::kFloat)); }
-  static at::Tensor bytes_of(const at::Tensor& tensor) { return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte); }
+  static at::Tensor bytes_of(const at::Tensor& tensor) {
+    return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
+  }
 
   template <class Post>
   Wait start(const at::Tensor& tensor, Post post) {
@@ -85,7 +92,9 @@ class NcclGroup final : public Group {
     try {
       call();
     } catch (const c10::DistError& error) {
-      throw LinkError(absl::StrCat("NCCL failed among ranks ", absl::StrJoin(ranks_, ", "), ": ", error.what_without_backtrace()), /*timed_out=*/false);
+      throw LinkError(
+          absl::StrCat("NCCL failed among ranks ", absl::StrJoin(ranks_, ", "), ": ", error.what_without_backtrace()),
+          /*timed_out=*/false);
     }
   }
 
@@ -99,7 +108,10 @@ class NcclGroup final : public Group {
 class Cuda final : public Accelerator {
  public:
   at::DeviceType type() const override { return at::kCUDA; }
-  std::string versions() const override { return absl::StrFormat("CUDA %d.%d, NCCL %d.%d", CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10, NCCL_MAJOR, NCCL_MINOR); }
+  std::string versions() const override {
+    return absl::StrFormat("CUDA %d.%d, NCCL %d.%d", CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10, NCCL_MAJOR,
+                           NCCL_MINOR);
+  }
 
   // c10 would warn of a missing driver.
   int count() const override {
@@ -109,7 +121,8 @@ class Cuda final : public Accelerator {
 
   Gpu describe(int index) const override {
     const cudaDeviceProp& gpu = *at::cuda::getDeviceProperties(static_cast<c10::DeviceIndex>(index));
-    return {gpu.name, absl::BytesToHexString({gpu.uuid.bytes, sizeof gpu.uuid.bytes}), static_cast<int64_t>(gpu.totalGlobalMem)};
+    return {gpu.name, absl::BytesToHexString({gpu.uuid.bytes, sizeof gpu.uuid.bytes}),
+            static_cast<int64_t>(gpu.totalGlobalMem)};
   }
 
   at::Device open(int index) override {
@@ -129,7 +142,8 @@ class Cuda final : public Accelerator {
   void push_range(const std::string& name) override { nvtxRangePushA(name.c_str()); }
   void pop_range() override { nvtxRangePop(); }
 
-  std::unique_ptr<Group> make_group(Membership& membership, const std::string& name, const std::vector<int>& ranks, int index, std::chrono::milliseconds timeout, at::Device device) override {
+  std::unique_ptr<Group> make_group(Membership& membership, const std::string& name, const std::vector<int>& ranks,
+                                    int index, std::chrono::milliseconds timeout, at::Device device) override {
     // NCCL would pass loopback over, and may pick another interface than the job's.
     setenv("NCCL_SOCKET_IFNAME", absl::StrCat("=", interface_of(membership.address())).c_str(), /*overwrite=*/0);
     return std::make_unique<NcclGroup>(membership.store(), name, ranks, index, timeout, device);

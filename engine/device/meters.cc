@@ -31,7 +31,8 @@ MemoryMeter::MemoryMeter(at::Device device) : device_(device), start_(usage().by
 }
 
 Accelerator::Usage MemoryMeter::usage() const {
-  return device_.is_cpu() ? Accelerator::Usage{bytes_in_cpu_tensors(), peak_of_cpu_tensors()} : Accelerator::get()->usage(device_);
+  return device_.is_cpu() ? Accelerator::Usage{bytes_in_cpu_tensors(), peak_of_cpu_tensors()}
+                          : Accelerator::get()->usage(device_);
 }
 
 }  // namespace pipewright

@@ -20,16 +20,21 @@ void choose_devices(proto::Config& config) {
   if (!config.has_device()) config.set_device(has_gpu() ? Config::GPU : Config::CPU);
   if (!config.has_trace_device()) config.set_trace_device(config.device());
   if (config.device() == Config::GPU && !has_gpu()) {
-    throw Error(accelerator == nullptr ? "config: device=gpu, but this Pipewright was built without CUDA. Build it with `make cuda`, or set device=cpu."
-                                       : "config: device=gpu, but this process sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or set device=cpu.");
+    throw Error(accelerator == nullptr ? "config: device=gpu, but this Pipewright was built without CUDA. Build it "
+                                         "with `make cuda`, or set device=cpu."
+                                       : "config: device=gpu, but this process sees no GPU. Check nvidia-smi and "
+                                         "CUDA_VISIBLE_DEVICES, or set device=cpu.");
   }
   if (config.device() == Config::CPU && config.trace_device() == Config::GPU) {
-    throw Error("config: trace_device=gpu, but the stages run on the CPU, for want of a GPU or under device=cpu. Remove it.");
+    throw Error(
+        "config: trace_device=gpu, but the stages run on the CPU, for want of a GPU or under device=cpu. Remove it.");
   }
 }
 
 RankDevice::RankDevice(Job& job, const proto::Config& config)
-    : job_(job), trials_on_cpu_(config.trace_device() == proto::Config::CPU), memory_bytes_(device_memory_bytes() / job.local_size()) {
+    : job_(job),
+      trials_on_cpu_(config.trace_device() == proto::Config::CPU),
+      memory_bytes_(device_memory_bytes() / job.local_size()) {
   if (config.device() == proto::Config::CPU) return;
   Accelerator& accelerator = *Accelerator::get();
   const int index = job.local_rank() % accelerator.count();
@@ -39,7 +44,8 @@ RankDevice::RankDevice(Job& job, const proto::Config& config)
 
   std::vector<nlohmann::json> all;
   std::map<std::string, int> sharers;
-  for (const std::string& text : all_gather(job.world(), nlohmann::json{{"gpu", own.identity}, {"bytes", own.bytes}, {"faults", own_faults}}.dump())) {
+  for (const std::string& text : all_gather(
+           job.world(), nlohmann::json{{"gpu", own.identity}, {"bytes", own.bytes}, {"faults", own_faults}}.dump())) {
     ++sharers[all.emplace_back(nlohmann::json::parse(text))["gpu"]];
   }
   any_gpu_is_shared_ = sharers.size() < all.size();
@@ -55,7 +61,8 @@ RankDevice::RankDevice(Job& job, const proto::Config& config)
 
 Group& RankDevice::group(Job::Purpose purpose, const std::vector<int>& ranks) const {
   if (device_.is_cpu() || any_gpu_is_shared_) return job_.group(purpose, ranks);
-  return job_.group(purpose, ranks, "gpu", [&](auto&&... arguments) { return Accelerator::get()->make_group(arguments..., device_); });
+  return job_.group(purpose, ranks, "gpu",
+                    [&](auto&&... arguments) { return Accelerator::get()->make_group(arguments..., device_); });
 }
 
 at::Tensor upload(const at::Tensor& known, at::Device device) {

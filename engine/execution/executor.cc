@@ -8,8 +8,8 @@
 #include <set>
 #include <tuple>
 
-#include "engine/execution/stage_run.h"
 #include "engine/device/meters.h"
+#include "engine/execution/stage_run.h"
 #include "engine/transport/exchange.h"
 #include "engine/transport/job.h"
 #include "pipewright/error.h"

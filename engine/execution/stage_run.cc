@@ -21,8 +21,8 @@ at::Tensor with_sink(const at::Tensor& tensor, std::function<void(at::Tensor)> t
 
 }  // namespace
 
-StageRun::StageRun(const Microbatch& microbatch, int stage, const ModelTensors& model, at::Device device, GradientBuckets* gradients,
-                   bool recompute)
+StageRun::StageRun(const Microbatch& microbatch, int stage, const ModelTensors& model, at::Device device,
+                   GradientBuckets* gradients, bool recompute)
     : microbatch_(microbatch),
       program_(*microbatch.program),
       stage_(stage),
@@ -80,8 +80,7 @@ Messages StageRun::backward(Messages received, std::span<const double> pool_scal
     if (link.to != stage_) continue;
     for (const ValueId value : crossing.gradients) {
       const at::Tensor& gradient = entry_gradients_[value];
-      sent[link].push_back(gradient.defined() ? gradient.to_dense()
-                                              : graph.type(value).empty(device_).zero_());
+      sent[link].push_back(gradient.defined() ? gradient.to_dense() : graph.type(value).empty(device_).zero_());
     }
   }
   entry_gradients_.clear();
@@ -195,7 +194,8 @@ void StageRun::collect(int microbatch_index, StepProducts& products) {
   for (size_t i = 0; i < microbatch_.terms.size(); ++i) {
     if (!here(graph.loss_terms[i])) continue;
     const LossTerm& term = microbatch_.terms[i];
-    products.losses.push_back({term.pool, term.coefficient * microbatch_.pool_weights[term.pool], fetch(graph.loss_terms[i]).detach()});
+    products.losses.push_back(
+        {term.pool, term.coefficient * microbatch_.pool_weights[term.pool], fetch(graph.loss_terms[i]).detach()});
   }
   for (const auto& [name, value] : graph.outputs) {
     if (here(value)) products.outputs[microbatch_index][name] = fetch(value).detach();

@@ -23,8 +23,8 @@ class StageRun {
  public:
   // Without `gradients` there is no backward. With `recompute` the forward keeps only its inputs, and is run again at
   // the start of the backward, with the same draws and buffers.
-  StageRun(const Microbatch& microbatch, int stage, const ModelTensors& model, at::Device device, GradientBuckets* gradients,
-           bool recompute);
+  StageRun(const Microbatch& microbatch, int stage, const ModelTensors& model, at::Device device,
+           GradientBuckets* gradients, bool recompute);
   StageRun(const StageRun&) = delete;
   StageRun& operator=(const StageRun&) = delete;
 

@@ -24,8 +24,9 @@ constexpr size_t kMostRounds = 100;
 constexpr double kSecondsOfTiming = 1;
 
 at::Tensor made_up(const TensorType& type, at::Device device) {
-  const at::Tensor tensor = type.dense() ? at::empty_strided(type.sizes, type.strides, at::dtype(type.dtype).device(device))
-                                         : type.empty(device);
+  const at::Tensor tensor = type.dense()
+                                ? at::empty_strided(type.sizes, type.strides, at::dtype(type.dtype).device(device))
+                                : type.empty(device);
   return tensor.fill_(at::isFloatingType(type.dtype) ? 0.5 : 0.0);
 }
 
@@ -49,10 +50,12 @@ class Trial {
       : microbatch_(microbatch),
         graph_(microbatch.program->graph),
         node_(node),
-        kernel_(microbatch.program->kernel_of(node)), device_(device) {
+        kernel_(microbatch.program->kernel_of(node)),
+        device_(device) {
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       const Value& value = graph_.values[node.inputs[i]];
-      inputs_.push_back(value.source == Value::Source::kKnown ? upload(microbatch.known[value.index], device) : made_up(value.type, device));
+      inputs_.push_back(value.source == Value::Source::kKnown ? upload(microbatch.known[value.index], device)
+                                                              : made_up(value.type, device));
       if (kernel_ == nullptr || value.source != Value::Source::kParameter || !value.type.requires_grad) continue;
       direct_[i] = true;
       sums_[i] = at::zeros_like(inputs_[i]);
@@ -202,7 +205,8 @@ std::vector<Times> time_round(const Microbatch& microbatch, std::span<const Node
 }
 
 // A step is a sum, so this takes means. The slowest round of each is left out: it has paid for fresh memory.
-void time_nodes(const Microbatch& microbatch, std::span<const Node* const> nodes, std::span<Cost* const> costs, at::Device device) {
+void time_nodes(const Microbatch& microbatch, std::span<const Node* const> nodes, std::span<Cost* const> costs,
+                at::Device device) {
   std::vector<std::vector<Times>> rounds;
   for (const Stopwatch watch;
        rounds.size() < kFewestRounds || (rounds.size() < kMostRounds && watch.seconds() < kSecondsOfTiming);) {
@@ -223,7 +227,8 @@ void time_nodes(const Microbatch& microbatch, std::span<const Node* const> nodes
 
 }  // namespace
 
-std::vector<Cost> try_nodes(const Microbatch& microbatch, std::span<const Node* const> nodes, bool timed, at::Device device) {
+std::vector<Cost> try_nodes(const Microbatch& microbatch, std::span<const Node* const> nodes, bool timed,
+                            at::Device device) {
   std::vector<Cost> costs(nodes.size());
   std::vector<const Node*> runnable;
   std::vector<Cost*> runnable_costs;

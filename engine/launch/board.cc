@@ -29,27 +29,36 @@ auto within(absl::Duration patience, Call call) -> std::optional<decltype(call()
   return std::nullopt;
 }
 
-std::string value_at(c10d::Store& store, const std::string& key) { return store.check({key}) ? store.get_to_str(key) : ""; }
+std::string value_at(c10d::Store& store, const std::string& key) {
+  return store.check({key}) ? store.get_to_str(key) : "";
+}
 
 }  // namespace
 
 BoardLost::BoardLost(const Endpoint& endpoint, bool silent)
-    : Error(absl::StrCat("the rendezvous at ", endpoint.to_string(), silent ? " does not answer: its process is frozen, or the network is cut." : " is gone: its process has exited or crashed.")),
+    : Error(absl::StrCat("the rendezvous at ", endpoint.to_string(),
+                         silent ? " does not answer: its process is frozen, or the network is cut."
+                                : " is gone: its process has exited or crashed.")),
       silent_(silent) {}
 
 // Left to itself, TCPStore would listen on every interface.
 Board Board::serve(Endpoint endpoint, absl::Duration patience) {
   const int listener = bind_to(endpoint);
-  const c10d::TCPStoreOptions options{.port = endpoint.port, .isServer = true, .waitWorkers = false, .masterListenFd = listener};
+  const c10d::TCPStoreOptions options{
+      .port = endpoint.port, .isServer = true, .waitWorkers = false, .masterListenFd = listener};
   return {c10::make_intrusive<c10d::TCPStore>(endpoint.host, options), endpoint, patience};
 }
 
 std::optional<Board> Board::connect(const Endpoint& endpoint, absl::Duration patience) {
   // c10d logs each try that fails, with a backtrace.
-  const absl::Cleanup restore = [level = std::exchange(FLAGS_caffe2_log_level, c10::GLOG_FATAL)] { FLAGS_caffe2_log_level = level; };
+  const absl::Cleanup restore = [level = std::exchange(FLAGS_caffe2_log_level, c10::GLOG_FATAL)] {
+    FLAGS_caffe2_log_level = level;
+  };
   const auto store = within(patience, [endpoint]() -> c10::intrusive_ptr<c10d::Store> {
     try {
-      return c10::make_intrusive<c10d::TCPStore>(endpoint.host, c10d::TCPStoreOptions{.port = endpoint.port, .waitWorkers = false, .timeout = std::chrono::seconds(1)});
+      return c10::make_intrusive<c10d::TCPStore>(
+          endpoint.host,
+          c10d::TCPStoreOptions{.port = endpoint.port, .waitWorkers = false, .timeout = std::chrono::seconds(1)});
     } catch (const std::exception&) {
       return {};
     }

@@ -94,7 +94,8 @@ void reap(pid_t id) {
 
 Children::Children() {
   // Otherwise the kernel discards exit statuses.
-  if (struct sigaction action{}; sigaction(SIGCHLD, nullptr, &action) == 0 && action.sa_handler == SIG_IGN) std::signal(SIGCHLD, SIG_DFL);
+  if (struct sigaction action{}; sigaction(SIGCHLD, nullptr, &action) == 0 && action.sa_handler == SIG_IGN)
+    std::signal(SIGCHLD, SIG_DFL);
   const std::string keeper[] = {"/bin/sh", "-c", kKeeperScript};
   int ends[2];
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) cannot_start(keeper[0], errno);
@@ -117,8 +118,9 @@ Children::~Children() {
 
 void Children::spawn(std::span<const std::string> command, std::span<const std::string> environment) {
   const bool reads_input = children_.empty() && !isatty(STDIN_FILENO);
-  children_.push_back(
-      {spawn_process(command, environment, {.group = keeper_, .input = reads_input ? STDIN_FILENO : -1, .errors = relays_.emplace_back().input()})});
+  children_.push_back({spawn_process(
+      command, environment,
+      {.group = keeper_, .input = reads_input ? STDIN_FILENO : -1, .errors = relays_.emplace_back().input()})});
   const std::string line = absl::StrCat(children_.back().id, "\n");
   ::send(keeper_socket_, line.data(), line.size(), MSG_NOSIGNAL);
 }

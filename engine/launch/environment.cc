@@ -27,7 +27,10 @@ std::string value_of(const char* name) {
 bool is_set(const char* name) { return !value_of(name).empty(); }
 
 [[noreturn]] void refuse(const char* name, std::string_view wanted) {
-  throw Error(absl::StrCat(name, is_set(name) ? absl::StrCat(" must be ", wanted, ", not \"", absl::CHexEscape(value_of(name)), "\"") : " is not set, but the launcher's other variables are",
+  throw Error(absl::StrCat(name,
+                           is_set(name)
+                               ? absl::StrCat(" must be ", wanted, ", not \"", absl::CHexEscape(value_of(name)), "\"")
+                               : " is not set, but the launcher's other variables are",
                            ". `pipewright env` shows which variables are obeyed."));
 }
 
@@ -37,7 +40,8 @@ int number(const char* name, int least, int most) {
 }
 
 absl::Duration seconds(const char* name, double fallback) {
-  if (is_set(name) && !(absl::SimpleAtod(value_of(name), &fallback) && fallback >= 1)) refuse(name, "a number of seconds, 1 or more");
+  if (is_set(name) && !(absl::SimpleAtod(value_of(name), &fallback) && fallback >= 1))
+    refuse(name, "a number of seconds, 1 or more");
   return absl::Seconds(fallback);
 }
 
@@ -71,7 +75,8 @@ RankEnvironment read_torchrun() {
   found.launcher_serves_store = value_of("TORCHELASTIC_USE_AGENT_STORE") == "True";
   // Its run id is drawn on each machine unless one is given, so that cannot name the job.
   if (is_set("LOCAL_WORLD_SIZE")) return with_local(found, "LOCAL_RANK", number("LOCAL_WORLD_SIZE", 1, found.size));
-  return with_local(found, "LOCAL_RANK", is_loopback(found.rendezvous->host) ? found.size : number("LOCAL_RANK", 0, found.size - 1) + 1);
+  return with_local(found, "LOCAL_RANK",
+                    is_loopback(found.rendezvous->host) ? found.size : number("LOCAL_RANK", 0, found.size - 1) + 1);
 }
 
 RankEnvironment read_open_mpi() {
@@ -119,8 +124,14 @@ struct Convention {
 
 std::vector<Convention> conventions() {
   return {{Launcher::kPipewright, "pipewright launch", {"PIPEWRIGHT_RANK"}, read_pipewright},
-          {Launcher::kTorchrun, "torchrun", {"RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"}, read_torchrun},
-          {Launcher::kOpenMpi, "Open MPI", {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"}, read_open_mpi},
+          {Launcher::kTorchrun,
+           "torchrun",
+           {"RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"},
+           read_torchrun},
+          {Launcher::kOpenMpi,
+           "Open MPI",
+           {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"},
+           read_open_mpi},
           {Launcher::kPmi, "PMI", {"PMI_RANK", "PMI_SIZE", "PMI_FD"}, read_pmi},
           {Launcher::kSlurm, "Slurm", {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID"}, read_slurm}};
 }
@@ -130,10 +141,13 @@ std::string why_ignored(const Convention& convention) {
   std::map<bool, std::vector<const char*>> by_set;
   for (const char* name : convention.marks) by_set[is_set(name)].push_back(name);
   if (by_set[true].empty()) return "not set";
-  if (!by_set[false].empty()) return absl::StrCat("ignored: there is ", absl::StrJoin(by_set[true], ", "), ", but no ", absl::StrJoin(by_set[false], ", "));
+  if (!by_set[false].empty())
+    return absl::StrCat("ignored: there is ", absl::StrJoin(by_set[true], ", "), ", but no ",
+                        absl::StrJoin(by_set[false], ", "));
   constexpr uint64_t kLastRealStep = 0xfffffff0;
   uint64_t step = 0;
-  const bool is_shell = convention.launcher == Launcher::kSlurm && !(absl::SimpleAtoi(value_of("SLURM_STEP_ID"), &step) && step <= kLastRealStep);
+  const bool is_shell = convention.launcher == Launcher::kSlurm &&
+                        !(absl::SimpleAtoi(value_of("SLURM_STEP_ID"), &step) && step <= kLastRealStep);
   return is_shell ? "ignored: SLURM_STEP_ID is that of a batch script or a shell, not of srun" : "";
 }
 
@@ -141,9 +155,14 @@ std::optional<Endpoint> given_rendezvous(const Convention& convention) {
   if (const auto given = Endpoint::parse(value_of("PIPEWRIGHT_RENDEZVOUS"))) return given;
   if (is_set("PIPEWRIGHT_RENDEZVOUS")) refuse("PIPEWRIGHT_RENDEZVOUS", "HOST:PORT");
   if (is_set("MASTER_ADDR") && is_set("MASTER_PORT")) return endpoint("MASTER_ADDR", "MASTER_PORT");
-  throw Error(absl::StrCat(convention.name, " has started ranks on several machines, and gives them no address to meet at. Set PIPEWRIGHT_RENDEZVOUS=HOST:PORT for all, with rank 0's host and a free port",
-                           convention.launcher == Launcher::kOpenMpi ? ", as in `mpirun -x PIPEWRIGHT_RENDEZVOUS=node1:29400`."
-                           : convention.launcher == Launcher::kSlurm ? ". That host is `scontrol show hostnames $SLURM_JOB_NODELIST | head -1`." : "."));
+  throw Error(absl::StrCat(convention.name,
+                           " has started ranks on several machines, and gives them no address to meet at. Set "
+                           "PIPEWRIGHT_RENDEZVOUS=HOST:PORT for all, with rank 0's host and a free port",
+                           convention.launcher == Launcher::kOpenMpi
+                               ? ", as in `mpirun -x PIPEWRIGHT_RENDEZVOUS=node1:29400`."
+                           : convention.launcher == Launcher::kSlurm
+                               ? ". That host is `scontrol show hostnames $SLURM_JOB_NODELIST | head -1`."
+                               : "."));
 }
 
 }  // namespace
@@ -169,7 +188,8 @@ std::vector<std::string> explain_environment() {
     if (verdict.empty()) {
       obeyed = convention.name;
       verdict = "obeyed:";
-      for (const char* name : convention.marks) absl::StrAppend(&verdict, " ", name, "=", absl::CHexEscape(value_of(name)));
+      for (const char* name : convention.marks)
+        absl::StrAppend(&verdict, " ", name, "=", absl::CHexEscape(value_of(name)));
     }
     lines.push_back(absl::StrFormat("%-19s%s", convention.name, verdict));
   }
@@ -177,10 +197,14 @@ std::vector<std::string> explain_environment() {
 }
 
 void mention_inherited_tasks() {
-  const std::pair<const char*, const char*> counts[] = {{"SLURM_NTASKS", "srun"}, {"PMI_SIZE", "srun or mpirun"}, {"WORLD_SIZE", "torchrun --no-python"}};
+  const std::pair<const char*, const char*> counts[] = {
+      {"SLURM_NTASKS", "srun"}, {"PMI_SIZE", "srun or mpirun"}, {"WORLD_SIZE", "torchrun --no-python"}};
   for (const auto& [name, launcher] : counts) {
     if (int tasks = 0; absl::SimpleAtoi(value_of(name), &tasks) && tasks > 1) {
-      absl::FPrintF(stderr, "pipewright: %s=%d is inherited, but no launcher started this process, so it runs alone. To start all tasks, run it with %s.\n", name, tasks, launcher);
+      absl::FPrintF(stderr,
+                    "pipewright: %s=%d is inherited, but no launcher started this process, so it runs alone. To start "
+                    "all tasks, run it with %s.\n",
+                    name, tasks, launcher);
       return;
     }
   }
@@ -188,14 +212,14 @@ void mention_inherited_tasks() {
 
 std::vector<std::string> child_environment(const RankEnvironment& rank, const std::string& interface) {
   std::map<std::string, std::string> variables{{"PIPEWRIGHT_RANK", absl::StrCat(rank.rank)},
-      {"PIPEWRIGHT_SIZE", absl::StrCat(rank.size)},
-      {"PIPEWRIGHT_LOCAL_RANK", absl::StrCat(rank.local_rank)},
-      {"PIPEWRIGHT_LOCAL_SIZE", absl::StrCat(rank.local_size)},
-      {"PIPEWRIGHT_STORE_HOST", rank.rendezvous.value().host},
-      {"PIPEWRIGHT_STORE_PORT", absl::StrCat(rank.rendezvous.value().port)},
-      {"PIPEWRIGHT_JOB_ID", rank.job},
-      {"PIPEWRIGHT_RESTARTS", absl::StrCat(rank.restarts)},
-      {"PIPEWRIGHT_INTERFACE", interface}};
+                                               {"PIPEWRIGHT_SIZE", absl::StrCat(rank.size)},
+                                               {"PIPEWRIGHT_LOCAL_RANK", absl::StrCat(rank.local_rank)},
+                                               {"PIPEWRIGHT_LOCAL_SIZE", absl::StrCat(rank.local_size)},
+                                               {"PIPEWRIGHT_STORE_HOST", rank.rendezvous.value().host},
+                                               {"PIPEWRIGHT_STORE_PORT", absl::StrCat(rank.rendezvous.value().port)},
+                                               {"PIPEWRIGHT_JOB_ID", rank.job},
+                                               {"PIPEWRIGHT_RESTARTS", absl::StrCat(rank.restarts)},
+                                               {"PIPEWRIGHT_INTERFACE", interface}};
   for (char** inherited = environ; *inherited != nullptr; ++inherited) {
     const std::pair<std::string, std::string> variable = absl::StrSplit(*inherited, absl::MaxSplits('=', 1));
     variables.insert(variable);
@@ -207,7 +231,8 @@ std::vector<std::string> child_environment(const RankEnvironment& rank, const st
 }
 
 LaunchSettings read_launch_settings() {
-  const std::string interfaces = value_of(is_set("PIPEWRIGHT_INTERFACE") ? "PIPEWRIGHT_INTERFACE" : "GLOO_SOCKET_IFNAME");
+  const std::string interfaces =
+      value_of(is_set("PIPEWRIGHT_INTERFACE") ? "PIPEWRIGHT_INTERFACE" : "GLOO_SOCKET_IFNAME");
   return {.rendezvous_timeout = seconds("PIPEWRIGHT_RENDEZVOUS_SECONDS", 300),
           .heartbeat_timeout = seconds("PIPEWRIGHT_HEARTBEAT_SECONDS", 15),
           .interface = interfaces.substr(0, interfaces.find(',')),

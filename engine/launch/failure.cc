@@ -31,7 +31,8 @@ Failure make_failure(Failure::Kind kind, int rank, std::string_view host, std::s
 
 std::string describe(const Failure& failure) {
   if (failure.kind() == Failure::STOPPED) return failure.message();
-  return absl::StrCat("rank ", failure.rank(), failure.host().empty() ? "" : " on ", failure.host(), " failed first: ", failure.message());
+  return absl::StrCat("rank ", failure.rank(), failure.host().empty() ? "" : " on ", failure.host(),
+                      " failed first: ", failure.message());
 }
 
 void write_torchrun_error_file(const Failure& failure, int own_rank) {
@@ -39,7 +40,9 @@ void write_torchrun_error_file(const Failure& failure, int own_rank) {
   if (file == nullptr || *file == '\0') return;
   nlohmann::json json;
   json["message"]["message"] = describe(failure);
-  json["message"]["extraInfo"] = {{"timestamp", absl::StrCat(failure.unix_seconds() - (own_rank == failure.rank() ? 1 : 0))}, {"py_callstack", describe(failure)}};
+  json["message"]["extraInfo"] = {
+      {"timestamp", absl::StrCat(failure.unix_seconds() - (own_rank == failure.rank() ? 1 : 0))},
+      {"py_callstack", describe(failure)}};
   try {
     proto::write_file(file, json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
   } catch (const Error& error) {

@@ -22,18 +22,23 @@ constexpr absl::Duration kTimeToRead = absl::Seconds(2);
 
 void check(const LaunchOptions& options) {
   const auto check_range = [](const char* what, int value, int least, int most) {
-    if (value < least || value > most) throw Error(absl::StrCat(what, " must be from ", least, " to ", most, ", not ", value, "."));
+    if (value < least || value > most)
+      throw Error(absl::StrCat(what, " must be from ", least, " to ", most, ", not ", value, "."));
   };
   if (options.command.empty()) throw Error("there is no program to launch. Give its path, and then its arguments.");
   check_range("the number of ranks", options.ranks, 1, kMostRanks);
   check_range("the number of nodes", options.nodes, 1, kMostNodes);
   check_range("the node rank", options.node_rank, 0, options.nodes - 1);
   check_range("the number of restarts", options.max_restarts, 0, 1'000'000);
-  if (!(options.grace_seconds >= 0)) throw Error(absl::StrCat("the grace must be 0 seconds or more, not ", options.grace_seconds, "."));
+  if (!(options.grace_seconds >= 0))
+    throw Error(absl::StrCat("the grace must be 0 seconds or more, not ", options.grace_seconds, "."));
   if (options.nodes > 1 && !Endpoint::parse(options.rendezvous)) {
-    throw Error(absl::StrCat("several nodes need a rendezvous as HOST:PORT, with node 0's address and a free port, not \"", options.rendezvous, "\"."));
+    throw Error(
+        absl::StrCat("several nodes need a rendezvous as HOST:PORT, with node 0's address and a free port, not \"",
+                     options.rendezvous, "\"."));
   }
-  if (options.nodes == 1 && !options.rendezvous.empty()) throw Error("a rendezvous is for several machines. Give the number of nodes too, or leave it out.");
+  if (options.nodes == 1 && !options.rendezvous.empty())
+    throw Error("a rendezvous is for several machines. Give the number of nodes too, or leave it out.");
 }
 
 // A socket must not take the number of a standard stream that the caller closed.
@@ -50,7 +55,8 @@ struct Interrupted {
 
 class Node {
  public:
-  Node(const LaunchOptions& options, absl::FunctionRef<int()> take_signal) : options_(options), take_signal_(take_signal) {
+  Node(const LaunchOptions& options, absl::FunctionRef<int()> take_signal)
+      : options_(options), take_signal_(take_signal) {
     if (!options.interface.empty()) settings_.interface = options.interface;
     if (settings_.job.empty()) settings_.job = absl::StrCat(absl::ComputeCrc32c(absl::StrJoin(options.command, "\n")));
   }
@@ -64,7 +70,8 @@ class Node {
         if (options_.node_rank == 0) let_others_leave(board);
         return failure;
       }
-      absl::FPrintF(stderr, "pipewright: %s\npipewright: restart %d of %d\n", describe(*failure), restarts + 1, options_.max_restarts);
+      absl::FPrintF(stderr, "pipewright: %s\npipewright: restart %d of %d\n", describe(*failure), restarts + 1,
+                    options_.max_restarts);
     }
   }
 
@@ -77,10 +84,13 @@ class Node {
   void pause() const {
     const int signal = next_signal();
     if (signal == SIGTSTP) std::raise(SIGSTOP);
-    if (signal != 0 && signal != SIGTSTP && signal != SIGUSR1 && signal != SIGUSR2) throw Interrupted{stopped_by(signal)};
+    if (signal != 0 && signal != SIGTSTP && signal != SIGUSR1 && signal != SIGUSR2)
+      throw Interrupted{stopped_by(signal)};
   }
 
-  std::string identity() const { return absl::StrFormat("\"%s\" of %d × %d ranks", settings_.job, options_.nodes, options_.ranks); }
+  std::string identity() const {
+    return absl::StrFormat("\"%s\" of %d × %d ranks", settings_.job, options_.nodes, options_.ranks);
+  }
 
   Board find_board() const {
     Endpoint endpoint{kLoopback};
@@ -90,7 +100,8 @@ class Node {
       if (options_.node_rank == 0) endpoint.host = own;
     }
     if (options_.node_rank != 0) {
-      return Rendezvous(node_, settings_.rendezvous_timeout).reach([&] { return endpoint; }, settings_.heartbeat_timeout, [&] { pause(); });
+      return Rendezvous(node_, settings_.rendezvous_timeout)
+          .reach([&] { return endpoint; }, settings_.heartbeat_timeout, [&] { pause(); });
     }
     Board board = Board::serve(endpoint, settings_.heartbeat_timeout);
     board.set("/nodes", identity());
@@ -117,11 +128,13 @@ class Node {
       const Failure first = watch.publish(interrupted.failure);
       return interrupted.failure.kind() == Failure::STOPPED ? interrupted.failure : first;
     } catch (const Blame& blame) {
-      return watch.publish(make_failure(Failure::STOPPED, blame.rank(), "", absl::StrCat("node ", blame.rank() / options_.ranks, ": ", blame.fault())));
+      return watch.publish(make_failure(Failure::STOPPED, blame.rank(), "",
+                                        absl::StrCat("node ", blame.rank() / options_.ranks, ": ", blame.fault())));
     } catch (const BoardLost& lost) {
       return watch.publish(lost);
     } catch (const Error& error) {
-      watch.publish(make_failure(Failure::STOPPED, 0, host_name(), absl::StrCat("node ", node_.index, ": ", error.what())));
+      watch.publish(
+          make_failure(Failure::STOPPED, 0, host_name(), absl::StrCat("node ", node_.index, ": ", error.what())));
       throw;
     }
   }
@@ -130,8 +143,13 @@ class Node {
     const Member first{"rank", options_.node_rank * options_.ranks, options_.nodes * options_.ranks};
     Children ranks;
     for (int local = 0; local < options_.ranks; ++local) {
-      const RankEnvironment rank{.rank = first.index + local, .size = first.size, .local_rank = local, .local_size = options_.ranks,
-                                 .rendezvous = board.endpoint(), .job = settings_.job, .restarts = restarts};
+      const RankEnvironment rank{.rank = first.index + local,
+                                 .size = first.size,
+                                 .local_rank = local,
+                                 .local_size = options_.ranks,
+                                 .rendezvous = board.endpoint(),
+                                 .job = settings_.job,
+                                 .restarts = restarts};
       ranks.spawn(options_.command, child_environment(rank, settings_.interface));
     }
     Supervisor supervisor(ranks, first, board, watch, absl::Seconds(options_.grace_seconds));
@@ -139,7 +157,9 @@ class Node {
     return supervisor.outcome();
   }
 
-  bool answers(const Board& root) const { return options_.node_rank == 0 || Board::connect(root.endpoint(), absl::Seconds(3)); }
+  bool answers(const Board& root) const {
+    return options_.node_rank == 0 || Board::connect(root.endpoint(), absl::Seconds(3));
+  }
 
   void let_others_leave(const Board& board) const {
     const absl::Time deadline = absl::Now() + kTimeToRead;

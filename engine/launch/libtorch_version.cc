@@ -16,7 +16,9 @@ namespace {
   if (loaded.empty() || loaded.substr(0, loaded.find_first_not_of("0123456789.")) == TORCH_VERSION) return;
   Dl_info library{.dli_fname = "an unknown place"};
   dladdr(&caffe2::GetBuildOptions(), &library);
-  std::fprintf(stderr, "pipewright: it was built against LibTorch %s, but LibTorch %s is loaded, from %s. Check LD_LIBRARY_PATH, or build Pipewright against that one.\n",
+  std::fprintf(stderr,
+               "pipewright: it was built against LibTorch %s, but LibTorch %s is loaded, from %s. Check "
+               "LD_LIBRARY_PATH, or build Pipewright against that one.\n",
                TORCH_VERSION, loaded.c_str(), library.dli_fname);
   std::_Exit(1);
 }

@@ -43,25 +43,31 @@ void pause() { absl::SleepFor(absl::Milliseconds(20)); }
 fs::path address_file(const RankEnvironment& environment) {
   const fs::path folder = fs::temp_directory_path() / absl::StrCat("pipewright-", getuid());
   mkdir(folder.c_str(), 0700);
-  if (struct stat status{}; lstat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) || status.st_uid != getuid()) {
+  if (struct stat status{};
+      lstat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) || status.st_uid != getuid()) {
     throw Error(absl::StrCat(folder.string(), " is not a folder of this user's own. Set TMPDIR to one that is."));
   }
   return folder / absl::StrCat("job-", absl::ComputeCrc32c(host_name() + environment.job));
 }
 
-std::string identity_of(const RankEnvironment& environment) { return absl::StrCat("\"", environment.job, "\" of ", environment.size, " ranks"); }
+std::string identity_of(const RankEnvironment& environment) {
+  return absl::StrCat("\"", environment.job, "\" of ", environment.size, " ranks");
+}
 
 }  // namespace
 
 Membership::Membership(const RankEnvironment& environment, std::function<void()> close_connections)
-    : environment_(environment), member_{"rank", environment.rank, environment.size}, close_connections_(std::move(close_connections)) {
+    : environment_(environment),
+      member_{"rank", environment.rank, environment.size},
+      close_connections_(std::move(close_connections)) {
   static std::once_flag installed;
   std::call_once(installed, [] { earlier_handler = std::set_terminate(on_uncaught_exception); });
 
   const LaunchSettings settings = read_launch_settings();
   const Rendezvous rendezvous(member_, settings.rendezvous_timeout);
   const absl::Cleanup withdraw_address = [&] {
-    if (std::error_code ignored; root_ && serves() && !environment.rendezvous) fs::remove(address_file(environment), ignored);
+    if (std::error_code ignored; root_ && serves() && !environment.rendezvous)
+      fs::remove(address_file(environment), ignored);
   };
   board_ = find_board(rendezvous, settings);
   if (environment.rank == 0) board_->claim("job", identity_of(environment));
@@ -72,7 +78,8 @@ Membership::Membership(const RankEnvironment& environment, std::function<void()>
     if (environment_.launcher == Launcher::kPipewright || getppid() == parent) return std::nullopt;
     return make_failure(Failure::TOLD, environment_.rank, host_name(), "its launcher has exited or was killed.");
   };
-  watch_.emplace(*board_, member_, !environment.launcher_serves_store, std::bind_front(&Membership::end_if_untold, this), check_launcher);
+  watch_.emplace(*board_, member_, !environment.launcher_serves_store,
+                 std::bind_front(&Membership::end_if_untold, this), check_launcher);
   current = this;
   try {
     meet(rendezvous, *board_);

@@ -25,7 +25,8 @@ constexpr size_t kTailLines = 15;
 
 Relay::Relay() {
   if (pipe2(ends_, O_CLOEXEC) != 0) {
-    throw Error(absl::StrCat("cannot open a pipe for a rank: ", std::generic_category().message(errno), ". Raise `ulimit -n`, or start fewer ranks."));
+    throw Error(absl::StrCat("cannot open a pipe for a rank: ", std::generic_category().message(errno),
+                             ". Raise `ulimit -n`, or start fewer ranks."));
   }
   thread_ = std::thread([this] {
     // Whoever reads this process's standard error may have gone.

@@ -37,16 +37,23 @@ std::string unique_name() {
   return absl::StrCat(absl::Hex(random()), absl::Hex(random()));
 }
 
-Board Rendezvous::reach(absl::FunctionRef<std::optional<Endpoint>()> locate, absl::Duration patience, Pause pause) const {
+Board Rendezvous::reach(absl::FunctionRef<std::optional<Endpoint>()> locate, absl::Duration patience,
+                        Pause pause) const {
   for (bool told = false;; pause()) {
     const std::optional<Endpoint> endpoint = locate();
-    if (std::optional<Board> board = endpoint ? Board::connect(*endpoint, patience) : std::nullopt) return *std::move(board);
-    const std::string where = absl::StrCat("the rendezvous of ", member_.kind, " 0", endpoint ? " at " + endpoint->to_string() : "");
+    if (std::optional<Board> board = endpoint ? Board::connect(*endpoint, patience) : std::nullopt)
+      return *std::move(board);
+    const std::string where =
+        absl::StrCat("the rendezvous of ", member_.kind, " 0", endpoint ? " at " + endpoint->to_string() : "");
     if (is_late()) {
-      throw Error(absl::StrFormat("%s %d of %d, on %s, could not reach %s in %s. Check that %s 0 was started, that the address is its own, and that no firewall blocks the port. %s",
-                                  member_.kind, member_.index, member_.size, host_name(), where, absl::FormatDuration(timeout_), member_.kind, kMoreTime));
+      throw Error(
+          absl::StrFormat("%s %d of %d, on %s, could not reach %s in %s. Check that %s 0 was started, that the address "
+                          "is its own, and that no firewall blocks the port. %s",
+                          member_.kind, member_.index, member_.size, host_name(), where, absl::FormatDuration(timeout_),
+                          member_.kind, kMoreTime));
     }
-    if (absl::Now() > start_ + kQuietWait && !std::exchange(told, true)) absl::FPrintF(stderr, "pipewright: still trying to reach %s\n", where);
+    if (absl::Now() > start_ + kQuietWait && !std::exchange(told, true))
+      absl::FPrintF(stderr, "pipewright: still trying to reach %s\n", where);
   }
 }
 
@@ -54,21 +61,26 @@ std::string Rendezvous::await(const Board& board, const std::string& key, Pause 
   for (;; pause()) {
     if (std::string value = board.get(key); !value.empty()) return value;
     if (is_late()) {
-      throw Blame(0, absl::StrFormat("it did not come to the rendezvous at %s in %s. Check that it was started, and that the port is this job's. %s",
+      throw Blame(0, absl::StrFormat("it did not come to the rendezvous at %s in %s. Check that it was started, and "
+                                     "that the port is this job's. %s",
                                      board.endpoint().to_string(), absl::FormatDuration(timeout_), kMoreTime));
     }
   }
 }
 
 void Rendezvous::enter(const Board& board, const std::string& job_key, const std::string& job, Pause pause) const {
-  const std::string refusal = absl::StrFormat("%s %d was turned away from the rendezvous at %s: ", member_.kind, member_.index, board.endpoint().to_string());
+  const std::string refusal = absl::StrFormat("%s %d was turned away from the rendezvous at %s: ", member_.kind,
+                                              member_.index, board.endpoint().to_string());
   if (const std::string theirs = await(board, job_key, pause); theirs != job) {
     throw Error(absl::StrCat(refusal, "that is job ", theirs, ", and this is job ", job,
-                             ". Give each job a port of its own. If both are one job, start the same command everywhere, or set the same PIPEWRIGHT_JOB_ID."));
+                             ". Give each job a port of its own. If both are one job, start the same command "
+                             "everywhere, or set the same PIPEWRIGHT_JOB_ID."));
   }
   const std::string place = absl::StrCat(host_name(), " ", unique_name());
   if (const std::string holder = board.claim(member_.key("place", member_.index), place); holder != place) {
-    throw Error(absl::StrCat(refusal, "a process on ", host_in(holder), " has that place. Give each ", member_.kind, " its own number. A program that a rank starts must not inherit its launcher's variables."));
+    throw Error(
+        absl::StrCat(refusal, "a process on ", host_in(holder), " has that place. Give each ", member_.kind,
+                     " its own number. A program that a rank starts must not inherit its launcher's variables."));
   }
 }
 
@@ -84,18 +96,26 @@ void Rendezvous::await_all(const Board& board, Pause pause) const {
     const bool fails = exited || is_late();
     if (fails || (absl::Now() > start_ + kQuietWait && !std::exchange(told, true))) {
       std::map<std::string, std::vector<int>> by_host;
-      for (int index = 0; const std::string& place : member_.read_all(board, "place")) by_host[host_in(place)].push_back(index++);
+      for (int index = 0; const std::string& place : member_.read_all(board, "place"))
+        by_host[host_in(place)].push_back(index++);
       const auto missing = by_host.extract("");
       if (missing.empty()) return;
-      const auto add = [&](std::string* text, const auto& entry) { absl::StrAppend(text, list(member_.kind, entry.second), " on ", entry.first); };
-      const std::string roll = absl::StrFormat("the rendezvous at %s expects %d %ss. Came: %s. Missing: %s.", board.endpoint().to_string(), member_.size, member_.kind,
+      const auto add = [&](std::string* text, const auto& entry) {
+        absl::StrAppend(text, list(member_.kind, entry.second), " on ", entry.first);
+      };
+      const std::string roll = absl::StrFormat("the rendezvous at %s expects %d %ss. Came: %s. Missing: %s.",
+                                               board.endpoint().to_string(), member_.size, member_.kind,
                                                absl::StrJoin(by_host, "; ", add), list(member_.kind, missing.mapped()));
       if (exited) throw Blame(next, absl::StrCat("it exited without calling World::join, but ", roll));
       if (fails) {
-        throw Blame(next * member_.ranks_each, absl::StrCat("it did not come in ", absl::FormatDuration(timeout_), ": ", roll,
-                                                            " Check that those were started with this address, and that no firewall blocks the port. ", kMoreTime));
+        throw Blame(
+            next * member_.ranks_each,
+            absl::StrCat("it did not come in ", absl::FormatDuration(timeout_), ": ", roll,
+                         " Check that those were started with this address, and that no firewall blocks the port. ",
+                         kMoreTime));
       }
-      if (member_.index == 0 || (next == 0 && member_.index == 1)) absl::FPrintF(stderr, "pipewright: still waiting: %s\n", roll);
+      if (member_.index == 0 || (next == 0 && member_.index == 1))
+        absl::FPrintF(stderr, "pipewright: still waiting: %s\n", roll);
     }
     pause();
   }

@@ -16,7 +16,9 @@ struct Member {
   int ranks_each = 1;
 
   std::string key(std::string_view topic, int other) const { return absl::StrCat(kind, "/", topic, "/", other); }
-  std::vector<std::string> read_all(const Board& board, std::string_view topic) const { return board.get_all(absl::StrCat(kind, "/", topic, "/"), size); }
+  std::vector<std::string> read_all(const Board& board, std::string_view topic) const {
+    return board.get_all(absl::StrCat(kind, "/", topic, "/"), size);
+  }
   // Empty if it has not come.
   std::string host_of(const Board& board, int other) const;
 };

@@ -19,7 +19,9 @@ std::string describe_signal(int signal) { return absl::StrCat("signal ", signal,
 }  // namespace
 
 Failure stopped_by(int signal) {
-  Failure failure = make_failure(Failure::STOPPED, 0, host_name(), absl::StrCat("the job was stopped by ", describe_signal(signal), " on ", host_name(), "."));
+  Failure failure =
+      make_failure(Failure::STOPPED, 0, host_name(),
+                   absl::StrCat("the job was stopped by ", describe_signal(signal), " on ", host_name(), "."));
   failure.set_status(kSignalStatus + signal);
   return failure;
 }
@@ -55,9 +57,11 @@ void Supervisor::note(const Children::Exit& exit) {
     }
     return;
   }
-  std::string how = exit.by_signal ? absl::StrCat("it was ended by ", describe_signal(exit.code), ".", exit.code == SIGKILL ? " Did the machine run out of memory?" : "")
+  std::string how = exit.by_signal ? absl::StrCat("it was ended by ", describe_signal(exit.code), ".",
+                                                  exit.code == SIGKILL ? " Did the machine run out of memory?" : "")
                                    : absl::StrCat("it exited with status ", exit.code, ".");
-  if (const std::string tail = ranks_.end_of_stderr(exit.index); !tail.empty()) absl::StrAppend(&how, " The end of its stderr:\n", tail);
+  if (const std::string tail = ranks_.end_of_stderr(exit.index); !tail.empty())
+    absl::StrAppend(&how, " The end of its stderr:\n", tail);
   Failure& failure = exits_[rank.index] = make_failure(Failure::TOLD, rank.index, host_name(), how);
   failure.set_status(exit.by_signal ? kSignalStatus + exit.code : exit.code);
   watch_.publish(stop_.value_or(failure));

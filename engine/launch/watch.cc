@@ -21,8 +21,13 @@ std::optional<Failure> parse(const std::string& text) {
 
 }  // namespace
 
-Watch::Watch(Board board, Member member, bool served_by_rank_zero, std::function<void(const Failure&)> on_failure, std::function<std::optional<Failure>()> check)
-    : board_(std::move(board)), member_(std::move(member)), served_by_rank_zero_(served_by_rank_zero), on_failure_(std::move(on_failure)), check_(std::move(check)),
+Watch::Watch(Board board, Member member, bool served_by_rank_zero, std::function<void(const Failure&)> on_failure,
+             std::function<std::optional<Failure>()> check)
+    : board_(std::move(board)),
+      member_(std::move(member)),
+      served_by_rank_zero_(served_by_rank_zero),
+      on_failure_(std::move(on_failure)),
+      check_(std::move(check)),
       thread_(&Watch::run, this) {}
 
 Watch::~Watch() {
@@ -38,7 +43,8 @@ Watch::~Watch() {
 void Watch::mark_left(const Board& board, const Member& member) { board.set(member.key("pulse", member.index), kLeft); }
 
 bool Watch::all_left(const Board& board, const Member& member) {
-  return std::ranges::all_of(member.read_all(board, "pulse"), [](const std::string& pulse) { return pulse.empty() || pulse == kLeft; });
+  return std::ranges::all_of(member.read_all(board, "pulse"),
+                             [](const std::string& pulse) { return pulse.empty() || pulse == kLeft; });
 }
 
 std::optional<Failure> Watch::first_failure() const {
@@ -71,11 +77,13 @@ Failure Watch::publish(const BoardLost& lost) {
   board_lost_ = true;
   // Without an answer, the other side's failure cannot be told from this one's. The other side blames this one too.
   const bool own = lost.silent() && !served_by_rank_zero_;
-  return keep(make_failure(lost.silent() ? Failure::TOLD : Failure::GONE, own ? member_.index * member_.ranks_each : 0, own ? host_name() : "", lost.what()));
+  return keep(make_failure(lost.silent() ? Failure::TOLD : Failure::GONE, own ? member_.index * member_.ranks_each : 0,
+                           own ? host_name() : "", lost.what()));
 }
 
 Failure Watch::blame(Failure::Kind kind, int other, std::string_view fault) const {
-  return make_failure(kind, other * member_.ranks_each, member_.host_of(board_, other), absl::StrCat(member_.kind == "rank" ? "it " : "its launcher ", fault));
+  return make_failure(kind, other * member_.ranks_each, member_.host_of(board_, other),
+                      absl::StrCat(member_.kind == "rank" ? "it " : "its launcher ", fault));
 }
 
 void Watch::run() {
@@ -104,7 +112,9 @@ void Watch::beat() {
     const std::string felt = absl::StrCat(next, " ", pulse);
     unchanged_ = std::exchange(felt_, felt) == felt ? unchanged_ + kBeat : absl::ZeroDuration();
     if (unchanged_ >= board_.patience()) {
-      publish(blame(Failure::SILENT, next, absl::StrCat("has given no sign of life for ", absl::FormatDuration(board_.patience()), ". It is frozen, has crashed, or is cut off from the network.")));
+      publish(blame(Failure::SILENT, next,
+                    absl::StrCat("has given no sign of life for ", absl::FormatDuration(board_.patience()),
+                                 ". It is frozen, has crashed, or is cut off from the network.")));
     }
     return;
   }
@@ -130,17 +140,22 @@ std::optional<Failure> Watch::find_cause(bool timed_out) {
   const std::vector<std::string> after = member_.read_all(board_, "pulse");
   for (int other = 0; other < member_.size; ++other) {
     if (after[other] != kLeft && after[other] == before[other]) {
-      return blame(timed_out ? Failure::SILENT : Failure::GONE, other, timed_out ? "is frozen, or cut off from the network." : "has crashed or was killed.");
+      return blame(timed_out ? Failure::SILENT : Failure::GONE, other,
+                   timed_out ? "is frozen, or cut off from the network." : "has crashed or was killed.");
     }
   }
   if (const auto left = std::ranges::find(after, kLeft); left != after.end()) {
-    return blame(Failure::GONE, static_cast<int>(left - after.begin()), "has exited while others wait for it. Every rank must make the same collective calls.");
+    return blame(Failure::GONE, static_cast<int>(left - after.begin()),
+                 "has exited while others wait for it. Every rank must make the same collective calls.");
   }
   if (!timed_out) return std::nullopt;
-  const auto busiest = std::ranges::max_element(before, {}, [](const std::string& pulse) { return std::atoll(pulse.c_str()); });
+  const auto busiest =
+      std::ranges::max_element(before, {}, [](const std::string& pulse) { return std::atoll(pulse.c_str()); });
   const auto slow = static_cast<int>(busiest - before.begin());
   if (slow == member_.index) return std::nullopt;
-  return blame(Failure::TOLD, slow, "is alive, but the others have waited too long for it. If it is slow rather than stuck, raise timeout_seconds.");
+  return blame(
+      Failure::TOLD, slow,
+      "is alive, but the others have waited too long for it. If it is slow rather than stuck, raise timeout_seconds.");
 }
 
 }  // namespace pipewright

@@ -144,7 +144,8 @@ std::optional<GatedActivation> gated_activation_at(const Matcher& matcher, const
 std::optional<Rewrite> match_activation(const Matcher& matcher, const Node& node) {
   const std::optional<GatedActivation> found = gated_activation_at(matcher, node);
   if (!found || !matcher.all_are(found->inputs, at::kFloat)) return std::nullopt;
-  return Rewrite{found->inputs, {std::bind_front(run_activation, found->kind), computed_times(matcher.graph(), node, found->inputs)}};
+  return Rewrite{found->inputs,
+                 {std::bind_front(run_activation, found->kind), computed_times(matcher.graph(), node, found->inputs)}};
 }
 
 }  // namespace pipewright

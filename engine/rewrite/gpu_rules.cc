@@ -10,9 +10,14 @@ namespace tasks = kernels::tasks;
 // `make_run` is given the dtype of the result.
 template <class MakeRun>
 std::optional<Rewrite> fuse(const Matcher& matcher, const Node& node, const ValueIds& inputs, MakeRun make_run) {
-  const auto is_covered = [&](ValueId value) { return tasks::takes(matcher.type(value).dtype) && matcher.all_are({&value, 1}, matcher.type(value).dtype); };
+  const auto is_covered = [&](ValueId value) {
+    return tasks::takes(matcher.type(value).dtype) && matcher.all_are({&value, 1}, matcher.type(value).dtype);
+  };
   if (!std::ranges::all_of(inputs, is_covered) || !is_covered(result_of(node))) return std::nullopt;
-  return Rewrite{inputs, {make_run(matcher.type(result_of(node)).dtype), computed_times(matcher.graph(), node, inputs)}, nullptr, /*casts=*/true};
+  return Rewrite{inputs,
+                 {make_run(matcher.type(result_of(node)).dtype), computed_times(matcher.graph(), node, inputs)},
+                 nullptr,
+                 /*casts=*/true};
 }
 
 bool is_row(const Matcher& matcher, ValueId row, ValueId of) {
@@ -28,7 +33,8 @@ std::optional<Rewrite> match_gpu_activation(const Matcher& matcher, const Node& 
   const bool gated = inputs.size() > 1;
   // A product takes its own bias for nothing.
   const Node* sum = matcher.only_for(node, inputs[0]);
-  const bool biased = sum != nullptr && matcher.is_sum(*sum) && is_row(matcher, sum->inputs[1], sum->inputs[0]) && !match_product(matcher, *sum);
+  const bool biased = sum != nullptr && matcher.is_sum(*sum) && is_row(matcher, sum->inputs[1], sum->inputs[0]) &&
+                      !match_product(matcher, *sum);
   if (biased) {
     inputs[0] = sum->inputs[0];
     inputs.push_back(sum->inputs[1]);
@@ -37,7 +43,8 @@ std::optional<Rewrite> match_gpu_activation(const Matcher& matcher, const Node& 
   }
   return fuse(matcher, node, inputs, [=, kind = found->kind](at::ScalarType dtype) {
     return [=](const Kernel::Call& call) -> Kernel::Result {
-      const tasks::BiasActivation fused{kind, call.inputs[0], biased ? call.inputs.back() : at::Tensor(), gated ? call.inputs[1] : at::Tensor()};
+      const tasks::BiasActivation fused{kind, call.inputs[0], biased ? call.inputs.back() : at::Tensor(),
+                                        gated ? call.inputs[1] : at::Tensor()};
       return {{fused.forward(dtype)}, [=](const at::Tensor& dy) -> Kernel::Gradients {
                 const auto [dx, dbias, dgate] = fused.backward(dy);
                 return {dx, gated ? dgate : dbias, dbias};
@@ -54,7 +61,8 @@ std::optional<Rewrite> match_gpu_dropout(const Matcher& matcher, const Node& nod
     return [dtype, sum = *sum](const Kernel::Call& call) -> Kernel::Result {
       const kernels::Dropout settings = sum.settings(call);
       return {{tasks::drop(settings, call.inputs[0], call.optional_input(1), dtype)},
-              [settings, own = call.inputs[0].scalar_type(), other = call.inputs.back().scalar_type()](const at::Tensor& dy) -> Kernel::Gradients {
+              [settings, own = call.inputs[0].scalar_type(),
+               other = call.inputs.back().scalar_type()](const at::Tensor& dy) -> Kernel::Gradients {
                 return {tasks::drop(settings, dy, {}, own), dy.to(other)};
               }};
     };
@@ -72,7 +80,8 @@ std::optional<Rewrite> match_gpu_norm(const Matcher& matcher, const Node& node) 
   return fuse(matcher, node, inputs, [&](at::ScalarType dtype) {
     return [dtype, sum = *sum, norm = *norm](const Kernel::Call& call) -> Kernel::Result {
       tasks::ResidualNorm fused(sum.settings(call), norm, call.inputs[2]);
-      return {{fused.forward(call.inputs[0], call.inputs[1], call.optional_input(3), dtype)}, [fused](const at::Tensor& dy) -> Kernel::Gradients {
+      return {{fused.forward(call.inputs[0], call.inputs[1], call.optional_input(3), dtype)},
+              [fused](const at::Tensor& dy) -> Kernel::Gradients {
                 const auto [dx, dresidual, dweight, dbias] = fused.backward(dy);
                 return {dx, dresidual, dweight, dbias};
               }};

@@ -18,7 +18,9 @@ struct Product {
   at::ScalarType dtype;  // that it computes in
 
   at::Tensor oriented(const at::Tensor& matrix) const { return transposed ? matrix.t() : matrix; }
-  at::Tensor cast(const at::Tensor& tensor) const { return tensor.defined() && tensor.dtype() != dtype ? tensor.to(dtype) : tensor; }
+  at::Tensor cast(const at::Tensor& tensor) const {
+    return tensor.defined() && tensor.dtype() != dtype ? tensor.to(dtype) : tensor;
+  }
 };
 
 bool swaps_axes(const Node* node) {
@@ -49,9 +51,12 @@ std::optional<Product> product_at(const Matcher& matcher, const Node& node) {
 
   const TensorType& result = matcher.type(result_of(*first));
   product->dtype = result.dtype;
-  const auto fits = [&](ValueId input) { return matcher.all_are({&input, 1}, result.dtype) || (node.autocast && matcher.all_are({&input, 1}, at::kFloat)); };
-  const bool covered = at::isFloatingType(result.dtype) && matcher.type(result_of(node)).dtype == result.dtype && std::ranges::all_of(inputs, fits) &&
-                       matcher.type(inputs[1]).sizes.size() == 2 && inputs.size() <= 3 &&
+  const auto fits = [&](ValueId input) {
+    return matcher.all_are({&input, 1}, result.dtype) || (node.autocast && matcher.all_are({&input, 1}, at::kFloat));
+  };
+  const bool covered = at::isFloatingType(result.dtype) && matcher.type(result_of(node)).dtype == result.dtype &&
+                       std::ranges::all_of(inputs, fits) && matcher.type(inputs[1]).sizes.size() == 2 &&
+                       inputs.size() <= 3 &&
                        (inputs.size() == 2 || matcher.type(inputs[2]).sizes == at::DimVector{result.sizes.back()});
   if (!covered) return std::nullopt;
   if (const Node* flip = matcher.before(node, inputs[1]); swaps_axes(flip)) {
@@ -84,8 +89,8 @@ Kernel::Result run_cross_entropy(const Product& product, int64_t reduction, int6
                                  const Kernel::Call& call) {
   const at::Tensor& labels = call.inputs.back();
   const auto head = std::make_shared<kernels::LinearCrossEntropy>(
-      product.cast(as_rows(call.inputs[0])), product.cast(product.oriented(call.inputs[1])), product.cast(call.inputs.size() > 3 ? call.inputs[2] : at::Tensor()),
-      labels, ignored_label);
+      product.cast(as_rows(call.inputs[0])), product.cast(product.oriented(call.inputs[1])),
+      product.cast(call.inputs.size() > 3 ? call.inputs[2] : at::Tensor()), labels, ignored_label);
   const at::Tensor losses = head->forward(call.wanted[0]);
   const at::Tensor divisor = reduction == at::Reduction::Mean ? labels.ne(ignored_label).sum() : labels.new_ones({});
 
@@ -117,7 +122,9 @@ std::optional<Rewrite> match_product(const Matcher& matcher, const Node& node) {
   if (!product) return std::nullopt;
   return Rewrite{
       product->inputs,
-      {std::bind_front(run_product, *product), computed_times(matcher.graph(), *product->node, product->inputs)}, nullptr, /*casts=*/true};
+      {std::bind_front(run_product, *product), computed_times(matcher.graph(), *product->node, product->inputs)},
+      nullptr,
+      /*casts=*/true};
 }
 
 // (logits, labels, class weights, reduction, ignored label, smoothing)
@@ -127,8 +134,9 @@ std::optional<Rewrite> match_gpu_cross_entropy(const Matcher& matcher, const Nod
     return std::nullopt;
   const ValueId logits = node.inputs[0];
   const ValueId labels = node.inputs[1];
-  if (matcher.type(logits).sizes.size() != 2 || !(matcher.all_are({&logits, 1}, at::kFloat) || matcher.all_are({&logits, 1}, at::kBFloat16)) || matcher.type(result_of(node)).dtype != at::kFloat ||
-      !matcher.all_are({&labels, 1}, at::kLong)) {
+  if (matcher.type(logits).sizes.size() != 2 ||
+      !(matcher.all_are({&logits, 1}, at::kFloat) || matcher.all_are({&logits, 1}, at::kBFloat16)) ||
+      matcher.type(result_of(node)).dtype != at::kFloat || !matcher.all_are({&labels, 1}, at::kLong)) {
     return std::nullopt;
   }
   const Node* head = matcher.only_for(node, logits);

@@ -64,7 +64,8 @@ std::optional<Rewrite> match_attention(const Matcher& matcher, const Node& node)
 std::optional<kernels::Norm> norm_at(const Node& node) {
   const bool centered = applies(&node, "layer_norm");
   if ((!centered && !applies(&node, "rms_norm")) || !node.input_for(2)) return std::nullopt;
-  const double epsilon = node.arguments[centered ? 4 : 3].toOptional<double>().value_or(std::numeric_limits<float>::epsilon());
+  const double epsilon =
+      node.arguments[centered ? 4 : 3].toOptional<double>().value_or(std::numeric_limits<float>::epsilon());
   return kernels::Norm{static_cast<float>(epsilon), centered};
 }
 

@@ -72,7 +72,11 @@ std::string name_of(const Record& record) {
                                      "gather_replicas",
                                      "gather_state",
                                      "gather_gradients",
-                                     "prepare", "load_weights", "save_weights", "save_checkpoint", "resume"};
+                                     "prepare",
+                                     "load_weights",
+                                     "save_weights",
+                                     "save_checkpoint",
+                                     "resume"};
   return kNames.at(record.call);
 }
 

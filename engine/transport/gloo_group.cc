@@ -65,7 +65,8 @@ class Alone final : public Group {
 
 class GlooGroup final : public Group {
  public:
-  GlooGroup(Membership& membership, const std::string& name, std::vector<int> ranks, int index, std::chrono::milliseconds timeout)
+  GlooGroup(Membership& membership, const std::string& name, std::vector<int> ranks, int index,
+            std::chrono::milliseconds timeout)
       : ranks_(std::move(ranks)), waiting_(membership.waiting()) {
     const auto store = c10::make_intrusive<c10d::PrefixStore>(name, membership.store());
     // Groups share one device for as long as any lives.
@@ -82,15 +83,19 @@ class GlooGroup final : public Group {
   int size() const override { return static_cast<int>(ranks_.size()); }
 
   Wait send(const at::Tensor& tensor, int to) override {
-    if (!tensor.is_cpu()) return through_host(tensor, true, false, [&](const at::Tensor& host) { return send(host, to); });
+    if (!tensor.is_cpu())
+      return through_host(tensor, true, false, [&](const at::Tensor& host) { return send(host, to); });
     return start(bytes_of(tensor), to, [&](auto& tensors) { return gloo_->send(tensors, to, kTag); });
   }
   Wait receive(const at::Tensor& tensor, int from) override {
-    if (!tensor.is_cpu()) return through_host(tensor, false, true, [&](const at::Tensor& host) { return receive(host, from); });
+    if (!tensor.is_cpu())
+      return through_host(tensor, false, true, [&](const at::Tensor& host) { return receive(host, from); });
     return start(bytes_of(tensor), from, [&](auto& tensors) { return gloo_->recv(tensors, from, kTag); });
   }
   Wait broadcast(const at::Tensor& tensor, int from) override {
-    if (!tensor.is_cpu()) return through_host(tensor, from == rank(), from != rank(), [&](const at::Tensor& host) { return broadcast(host, from); });
+    if (!tensor.is_cpu())
+      return through_host(tensor, from == rank(), from != rank(),
+                          [&](const at::Tensor& host) { return broadcast(host, from); });
     c10d::BroadcastOptions options;
     options.rootRank = from;
     return start(bytes_of(tensor), kEveryone, [&](auto& tensors) { return gloo_->broadcast(tensors, options); });
@@ -101,7 +106,8 @@ class GlooGroup final : public Group {
                  [&](auto& tensors) { return gloo_->allreduce(tensors); });
   }
   Wait gather(const at::Tensor& all, const at::Tensor& mine) override {
-    if (!all.is_cpu()) return through_host(all, false, true, [&](const at::Tensor& host) { return gather(host, mine.cpu()); });
+    if (!all.is_cpu())
+      return through_host(all, false, true, [&](const at::Tensor& host) { return gather(host, mine.cpu()); });
     return start(bytes_of(mine), kEveryone, [&](auto& tensors) {
       std::vector<std::vector<at::Tensor>> rows{bytes_of(all).chunk(size())};
       return gloo_->allgather(rows, tensors);
@@ -150,9 +156,12 @@ class GlooGroup final : public Group {
       if (absl::StrContainsIgnoreCase(error.what(), "timed out") ||
           absl::StrContainsIgnoreCase(error.what(), "timeout")) {
         throw LinkError(absl::StrCat("waited too long for ", who,
-                                     ". If that rank is slow rather than stuck, raise timeout_seconds."), /*timed_out=*/true);
+                                     ". If that rank is slow rather than stuck, raise timeout_seconds."),
+                        /*timed_out=*/true);
       }
-      throw LinkError(absl::StrCat("lost its connection to ", who, ". Check that the machines can reach each other on all ports."), /*timed_out=*/false);
+      throw LinkError(
+          absl::StrCat("lost its connection to ", who, ". Check that the machines can reach each other on all ports."),
+          /*timed_out=*/false);
     }
   }
 
@@ -163,7 +172,8 @@ class GlooGroup final : public Group {
 
 }  // namespace
 
-std::unique_ptr<Group> make_gloo_group(Membership& membership, const std::string& name, const std::vector<int>& ranks, int index, std::chrono::milliseconds timeout) {
+std::unique_ptr<Group> make_gloo_group(Membership& membership, const std::string& name, const std::vector<int>& ranks,
+                                       int index, std::chrono::milliseconds timeout) {
   return std::make_unique<GlooGroup>(membership, name, ranks, index, timeout);
 }
 

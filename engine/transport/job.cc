@@ -41,7 +41,9 @@ Job::Job(const std::optional<RankEnvironment>& environment) {
   world_ = or_end([&] { return &group(Purpose::kControl, everyone); });
 }
 
-Group& Job::group(Purpose purpose, const std::vector<int>& ranks) { return group(purpose, ranks, "gloo", make_gloo_group); }
+Group& Job::group(Purpose purpose, const std::vector<int>& ranks) {
+  return group(purpose, ranks, "gloo", make_gloo_group);
+}
 
 Group& Job::group(Purpose purpose, const std::vector<int>& ranks, std::string_view back_end, MakeGroup make) {
   std::string key = absl::StrCat(back_end, "/", static_cast<int>(purpose), "/", absl::StrJoin(ranks, ","));

@@ -35,7 +35,8 @@ class Job {
   // The first call for a purpose and a set of ranks connects them, so all of them make it together.
   Group& group(Purpose purpose, const std::vector<int>& ranks);
   // The same with another back end than Gloo. `make` takes what make_gloo_group does.
-  using MakeGroup = absl::FunctionRef<std::unique_ptr<Group>(Membership&, const std::string&, const std::vector<int>&, int, std::chrono::milliseconds)>;
+  using MakeGroup = absl::FunctionRef<std::unique_ptr<Group>(Membership&, const std::string&, const std::vector<int>&,
+                                                             int, std::chrono::milliseconds)>;
   Group& group(Purpose purpose, const std::vector<int>& ranks, std::string_view back_end, MakeGroup make);
   // The control group of a pipeline, which from now on takes part in every agreement.
   Group& add_pipeline(const std::vector<int>& ranks);

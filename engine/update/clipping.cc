@@ -8,7 +8,8 @@
 
 namespace pipewright {
 
-double clip_gradients(const ModelTensors& model, const Placement& placement, Group& pipeline, const RankDevice& device, double max_norm) {
+double clip_gradients(const ModelTensors& model, const Placement& placement, Group& pipeline, const RankDevice& device,
+                      double max_norm) {
   std::vector<at::Tensor> gradients;
   const at::Tensor total = at::zeros({1}, at::device(device.get()).dtype(at::kDouble));
   for (int parameter = 0; parameter < std::ssize(model.parameters()); ++parameter) {

@@ -11,7 +11,9 @@ class ForeignOptimizer : public torch::optim::Optimizer {
   using Optimizer::Optimizer;
 
   // Null for any other optimizer.
-  static const ForeignOptimizer* of(const torch::optim::Optimizer& optimizer) { return dynamic_cast<const ForeignOptimizer*>(&optimizer); }
+  static const ForeignOptimizer* of(const torch::optim::Optimizer& optimizer) {
+    return dynamic_cast<const ForeignOptimizer*>(&optimizer);
+  }
 
   // "torch.optim.adamw.AdamW"
   virtual std::string kind() const = 0;

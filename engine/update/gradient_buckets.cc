@@ -32,8 +32,9 @@ std::vector<int> completion_order(const Placement& placement, const std::vector<
 
 }  // namespace
 
-GradientBuckets::GradientBuckets(const ModelTensors& model, const Placement& placement, const Layout& layout, int partition, const RankDevice& device,
-                                 int64_t bucket_bytes, std::vector<bool> trainable)
+GradientBuckets::GradientBuckets(const ModelTensors& model, const Placement& placement, const Layout& layout,
+                                 int partition, const RankDevice& device, int64_t bucket_bytes,
+                                 std::vector<bool> trainable)
     : model_(model), device_(device), trainable_(std::move(trainable)), slots_(trainable_.size()) {
   struct Filling {
     size_t bucket;

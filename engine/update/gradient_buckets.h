@@ -22,8 +22,8 @@ namespace pipewright {
 class GradientBuckets {
  public:
   // Collective. Holds the parameters that are `trainable`.
-  GradientBuckets(const ModelTensors& model, const Placement& placement, const Layout& layout, int partition, const RankDevice& device,
-                  int64_t bucket_bytes, std::vector<bool> trainable);
+  GradientBuckets(const ModelTensors& model, const Placement& placement, const Layout& layout, int partition,
+                  const RankDevice& device, int64_t bucket_bytes, std::vector<bool> trainable);
 
   bool holds(int parameter) const { return trainable_[parameter]; }
   // Whether it holds just these, in the dtypes that they have now.

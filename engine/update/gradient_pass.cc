@@ -7,7 +7,8 @@
 namespace pipewright {
 
 at::Tensor scale_and_square(const RankDevice& device, const at::Tensor& gradient, double factor) {
-  if (!gradient.is_cpu() && kernels::tasks::takes(gradient.scalar_type()) && gradient.is_non_overlapping_and_dense() && !device.faulty_fusions().contains("gradient_pass")) {
+  if (!gradient.is_cpu() && kernels::tasks::takes(gradient.scalar_type()) && gradient.is_non_overlapping_and_dense() &&
+      !device.faulty_fusions().contains("gradient_pass")) {
     return kernels::tasks::scale_and_square(gradient, factor);
   }
   if (factor != 1) gradient.mul_(factor);

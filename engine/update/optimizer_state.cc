@@ -79,7 +79,8 @@ void write_state(optim::Optimizer& optimizer, const at::Tensor& parameter, const
 
 bool has_state(const optim::Optimizer& optimizer, const at::Tensor& parameter) {
   const auto* foreign = ForeignOptimizer::of(optimizer);
-  return foreign != nullptr ? foreign->has_state(parameter) : optimizer.state().count(parameter.unsafeGetTensorImpl()) > 0;
+  return foreign != nullptr ? foreign->has_state(parameter)
+                            : optimizer.state().count(parameter.unsafeGetTensorImpl()) > 0;
 }
 
 void erase_state(optim::Optimizer& optimizer, const at::Tensor& parameter) {

@@ -13,7 +13,7 @@ struct ParameterState {
   std::string kind;  // "adam", "adamw", "sgd", "rmsprop" or "adagrad"; or that of a ForeignOptimizer
   int64_t step = 0;
   std::map<std::string, at::Tensor> tensors;  // each of the parameter's shape, or of its share's
-  std::string other_json;  // whatever else a ForeignOptimizer keeps
+  std::string other_json;                     // whatever else a ForeignOptimizer keeps
 };
 
 // Nothing if the optimizer has no state for it. Throws an Error if that is of a type that LibTorch does not define.

@@ -54,7 +54,9 @@ bool step_fused(Optimizer& optimizer, Kernel kernel) {
     if (!std::ranges::all_of(group.params(), [&](const at::Tensor& p) { return can_fuse<State>(optimizer, p); }))
       return false;
     // On a GPU, one call takes one dtype.
-    const auto differs = [&](const at::Tensor& p) { return !p.is_cpu() && p.dtype() != group.params().front().dtype(); };
+    const auto differs = [&](const at::Tensor& p) {
+      return !p.is_cpu() && p.dtype() != group.params().front().dtype();
+    };
     if (std::ranges::any_of(group.params(), differs)) return false;
   }
 
@@ -121,7 +123,8 @@ std::vector<const torch::optim::OptimizerOptions*> options_by_parameter(const Mo
 
 void check_optimizer(const Optimizer& optimizer) {
   const auto* foreign = ForeignOptimizer::of(optimizer);
-  if (dynamic_cast<const torch::optim::LBFGS*>(&optimizer) != nullptr || (foreign != nullptr && foreign->kind().ends_with(".LBFGS"))) {
+  if (dynamic_cast<const torch::optim::LBFGS*>(&optimizer) != nullptr ||
+      (foreign != nullptr && foreign->kind().ends_with(".LBFGS"))) {
     throw Error(
         "LBFGS needs all parameters in one place and evaluates the loss itself, so update() cannot step it. Use an "
         "optimizer that treats each parameter on its own, such as AdamW or SGD.");

@@ -17,23 +17,30 @@ namespace {
 // Shares start where a vector of the whole would, so that a kernel rounds each element as it would there.
 constexpr int64_t kAlignment = 64;
 
-at::Tensor empty_as(const TensorType& type, at::Device device) { return at::empty_strided(type.sizes, type.strides, at::dtype(type.dtype).device(device)); }
+at::Tensor empty_as(const TensorType& type, at::Device device) {
+  return at::empty_strided(type.sizes, type.strides, at::dtype(type.dtype).device(device));
+}
 
 at::Tensor laid_out_as(const at::Tensor& tensor, const TensorType& type) {
-  return tensor.layout() == at::kStrided && tensor.strides() == at::IntArrayRef(type.strides) ? tensor : empty_as(type, tensor.device()).copy_(tensor.to_dense());
+  return tensor.layout() == at::kStrided && tensor.strides() == at::IntArrayRef(type.strides)
+             ? tensor
+             : empty_as(type, tensor.device()).copy_(tensor.to_dense());
 }
 
 }  // namespace
 
 void Shares::check(const torch::optim::Optimizer& optimizer) {
   namespace optim = torch::optim;
-  for (const auto* stock : {&typeid(optim::Adam), &typeid(optim::AdamW), &typeid(optim::SGD), &typeid(optim::RMSprop), &typeid(optim::Adagrad)}) {
+  for (const auto* stock : {&typeid(optim::Adam), &typeid(optim::AdamW), &typeid(optim::SGD), &typeid(optim::RMSprop),
+                            &typeid(optim::Adagrad)}) {
     if (typeid(optimizer) == *stock) return;
   }
   const auto* foreign = ForeignOptimizer::of(optimizer);
   if (foreign != nullptr && foreign->is_elementwise()) return;
-  throw Error(absl::StrCat("shard_optimizer_state cannot split ", foreign != nullptr ? foreign->kind() : c10::demangle(typeid(optimizer).name()),
-                           ", which may need each parameter whole. Use Adam, AdamW, SGD, RMSprop or Adagrad, or turn it off."));
+  throw Error(
+      absl::StrCat("shard_optimizer_state cannot split ",
+                   foreign != nullptr ? foreign->kind() : c10::demangle(typeid(optimizer).name()),
+                   ", which may need each parameter whole. Use Adam, AdamW, SGD, RMSprop or Adagrad, or turn it off."));
 }
 
 std::pair<int64_t, int64_t> Shares::range(int64_t elements, int replica) const {

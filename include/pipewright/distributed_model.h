@@ -21,8 +21,9 @@ namespace pipewright {
 // A module, spread over the ranks of a world. The first step plans the cuts; from then on each rank keeps only its own
 // parameters. They keep their identity, so an optimizer made from the module's parameters still holds them.
 //
-// The constructor, the steps, prepare, clip_grad_norm, update, the gathers, loading and saving are collective: every rank makes them, in
-// the same order. An Error from before any tensor moved reaches every rank, and leaves the model as it was.
+// The constructor, the steps, prepare, clip_grad_norm, update, the gathers, loading and saving are collective: every
+// rank makes them, in the same order. An Error from before any tensor moved reaches every rank, and leaves the model as
+// it was.
 class DistributedModel {
  public:
   // Rank 0's parameters, buffers and seed become everyone's.
@@ -54,7 +55,8 @@ class DistributedModel {
 
   // Scales the gradients so that the whole model's norm is at most `max_norm`. Returns the norm before that.
   double clip_grad_norm(double max_norm);
-  // Steps the optimizer on this rank's parameters and clears its gradients. False: the step was skipped, because a gradient overflowed under fp16.
+  // Steps the optimizer on this rank's parameters and clears its gradients. False: the step was skipped, because a
+  // gradient overflowed under fp16.
   bool update(torch::optim::Optimizer& optimizer);
 
   int partition() const;
@@ -78,7 +80,8 @@ class DistributedModel {
   // Parameters and buffers, each under the first of its names. Rank 0 writes the file.
   void save_weights(const std::filesystem::path& safetensors_file);
   // Adds a checkpoint to `dir`, which all machines must see. It holds no gradients, so save after an update.
-  void save_checkpoint(const std::filesystem::path& dir, const Optimizers& optimizers, const CheckpointOptions& options = {});
+  void save_checkpoint(const std::filesystem::path& dir, const Optimizers& optimizers,
+                       const CheckpointOptions& options = {});
   // Loads the newest whole checkpoint in `dir`, or the one that `dir` is, whatever layout saved it. Nothing if there is
   // none; an Error if all are damaged. Without optimizers it leaves their state out.
   std::optional<Resumed> resume(const std::filesystem::path& dir, const Optimizers& optimizers);

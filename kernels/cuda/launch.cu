@@ -18,14 +18,19 @@ constexpr int64_t kMostBlocks = 1 << 20;
 struct Block {
   __device__ int64_t first() const { return threadIdx.x; }
   __device__ int64_t step() const { return blockDim.x; }
-  __device__ float sum(float value) const { return reduce(value, [](float a, float b) { return a + b; }); }
-  __device__ float max(float value) const { return reduce(value, [](float a, float b) { return fmaxf(a, b); }); }
+  __device__ float sum(float value) const {
+    return reduce(value, [](float a, float b) { return a + b; });
+  }
+  __device__ float max(float value) const {
+    return reduce(value, [](float a, float b) { return fmaxf(a, b); });
+  }
 
   // In a fixed order, so that results repeat bit for bit.
   template <class Combine>
   __device__ float reduce(float value, Combine combine) const {
     __shared__ float of_warp[kMostThreads / kWarp];
-    for (int distance = kWarp / 2; distance > 0; distance /= 2) value = combine(value, __shfl_xor_sync(~0U, value, distance));
+    for (int distance = kWarp / 2; distance > 0; distance /= 2)
+      value = combine(value, __shfl_xor_sync(~0U, value, distance));
     if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = value;
     __syncthreads();
     value = of_warp[0];

@@ -28,7 +28,8 @@ at::Tensor drop(const Dropout& dropout, const at::Tensor& x, const at::Tensor& r
 // norm(dropout(x) + residual), over the last axis.
 class ResidualNorm {
  public:
-  ResidualNorm(Dropout dropout, Norm norm, const at::Tensor& weight) : dropout_(dropout), norm_(norm), weight_(weight.contiguous()) {}
+  ResidualNorm(Dropout dropout, Norm norm, const at::Tensor& weight)
+      : dropout_(dropout), norm_(norm), weight_(weight.contiguous()) {}
 
   // The bias may be undefined.
   at::Tensor forward(const at::Tensor& x, const at::Tensor& residual, const at::Tensor& bias, at::ScalarType dtype);

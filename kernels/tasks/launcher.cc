@@ -21,12 +21,16 @@ std::array<Launcher, c10::COMPILE_TIME_MAX_DEVICE_TYPES> launchers{launch_on_cpu
 }  // namespace
 
 void launch_on_cpu(const Task& task, c10::Device /*device*/) {
-  std::visit([](const auto& work) {
-    for (int64_t row = 0; row < work.rows.size(); ++row) work(row, Alone());
-  }, task);
+  std::visit(
+      [](const auto& work) {
+        for (int64_t row = 0; row < work.rows.size(); ++row) work(row, Alone());
+      },
+      task);
 }
 
-Launcher set_launcher(c10::DeviceType type, Launcher launcher) { return std::exchange(launchers[static_cast<int>(type)], launcher); }
+Launcher set_launcher(c10::DeviceType type, Launcher launcher) {
+  return std::exchange(launchers[static_cast<int>(type)], launcher);
+}
 
 void launch(const Task& task, c10::Device device) {
   const Launcher launcher = launchers[static_cast<int>(device.type())];

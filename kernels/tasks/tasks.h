@@ -46,7 +46,8 @@ struct Rows {
   // Calls `visit(element, column)` for this thread's part of a row.
   template <class Team, class Visit>
   C10_HOST_DEVICE void each(int64_t row, const Team& team, Visit visit) const {
-    for (int64_t column = team.first(); column < width && row * width + column < count; column += team.step()) visit(row * width + column, column);
+    for (int64_t column = team.first(); column < width && row * width + column < count; column += team.step())
+      visit(row * width + column, column);
   }
   template <class Team, class Term>
   C10_HOST_DEVICE float sum(int64_t row, const Team& team, Term term) const {
@@ -71,7 +72,8 @@ C10_HOST_DEVICE inline ValueAndSlope activation(Activation kind, float x) {
     return {x * below, below + x * 0.39894228F * expf(-0.5F * x * x)};
   }
   const float bent = tanhf(0.79788456F * x * (1 + 0.044715F * x * x));
-  return {0.5F * x * (1 + bent), 0.5F * (1 + bent) + 0.5F * x * (1 - bent * bent) * 0.79788456F * (1 + 3 * 0.044715F * x * x)};
+  return {0.5F * x * (1 + bent),
+          0.5F * (1 + bent) + 0.5F * x * (1 - bent * bent) * 0.79788456F * (1 + 3 * 0.044715F * x * x)};
 }
 
 // What dropout multiplies element `i` by: a draw of SplitMix64, so that no mask is stored.
@@ -151,7 +153,8 @@ struct AddNormBackward {
     const auto width = static_cast<float>(rows.width);
     const auto gradient = [&](int64_t i, int64_t column) { return dy[i] * weight[column]; };
     const float mean = norm.centered ? rows.sum(row, team, gradient) / width : 0;
-    const float along = rows.sum(row, team, [&](int64_t i, int64_t column) { return gradient(i, column) * normed[i]; }) / width;
+    const float along =
+        rows.sum(row, team, [&](int64_t i, int64_t column) { return gradient(i, column) * normed[i]; }) / width;
     rows.each(row, team, [&](int64_t i, int64_t column) {
       const float value = (gradient(i, column) - mean - normed[i] * along) * inverses[row];
       dresidual.set(i, value);

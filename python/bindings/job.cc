@@ -29,24 +29,32 @@ void bind_job(py::module_& module) {
       .def("barrier", &World::barrier, engine)
       .def("all_gather", &World::all_gather, "mine"_a, engine);
 
-  module.def("report_failure", [](int rank, const std::string& fault) { return Membership::report(std::make_exception_ptr(Blame(rank, fault))); }, engine);
+  module.def(
+      "report_failure",
+      [](int rank, const std::string& fault) {
+        return Membership::report(std::make_exception_ptr(Blame(rank, fault)));
+      },
+      engine);
 
-  module.def("run_launcher", [](int ranks, const std::vector<std::string>& command, int max_restarts, double grace_seconds) -> std::optional<std::pair<int, std::string>> {
-    std::optional<py::error_already_set> interrupt;
-    const auto take_signal = [&] {
-      const py::gil_scoped_acquire gil;
-      if (PyErr_CheckSignals() == 0) return 0;
-      interrupt.emplace();
-      return SIGINT;
-    };
-    const std::optional<Failure> failure = [&] {
-      const EngineCall call;
-      return run_launcher({ranks, command, max_restarts, grace_seconds}, take_signal);
-    }();
-    if (interrupt) throw *interrupt;
-    if (!failure) return std::nullopt;
-    return std::pair(failure->rank(), py::bytes(describe(*failure)).attr("decode")("utf-8", "replace").cast<std::string>());
-  });
+  module.def("run_launcher",
+             [](int ranks, const std::vector<std::string>& command, int max_restarts,
+                double grace_seconds) -> std::optional<std::pair<int, std::string>> {
+               std::optional<py::error_already_set> interrupt;
+               const auto take_signal = [&] {
+                 const py::gil_scoped_acquire gil;
+                 if (PyErr_CheckSignals() == 0) return 0;
+                 interrupt.emplace();
+                 return SIGINT;
+               };
+               const std::optional<Failure> failure = [&] {
+                 const EngineCall call;
+                 return run_launcher({ranks, command, max_restarts, grace_seconds}, take_signal);
+               }();
+               if (interrupt) throw *interrupt;
+               if (!failure) return std::nullopt;
+               return std::pair(failure->rank(),
+                                py::bytes(describe(*failure)).attr("decode")("utf-8", "replace").cast<std::string>());
+             });
 }
 
 }  // namespace pipewright::python

@@ -29,12 +29,14 @@ template <class Use>
 auto with_batch(const py::object& batch, bool cut, const py::function& step, Use use) {
   const auto bound = [&](const Batch& microbatch) {
     return with_gil([&] {
-      auto [loss, weight, tensors] = step(*microbatch.value).cast<std::tuple<std::optional<at::Tensor>, std::optional<double>, NamedTensors>>();
+      auto [loss, weight, tensors] =
+          step(*microbatch.value).cast<std::tuple<std::optional<at::Tensor>, std::optional<double>, NamedTensors>>();
       return StepOutput{loss.value_or(at::Tensor()), weight, std::move(tensors)};
     });
   };
   Microbatches<Batch> items;
-  for (const py::handle item : cut ? batch : py::tuple()) items.items.push_back({Object(py::reinterpret_borrow<py::object>(item))});
+  for (const py::handle item : cut ? batch : py::tuple())
+    items.items.push_back({Object(py::reinterpret_borrow<py::object>(item))});
   const std::optional<Batch> whole = batch.is_none() ? std::nullopt : std::optional(Batch{Object(batch)});
   const EngineCall call;
   return cut ? use(items, bound) : use(whole, bound);
@@ -55,7 +57,12 @@ void bind_values(py::module_& module) {
       .def(py::init<int, int>(), "index"_a, "count"_a)
       .def("index", &Slice::index)
       .def("count", &Slice::count)
-      .def("__call__", [](const Slice& part, const std::optional<at::Tensor>& tensor, int64_t axis) { return part(tensor.value_or(at::Tensor()), axis); }, "tensor"_a, "axis"_a = 0)
+      .def(
+          "__call__",
+          [](const Slice& part, const std::optional<at::Tensor>& tensor, int64_t axis) {
+            return part(tensor.value_or(at::Tensor()), axis);
+          },
+          "tensor"_a, "axis"_a = 0)
       .def("rows", &Slice::rows<py::object>, "one_per_row"_a)
       .def("range", &Slice::range, "batch_size"_a);
 
@@ -76,15 +83,21 @@ void bind_values(py::module_& module) {
 }
 
 void bind_steps(py::class_<DistributedModel>& model) {
-  model.def("train_step", [](DistributedModel& self, const py::object& batch, bool cut, const py::function& step, bool accumulate) {
-    return with_batch(batch, cut, step, [&](const auto& given, const auto& bound) { return self.train_step(given, bound, {accumulate}); });
-  });
+  model.def("train_step",
+            [](DistributedModel& self, const py::object& batch, bool cut, const py::function& step, bool accumulate) {
+              return with_batch(batch, cut, step, [&](const auto& given, const auto& bound) {
+                return self.train_step(given, bound, {accumulate});
+              });
+            });
   model.def("eval_step", [](DistributedModel& self, const py::object& batch, bool cut, const py::function& step) {
-    return with_batch(batch, cut, step, [&](const auto& given, const auto& bound) { return self.eval_step(given, bound); });
+    return with_batch(batch, cut, step,
+                      [&](const auto& given, const auto& bound) { return self.eval_step(given, bound); });
   });
-  model.def("prepare", [](DistributedModel& self, const py::object& batch, bool cut, const py::function& step, const std::vector<py::object>& optimizers) {
+  model.def("prepare", [](DistributedModel& self, const py::object& batch, bool cut, const py::function& step,
+                          const std::vector<py::object>& optimizers) {
     const Adapted adapted(optimizers);
-    with_batch(batch, cut, step, [&](const auto& given, const auto& bound) { self.prepare(given, bound, adapted.all); });
+    with_batch(batch, cut, step,
+               [&](const auto& given, const auto& bound) { self.prepare(given, bound, adapted.all); });
   });
   model.def("run", [](DistributedModel& self, const py::function& code) {
     const EngineCall call;
@@ -100,11 +113,14 @@ void bind_steps(py::class_<DistributedModel>& model) {
 void bind_files(py::class_<DistributedModel>& model) {
   model.def("load_weights", [](DistributedModel& self, const fs::path& path, bool strict, const py::function& rename) {
     const EngineCall call;
-    const LoadReport report = self.load_weights(path, {strict, [&](const std::string& name) { return with_gil([&] { return rename(name).cast<std::string>(); }); }});
+    const LoadReport report = self.load_weights(
+        path,
+        {strict, [&](const std::string& name) { return with_gil([&] { return rename(name).cast<std::string>(); }); }});
     return std::pair(report.missing, report.unexpected);
   });
   model.def("save_weights", &DistributedModel::save_weights, py::call_guard<EngineCall>());
-  model.def("save_checkpoint", [](DistributedModel& self, const fs::path& folder, const std::vector<py::object>& optimizers, const std::string& user_data, int keep) {
+  model.def("save_checkpoint", [](DistributedModel& self, const fs::path& folder,
+                                  const std::vector<py::object>& optimizers, const std::string& user_data, int keep) {
     const Adapted adapted(optimizers);
     const EngineCall call;
     self.save_checkpoint(folder, adapted.all, {user_data, keep});
@@ -115,7 +131,8 @@ void bind_files(py::class_<DistributedModel>& model) {
       const EngineCall call;
       return self.resume(folder, adapted.all);
     }();
-    return resumed ? std::optional(std::vector<py::bytes>(resumed->user_data.begin(), resumed->user_data.end())) : std::nullopt;
+    return resumed ? std::optional(std::vector<py::bytes>(resumed->user_data.begin(), resumed->user_data.end()))
+                   : std::nullopt;
   });
 }
 
@@ -125,11 +142,12 @@ void bind_model(py::module_& module) {
   bind_values(module);
   const py::call_guard<EngineCall> engine;
   py::class_<DistributedModel> model(module, "Model");
-  model.def(py::init([](const World& world, const py::object& root, const Config& config) {
-         const std::shared_ptr<torch::nn::Module> skeleton = skeleton_of(root);
-         const EngineCall call;
-         return DistributedModel(world, skeleton, config);
-       }))
+  model
+      .def(py::init([](const World& world, const py::object& root, const Config& config) {
+        const std::shared_ptr<torch::nn::Module> skeleton = skeleton_of(root);
+        const EngineCall call;
+        return DistributedModel(world, skeleton, config);
+      }))
       .def("clip_grad_norm", &DistributedModel::clip_grad_norm, engine)
       .def("partition", &DistributedModel::partition)
       .def("replica", &DistributedModel::replica)
@@ -137,7 +155,12 @@ void bind_model(py::module_& module) {
       .def("replica_slice", &DistributedModel::replica_slice)
       .def("plan", &DistributedModel::plan)
       .def("local_parameters", &DistributedModel::local_parameters)
-      .def("gather_replicas", [](DistributedModel& self, const std::optional<at::Tensor>& rows) { return self.gather_replicas(rows.value_or(at::Tensor())); }, engine)
+      .def(
+          "gather_replicas",
+          [](DistributedModel& self, const std::optional<at::Tensor>& rows) {
+            return self.gather_replicas(rows.value_or(at::Tensor()));
+          },
+          engine)
       .def("gather_state", &DistributedModel::gather_state, engine)
       .def("gather_gradients", &DistributedModel::gather_gradients, engine);
   bind_steps(model);

@@ -12,7 +12,8 @@ namespace {
 
 struct Skeleton final : torch::nn::Module, HasTransientBuffers {};
 
-void fill(torch::nn::Module& skeleton, const py::handle& module, const std::string& prefix, std::set<std::string>& transient) {
+void fill(torch::nn::Module& skeleton, const py::handle& module, const std::string& prefix,
+          std::set<std::string>& transient) {
   const auto each = [&](const char* table, auto visit) {
     for (const py::handle item : module.attr(table).attr("items")()) {
       const auto [name, value] = item.cast<std::pair<std::string, py::object>>();
@@ -33,13 +34,16 @@ void fill(torch::nn::Module& skeleton, const py::handle& module, const std::stri
 }
 
 struct Unloaded final : Source {
-  at::Tensor read(const TensorType& /*type*/) const override { throw Error("a parameter from the meta device has no values. Call load_weights first."); }
+  at::Tensor read(const TensorType& /*type*/) const override {
+    throw Error("a parameter from the meta device has no values. Call load_weights first.");
+  }
 };
 
 // Its tag makes the recorder read the argument, and hand out what the kernel makes of that.
 TORCH_LIBRARY(pipewright, library) {
   library.def("read(Tensor x) -> Tensor", {at::Tag::dynamic_output_shape});
-  library.impl("read", torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, [](const at::Tensor& x) { return x.clone(); }));
+  library.impl("read", torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd,
+                                       [](const at::Tensor& x) { return x.clone(); }));
 }
 
 }  // namespace
@@ -54,7 +58,8 @@ void bind_module(py::module_& module) {
   module.def("lacks_contents", &lacks_contents);
   module.def("replace_contents", &replace_contents);
   module.def("await_weights", [](const at::Tensor& parameter) {
-    replace_contents(parameter, without_contents(TensorType::of(parameter), deferred_storage(std::make_shared<Unloaded>())));
+    replace_contents(parameter,
+                     without_contents(TensorType::of(parameter), deferred_storage(std::make_shared<Unloaded>())));
   });
   module.def("deferred", [](const py::function& make) {
     py::object made;

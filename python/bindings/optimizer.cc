@@ -8,7 +8,9 @@ using TensorsByName = std::map<std::string, at::Tensor>;
 class PythonOptimizer final : public ForeignOptimizer {
  public:
   explicit PythonOptimizer(const py::object& adapter)
-      : ForeignOptimizer(std::vector<torch::optim::OptimizerParamGroup>(), std::make_unique<ForeignOptions>(0, 0)), adapter_(adapter), kind_(adapter.attr("kind").cast<std::string>()) {
+      : ForeignOptimizer(std::vector<torch::optim::OptimizerParamGroup>(), std::make_unique<ForeignOptions>(0, 0)),
+        adapter_(adapter),
+        kind_(adapter.attr("kind").cast<std::string>()) {
     for (const py::handle group : adapter.attr("groups")()) {
       auto [parameters, rate, state_tensors] = group.cast<std::tuple<std::vector<at::Tensor>, double, int>>();
       param_groups_.emplace_back(std::move(parameters), std::make_unique<ForeignOptions>(rate, state_tensors));
@@ -29,7 +31,8 @@ class PythonOptimizer final : public ForeignOptimizer {
     return {.kind = kind_, .tensors = std::move(tensors), .other_json = std::move(other)};
   }
   void write_state(const at::Tensor& parameter, const ParameterState* state) const override {
-    state != nullptr ? call<void>("write_state", parameter, state->tensors, state->other_json) : call<void>("erase_state", parameter);
+    state != nullptr ? call<void>("write_state", parameter, state->tensors, state->other_json)
+                     : call<void>("erase_state", parameter);
   }
 
   std::string read_options() const override { return call<std::string>("read_options"); }
@@ -47,6 +50,8 @@ class PythonOptimizer final : public ForeignOptimizer {
 
 }  // namespace
 
-std::unique_ptr<torch::optim::Optimizer> adapt_optimizer(const py::object& adapter) { return std::make_unique<PythonOptimizer>(adapter); }
+std::unique_ptr<torch::optim::Optimizer> adapt_optimizer(const py::object& adapter) {
+  return std::make_unique<PythonOptimizer>(adapter);
+}
 
 }  // namespace pipewright::python

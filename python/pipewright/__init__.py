@@ -11,4 +11,23 @@ from pipewright._launch import launch
 from pipewright._model import DistributedModel, LoadReport, Resumed, StepOutput, deferred
 from pipewright._world import World
 
-__all__ = ["Axis", "Config", "DistributedModel", "Error", "LoadReport", "Microbatches", "Plan", "Resumed", "Slice", "StepOutput", "StepResult", "Whole", "World", "deferred", "launch", "load_config", "parse_config", "slice_batch"]
+__all__ = [
+    "Axis",
+    "Config",
+    "DistributedModel",
+    "Error",
+    "LoadReport",
+    "Microbatches",
+    "Plan",
+    "Resumed",
+    "Slice",
+    "StepOutput",
+    "StepResult",
+    "Whole",
+    "World",
+    "deferred",
+    "launch",
+    "load_config",
+    "parse_config",
+    "slice_batch",
+]

@@ -38,7 +38,9 @@ class Axis:
 
 
 def _has_hook(value: object) -> bool:
-    return not isinstance(value, Tensor) and any(callable(getattr(type(value), name, None)) for name in ("slice", "smp_slice"))
+    return not isinstance(value, Tensor) and any(
+        callable(getattr(type(value), name, None)) for name in ("slice", "smp_slice")
+    )
 
 
 def _rebuild(value: Any, visit: Callable[[Any, str], Any]) -> Any:
@@ -68,7 +70,13 @@ def _tensors_in(value: object, depth: int = 4) -> Iterator[Tensor]:
     elif depth > 0 and not isinstance(value, (str, bytes, int, float, type, ModuleType)):
         slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()))
         members = [*getattr(value, "__dict__", {}).values(), *(getattr(value, name, None) for name in slots)]
-        members += value.values() if isinstance(value, Mapping) else value if isinstance(value, (tuple, list, set, frozenset, deque)) else ()
+        members += (
+            value.values()
+            if isinstance(value, Mapping)
+            else value
+            if isinstance(value, (tuple, list, set, frozenset, deque))
+            else ()
+        )
         for member in members:
             yield from _tensors_in(member, depth - 1)
 
@@ -79,7 +87,9 @@ def _slice_as_sagemaker(value: Any, part: Slice, axis: int, place: str) -> Any:
     if first is not None:
         part.range(first.size(axis))
         if first.size(axis) % part.count() != 0:
-            raise Error(f"cannot slice {place}: its smp_slice cuts equal parts, and {first.size(axis)} rows do not make {part.count()}. Give it a method slice(self, s) instead, which takes any number of rows.")
+            raise Error(
+                f"cannot slice {place}: its smp_slice cuts equal parts, and {first.size(axis)} rows do not make {part.count()}. Give it a method slice(self, s) instead, which takes any number of rows."
+            )
     return value.smp_slice(part.count(), part.index(), axis)
 
 
@@ -96,7 +106,9 @@ def _slice(value: Any, part: Slice, axis: int, place: str) -> Any:
     if rebuilt is not NotImplemented:
         return rebuilt
     if next(_tensors_in(value), None) is not None:
-        raise Error(f"cannot slice {place}: it is a {type(value).__name__} that holds tensors. Give that class a method `def slice(self, s): return type(self)(s(self.ids), ...)`, make it a dataclass, or wrap it in pw.Whole.")
+        raise Error(
+            f"cannot slice {place}: it is a {type(value).__name__} that holds tensors. Give that class a method `def slice(self, s): return type(self)(s(self.ids), ...)`, make it a dataclass, or wrap it in pw.Whole."
+        )
     return value
 
 

@@ -61,6 +61,8 @@ def _serve() -> None:
         result = pickle.dumps(None)
     except Exception as exception:
         with contextlib.suppress(Exception):
-            (folder / f"exception-{rank}").write_bytes(pickle.dumps((cloudpickle.dumps(exception), traceback.format_exc())))
+            (folder / f"exception-{rank}").write_bytes(
+                pickle.dumps((cloudpickle.dumps(exception), traceback.format_exc()))
+            )
         raise
     (folder / f"result-{rank}").write_bytes(result)

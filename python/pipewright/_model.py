@@ -64,14 +64,18 @@ def _call_step(step: Step, microbatch: object) -> tuple[Tensor | None, float | N
         if isinstance(output, Tensor):
             return output, None, {}
         if not isinstance(output, StepOutput) or not isinstance(output.loss, Tensor | None):
-            raise Error(f"the step function returned a {type(output).__name__}. Return the loss as a tensor, as in net(**batch).loss, or a pw.StepOutput with one.")
+            raise Error(
+                f"the step function returned a {type(output).__name__}. Return the loss as a tensor, as in net(**batch).loss, or a pw.StepOutput with one."
+            )
         return output.loss, None if output.weight is None else float(output.weight), _named_tensors(output.tensors)
 
 
 class DistributedModel:
     """A module, spread over the ranks of a world. Every rank makes the calls that move tensors, in the same order."""
 
-    def __init__(self, world: World, module: nn.Module, config: Config | Mapping[str, object] | str = "", **fields: object) -> None:
+    def __init__(
+        self, world: World, module: nn.Module, config: Config | Mapping[str, object] | str = "", **fields: object
+    ) -> None:
         config = Config(config, **fields)
         self._unloaded = await_weights(module)
         self._model = _C.Model(world, module, config)
@@ -177,4 +181,6 @@ class DistributedModel:
 
     def _check_loaded(self) -> None:
         if self._unloaded:
-            raise Error(f"'{min(self._unloaded)}' was built on the meta device, and has no values. Call load_weights with a file that has it, or build the module inside pw.deferred.")
+            raise Error(
+                f"'{min(self._unloaded)}' was built on the meta device, and has no values. Call load_weights with a file that has it, or build the module inside pw.deferred."
+            )

@@ -9,7 +9,19 @@ from torch import Tensor, optim
 from pipewright._error import Error
 
 # How many tensors of a parameter's size each keeps, before the options that add one.
-_ELEMENTWISE: dict[type, int] = {optim.SGD: 0, optim.Adagrad: 1, optim.ASGD: 1, optim.RMSprop: 1, optim.Adadelta: 2, optim.Adam: 2, optim.Adamax: 2, optim.AdamW: 2, optim.NAdam: 2, optim.RAdam: 2, optim.Rprop: 2}
+_ELEMENTWISE: dict[type, int] = {
+    optim.SGD: 0,
+    optim.Adagrad: 1,
+    optim.ASGD: 1,
+    optim.RMSprop: 1,
+    optim.Adadelta: 2,
+    optim.Adam: 2,
+    optim.Adamax: 2,
+    optim.AdamW: 2,
+    optim.NAdam: 2,
+    optim.RAdam: 2,
+    optim.Rprop: 2,
+}
 _ADD_A_TENSOR = ("amsgrad", "centered", "momentum")
 # These are single numbers even where the parameter is one too.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
@@ -17,8 +29,14 @@ _COUNTERS = ("step", "mu_product", "eta", "mu")
 
 def _encode(value: object) -> object:
     if isinstance(value, Tensor):
-        return {"__tensor__": value.flatten().tolist(), "shape": value.shape, "dtype": str(value.dtype).removeprefix("torch.")}
-    raise Error(f"an optimizer keeps a {type(value).__name__}, which cannot be moved or saved. Keep tensors, numbers, text, lists and dicts.")
+        return {
+            "__tensor__": value.flatten().tolist(),
+            "shape": value.shape,
+            "dtype": str(value.dtype).removeprefix("torch."),
+        }
+    raise Error(
+        f"an optimizer keeps a {type(value).__name__}, which cannot be moved or saved. Keep tensors, numbers, text, lists and dicts."
+    )
 
 
 def _decode(fields: dict[str, Any]) -> object:
@@ -38,7 +56,10 @@ class Adapter:
 
     def groups(self) -> list[tuple[list[Tensor], float, int]]:
         kept = _ELEMENTWISE.get(type(self._optimizer), 2)
-        return [(group["params"], float(group.get("lr") or 0), kept + sum(bool(group.get(name)) for name in _ADD_A_TENSOR)) for group in self._optimizer.param_groups]
+        return [
+            (group["params"], float(group.get("lr") or 0), kept + sum(bool(group.get(name)) for name in _ADD_A_TENSOR))
+            for group in self._optimizer.param_groups
+        ]
 
     def is_elementwise(self) -> bool:
         return type(self._optimizer) in _ELEMENTWISE
@@ -60,7 +81,11 @@ class Adapter:
     def _may_fuse(self, group: dict[str, Any]) -> bool:
         """On the CPU, PyTorch's default is a loop that makes a dozen passes over memory."""
         undecided = group.get("fused") is None and group.get("foreach") is None and not group.get("differentiable")
-        return type(self._optimizer) in (optim.Adam, optim.AdamW) and undecided and all(p.is_cpu and p.is_floating_point() and p.is_contiguous() for p in group["params"])
+        return (
+            type(self._optimizer) in (optim.Adam, optim.AdamW)
+            and undecided
+            and all(p.is_cpu and p.is_floating_point() and p.is_contiguous() for p in group["params"])
+        )
 
     def _move_state(self, parameter: Tensor, *, counters_too: bool) -> None:
         state = self._optimizer.state.get(parameter, {})
@@ -74,7 +99,14 @@ class Adapter:
     def read_state(self, parameter: Tensor) -> tuple[dict[str, Tensor], str]:
         """The tensors that are like the parameter or its share, and the rest as JSON."""
         state = self._optimizer.state[parameter]
-        alike = {name: value for name, value in state.items() if isinstance(value, Tensor) and name not in _COUNTERS and value.dtype == parameter.dtype and (self._sharded or value.shape == parameter.shape)}
+        alike = {
+            name: value
+            for name, value in state.items()
+            if isinstance(value, Tensor)
+            and name not in _COUNTERS
+            and value.dtype == parameter.dtype
+            and (self._sharded or value.shape == parameter.shape)
+        }
         return alike, json.dumps({name: value for name, value in state.items() if name not in alike}, default=_encode)
 
     def write_state(self, parameter: Tensor, alike: dict[str, Tensor], rest: str) -> None:
@@ -84,7 +116,10 @@ class Adapter:
         self._optimizer.state.pop(parameter, None)
 
     def read_options(self) -> str:
-        groups = [{name: value for name, value in group.items() if name not in ("params", "param_names")} for group in self._optimizer.param_groups]
+        groups = [
+            {name: value for name, value in group.items() if name not in ("params", "param_names")}
+            for group in self._optimizer.param_groups
+        ]
         return json.dumps(groups, default=_encode)
 
     def write_options(self, text: str) -> None:

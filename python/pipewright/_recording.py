@@ -15,7 +15,9 @@ from pipewright import _C
 def _reading(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return method(torch.ops.pipewright.read(tensor.detach()) if _C.lacks_contents(tensor) else tensor, *args, **kwargs)
+        return method(
+            torch.ops.pipewright.read(tensor.detach()) if _C.lacks_contents(tensor) else tensor, *args, **kwargs
+        )
 
     return call
 

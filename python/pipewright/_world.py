@@ -20,13 +20,23 @@ class World(_C.World):
         return world
 
 
-def _on_uncaught(rank: int, earlier: Callable[..., object], kind: type[BaseException], exception: BaseException, trace: TracebackType | None) -> None:
+def _on_uncaught(
+    rank: int,
+    earlier: Callable[..., object],
+    kind: type[BaseException],
+    exception: BaseException,
+    trace: TracebackType | None,
+) -> None:
     """Publishes the failure. Only the rank that is at fault prints a traceback."""
     culprit = exception.rank if isinstance(exception, Error) else None
     if culprit in (None, rank):
         earlier(kind, exception, trace)
     if culprit is None:
-        fault = str(exception) if isinstance(exception, Error) else "".join(traceback.format_exception_only(exception)).strip()
+        fault = (
+            str(exception)
+            if isinstance(exception, Error)
+            else "".join(traceback.format_exception_only(exception)).strip()
+        )
     else:
         fault = str(exception).partition(": ")[2]
     fault = fault.encode(errors="replace").decode()

@@ -18,7 +18,10 @@ namespace fs = std::filesystem;
 
 class Checkpoints : public Train {
  protected:
-  std::vector<std::string> saving(int steps, int every) { return command({"-n", "2", "--checkpoint-dir", folder_, absl::StrCat("--steps=", steps), absl::StrCat("--checkpoint-every=", every)}); }
+  std::vector<std::string> saving(int steps, int every) {
+    return command({"-n", "2", "--checkpoint-dir", folder_, absl::StrCat("--steps=", steps),
+                    absl::StrCat("--checkpoint-every=", every)});
+  }
 
   std::string exported(const std::string& folder) {
     EXPECT_EQ(pipewright({"checkpoint", "export", folder, "--output", scratch_.path("out.safetensors")}).status, 0);
@@ -56,7 +59,8 @@ TEST_F(Checkpoints, KilledAtFiftyMomentsWhileSavingItAlwaysResumes) {
     ASSERT_LT(tries, 200);
     RunningCommand job(saving(100000, 1));
     ASSERT_TRUE(eventually([&] { return absl::StrContains(job.out(), "loss"); })) << job.finish().err;
-    for (const absl::Time deadline = absl::Now() + absl::Seconds(60); drafts().empty();) ASSERT_LT(absl::Now(), deadline);
+    for (const absl::Time deadline = absl::Now() + absl::Seconds(60); drafts().empty();)
+      ASSERT_LT(absl::Now(), deadline);
     absl::SleepFor(absl::Microseconds(random() % 4000));
     job.send(SIGKILL);
     const Outcome outcome = job.finish();
@@ -83,13 +87,16 @@ TEST_F(Checkpoints, DamageIsNamedByEveryCommand) {
 
   fs::remove(folder_ + "/checkpoint-000001/manifest.pb");
   EXPECT_THAT(pipewright(saving(5, 1)).err, HasSubstr("is whole"));
-  EXPECT_THAT(pipewright({"checkpoint", "export", folder_, "--output", scratch_.path("x")}).err, HasSubstr("no checkpoint is whole"));
+  EXPECT_THAT(pipewright({"checkpoint", "export", folder_, "--output", scratch_.path("x")}).err,
+              HasSubstr("no checkpoint is whole"));
   EXPECT_THAT(pipewright({"checkpoint", "inspect", scratch_.path("none")}).err, HasSubstr("there is no checkpoint"));
 }
 
 TEST(Formats, TheCommandsOpenTheFirst) {
-  EXPECT_THAT(pipewright({"checkpoint", "inspect", PIPEWRIGHT_FORMATS "/1/checkpoint-000001"}).out, AllOf(HasSubstr("whole, format 1"), HasSubstr("l3.weight")));
-  EXPECT_THAT(pipewright({"plan", PIPEWRIGHT_FORMATS "/1/trace.pb", "--config", "partitions=2"}).out, AllOf(HasSubstr("l0"), HasSubstr("l3")));
+  EXPECT_THAT(pipewright({"checkpoint", "inspect", PIPEWRIGHT_FORMATS "/1/checkpoint-000001"}).out,
+              AllOf(HasSubstr("whole, format 1"), HasSubstr("l3.weight")));
+  EXPECT_THAT(pipewright({"plan", PIPEWRIGHT_FORMATS "/1/trace.pb", "--config", "partitions=2"}).out,
+              AllOf(HasSubstr("l0"), HasSubstr("l3")));
 }
 
 }  // namespace

@@ -61,7 +61,8 @@ TEST(Launch, NamesTheFirstFailureAndEndsRanksThatIgnoreSigterm) {
   const Outcome outcome =
       pipewright(two_shells("trap '' TERM; " + kStartChild + "[ $PIPEWRIGHT_RANK = 1 ] && exit 7; wait"));
   EXPECT_EQ(outcome.status, 7);
-  EXPECT_THAT(outcome.err, testing::MatchesRegex("pipewright: rank 1 on [^ ]+ failed first: it exited with status 7.\n"));
+  EXPECT_THAT(outcome.err,
+              testing::MatchesRegex("pipewright: rank 1 on [^ ]+ failed first: it exited with status 7.\n"));
   EXPECT_THAT(lines(outcome.out), SizeIs(4));
   expect_gone(lines(outcome.out));
 }
@@ -86,16 +87,19 @@ TEST(Launch, PassesSignalsOn) {
 }
 
 TEST(Launch, AllowsTheGraceAfterASignalAndDoesNotRestart) {
-  RunningCommand job({"launch", "-n=1", "--grace-seconds=2", "--max-restarts=3", "sh", "-c", "trap 'sleep 1; echo saved; sleep 100' TERM; echo ready; while :; do sleep 0.1; done"});
+  RunningCommand job({"launch", "-n=1", "--grace-seconds=2", "--max-restarts=3", "sh", "-c",
+                      "trap 'sleep 1; echo saved; sleep 100' TERM; echo ready; while :; do sleep 0.1; done"});
   ASSERT_TRUE(eventually([&] { return !job.out().empty(); }));
   job.send(SIGTERM);
   EXPECT_THAT(lines(job.finish().out), ElementsAre("ready", "saved"));
 }
 
 TEST(Launch, RestartsAndEndsWithTheLastStderrOfTheRankThatFailed) {
-  const Outcome outcome = pipewright({"launch", "-n=1", "--max-restarts=2", "sh", "-c", "seq 100 >&2; echo start $PIPEWRIGHT_RESTARTS >&2; exit 3"});
+  const Outcome outcome = pipewright(
+      {"launch", "-n=1", "--max-restarts=2", "sh", "-c", "seq 100 >&2; echo start $PIPEWRIGHT_RESTARTS >&2; exit 3"});
   EXPECT_EQ(outcome.status, 3);
-  EXPECT_THAT(outcome.err, AllOf(HasSubstr("restart 2 of 2"), HasSubstr("The end of its stderr:\n87\n"), testing::EndsWith("100\nstart 2\n")));
+  EXPECT_THAT(outcome.err, AllOf(HasSubstr("restart 2 of 2"), HasSubstr("The end of its stderr:\n87\n"),
+                                 testing::EndsWith("100\nstart 2\n")));
 }
 
 TEST(Launch, TheTerminalCannotStopARank) {

@@ -42,7 +42,8 @@ TEST_F(Train, AccumulatedBatchesEqualOneLargeOneAndWarmUpSlowsTheStart) {
 TEST_F(Train, SavedWeightsStartTheNextRunAtTheHeldOutLoss) {
   // With just one sequence in it, a file gives the same batch for training as for evaluation.
   const std::string one = scratch_.write("one.txt", text_.substr(0, 17));
-  const Outcome first = train({"-n", "2", "--config=ddp=true", "--eval-data", one, "--eval-every=2", "--output", scratch_.path("a/b")});
+  const Outcome first =
+      train({"-n", "2", "--config=ddp=true", "--eval-data", one, "--eval-every=2", "--output", scratch_.path("a/b")});
   EXPECT_THAT(first.out, AllOf(HasSubstr("after step 2\n"), HasSubstr("after step 4\n"), HasSubstr("after step 5\n")));
   const double held_out = std::stod(first.out.substr(first.out.rfind("held-out loss") + 14));
   EXPECT_NEAR(losses(train({"-n", "2", "--weights", scratch_.path("a/b"), "--data", one})).first, held_out, 2e-4);

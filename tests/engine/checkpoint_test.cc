@@ -29,7 +29,10 @@ MakeOptimizer adamw(double rate = 0.01) { return maker<optim::AdamW>(optim::Adam
 // One start of a program. Its layers are wide enough for each replica to have a share of them.
 struct Start {
   Start(const std::string& config, int seed, const MakeOptimizer& make = adamw(), double dropout = 0)
-      : net(seeded_net(seed)), optimizer(make(net->parameters())), model(World::join(), net, parse_config(config + ",microbatches=2")), dropout(dropout) {}
+      : net(seeded_net(seed)),
+        optimizer(make(net->parameters())),
+        model(World::join(), net, parse_config(config + ",microbatches=2")),
+        dropout(dropout) {}
 
   static std::shared_ptr<Toy> seeded_net(int seed) {
     torch::manual_seed(seed);
@@ -52,7 +55,9 @@ struct Start {
       ++done;
     }
   }
-  void save(const fs::path& folder, int keep = 2) { model.save_checkpoint(folder, {*optimizer}, {absl::StrCat(done), keep}); }
+  void save(const fs::path& folder, int keep = 2) {
+    model.save_checkpoint(folder, {*optimizer}, {absl::StrCat(done), keep});
+  }
   void resume(const fs::path& folder) { done = std::stoi(model.resume(folder, {*optimizer}).value().user_data.at(0)); }
 
   std::shared_ptr<Toy> net;
@@ -159,14 +164,14 @@ TEST(Checkpoint, KeepsEachReplicasDataAndOnlyTheNewest) {
 TEST(Checkpoint, ADamagedOneIsNamedAndPassedOverButNeverAllOfThem) {
   const std::function<void(const fs::path&)> damages[] = {
       [](const fs::path& file) { fs::resize_file(file, fs::file_size(file) / 2); },
-      [](const fs::path& file) { fs::resize_file(file, 0); },
-      [](const fs::path& file) { fs::remove(file); },
+      [](const fs::path& file) { fs::resize_file(file, 0); }, [](const fs::path& file) { fs::remove(file); },
       [](const fs::path& file) { std::fstream(file).seekp(-20, std::ios::end) << "altered"; },
       [](const fs::path& file) {
         fs::rename(file, file.parent_path().string() + ".outside");
         fs::create_symlink(file.parent_path().string() + ".outside", file);
       }};
-  for (const std::string& file : {std::string("manifest.pb"), absl::StrCat("part-0000", World::join().size() - 1, ".safetensors")}) {
+  for (const std::string& file :
+       {std::string("manifest.pb"), absl::StrCat("part-0000", World::join().size() - 1, ".safetensors")}) {
     for (const auto& damage : damages) {
       SCOPED_TRACE(absl::StrCat(file, ", damage ", &damage - damages));
       const SharedFolder folder;
@@ -182,7 +187,8 @@ TEST(Checkpoint, ADamagedOneIsNamedAndPassedOverButNeverAllOfThem) {
       EXPECT_EQ(warnings.count("checkpoint-000002/" + file), 1);
 
       folder.alone([&] { damage(folder / "run/checkpoint-000001" / file); });
-      EXPECT_THAT(error_of([&] { start.resume(folder / "run"); }), AllOf(HasSubstr("is whole"), HasSubstr("checkpoint-000001/" + file)));
+      EXPECT_THAT(error_of([&] { start.resume(folder / "run"); }),
+                  AllOf(HasSubstr("is whole"), HasSubstr("checkpoint-000001/" + file)));
     }
   }
 }
@@ -204,7 +210,8 @@ TEST(Checkpoint, ARankThatCannotWriteLosesNothing) {
       };
       const rlimit tiny{16, usual.rlim_max};
       if (World::join().rank() == World::join().size() - 1) setrlimit(RLIMIT_FSIZE, &tiny);
-      EXPECT_THAT(error_of([&] { start.save(folder / "run", 1); }), AllOf(HasSubstr("cannot write"), HasSubstr("Make room")));
+      EXPECT_THAT(error_of([&] { start.save(folder / "run", 1); }),
+                  AllOf(HasSubstr("cannot write"), HasSubstr("Make room")));
     }
     folder.alone([&] { EXPECT_THAT(names_in(folder / "run"), ElementsAre("checkpoint-000001")); });
     start.resume(folder / "run");
@@ -222,13 +229,16 @@ TEST(Checkpoint, WhatDoesNotFitIsRefusedAndChangesNothing) {
 
   Start other(pipeline(""), 2, maker<optim::SGD>(optim::SGDOptions(0.1)));
   const NamedTensors before = other.model.gather_state();
-  EXPECT_THAT(error_of([&] { other.resume(folder / "run"); }), HasSubstr("is adamw with 1 group, but resume was given sgd"));
+  EXPECT_THAT(error_of([&] { other.resume(folder / "run"); }),
+              HasSubstr("is adamw with 1 group, but resume was given sgd"));
   EXPECT_EQ(difference(other.model.gather_state(), before, 0), "");
 
   Twins smaller(toy(toy_loss), pipeline(""));
-  EXPECT_THAT(error_of([&] { smaller.model.resume(folder / "run", {}); }), HasSubstr("The module has no \"unused\", \"wide\""));
+  EXPECT_THAT(error_of([&] { smaller.model.resume(folder / "run", {}); }),
+              HasSubstr("The module has no \"unused\", \"wide\""));
   smaller.model.train_step(toy_batch(8), smaller.spread.loss, {.accumulate = true});
-  EXPECT_THAT(error_of([&] { smaller.model.save_checkpoint(folder / "run", {}); }), HasSubstr("gradients are not finished"));
+  EXPECT_THAT(error_of([&] { smaller.model.save_checkpoint(folder / "run", {}); }),
+              HasSubstr("gradients are not finished"));
 }
 
 TEST(StopOnSignal, ASignalToOneRankReachesAllAtTheSameStep) {

@@ -28,7 +28,8 @@ void expect_as_built_plainly(Make make) {
 }
 
 TEST(Deferred, StockModulesGetTheValuesOfOrdinaryConstruction) {
-  expect_as_built_plainly([] { return nn::Transformer(nn::TransformerOptions(kWide, 2, 2, 2).dim_feedforward(kWide)).ptr(); });
+  expect_as_built_plainly(
+      [] { return nn::Transformer(nn::TransformerOptions(kWide, 2, 2, 2).dim_feedforward(kWide)).ptr(); });
   expect_as_built_plainly([] { return nn::Embedding(nn::EmbeddingOptions(kWide, kWide).padding_idx(3)).ptr(); });
   expect_as_built_plainly([] { return models::UNet(models::UNetOptions{1, 2, 16, 2}).ptr(); });
   expect_as_built_plainly([] { return models::LstmLanguageModel(models::LstmOptions{kWide, kWide, 2, 0}).ptr(); });
@@ -53,7 +54,8 @@ TEST(Deferred, FollowsViewsCopiesCastsReadsAndOwnGenerators) {
 
 Subject gpt2() {
   models::Gpt2 net(models::Gpt2Options{200, 8, kWide, 2, 2, 0});
-  return {net.ptr(), [net](const Batch& b) mutable { return models::token_loss(net(b.at("ids")), b.at("ids").flip(1)); }};
+  return {net.ptr(),
+          [net](const Batch& b) mutable { return models::token_loss(net(b.at("ids")), b.at("ids").flip(1)); }};
 }
 
 TEST(Deferred, TrainsAsThePlainModelAndFillsOnlyItsOwn) {
@@ -65,7 +67,9 @@ TEST(Deferred, TrainsAsThePlainModelAndFillsOnlyItsOwn) {
     twins.expect_same_step(batch);
     twins.expect_same_update();
     for (const auto& item : twins.spread.module->named_parameters()) {
-      EXPECT_EQ(item.value().storage().nbytes() > 0, std::ranges::count(twins.model.plan().partitions_of(item.key()), twins.model.partition()) > 0) << item.key();
+      EXPECT_EQ(item.value().storage().nbytes() > 0,
+                std::ranges::count(twins.model.plan().partitions_of(item.key()), twins.model.partition()) > 0)
+          << item.key();
     }
   }
 }
@@ -88,7 +92,8 @@ TEST(Deferred, TakesLoadedWeightsWithoutReadingThemBeforeThePlan) {
 TEST(Deferred, UseBeforeThePlanIsAnErrorNotACrash) {
   nn::Linear net = deferred([] { return nn::Linear(kWide, kWide); });
   EXPECT_THAT(error_of([&] { net(at::ones({kWide})); }), HasSubstr("it is deferred"));
-  EXPECT_THAT([&] { return net->weight.data_ptr(); }, ::testing::ThrowsMessage<c10::Error>(HasSubstr("it is deferred")));
+  EXPECT_THAT([&] { return net->weight.data_ptr(); },
+              ::testing::ThrowsMessage<c10::Error>(HasSubstr("it is deferred")));
   EXPECT_THAT(error_of([] { deferred([] { return deferred([] { return 0; }); }); }), HasSubstr("inside another"));
 }
 

@@ -10,17 +10,24 @@ namespace {
 const std::filesystem::path kFormats = PIPEWRIGHT_FORMATS;
 
 // Nothing here is drawn, so no change to LibTorch's generator can matter.
-at::Tensor wave(at::IntArrayRef sizes, double phase) { return (at::arange(c10::multiply_integers(sizes)) * 1.7 + phase).sin().view(sizes); }
+at::Tensor wave(at::IntArrayRef sizes, double phase) {
+  return (at::arange(c10::multiply_integers(sizes)) * 1.7 + phase).sin().view(sizes);
+}
 
 struct FixedRun {
   explicit FixedRun(const std::string& config)
-      : twins([] {
-          Subject subject = toy(toy_loss)();
-          for (double phase = 0; const at::Tensor& parameter : subject.module->parameters()) parameter.detach().copy_(wave(parameter.sizes(), ++phase));
-          return subject;
-        }, config) {}
+      : twins(
+            [] {
+              Subject subject = toy(toy_loss)();
+              for (double phase = 0; const at::Tensor& parameter : subject.module->parameters())
+                parameter.detach().copy_(wave(parameter.sizes(), ++phase));
+              return subject;
+            },
+            config) {}
 
-  static Batch batch(int step) { return {{"x", wave({8, kWidth}, step)}, {"y", (at::arange(8, at::kLong) + step) % kWidth}}; }
+  static Batch batch(int step) {
+    return {{"x", wave({8, kWidth}, step)}, {"y", (at::arange(8, at::kLong) + step) % kWidth}};
+  }
   void step_ours(int step) {
     twins.model.train_step(slice_batch(batch(step), twins.model.replica_slice()), twins.spread.loss);
     twins.model.update(ours);
@@ -46,7 +53,8 @@ TEST(Formats, DISABLED_WriteTheCurrentOnes) {
 TEST(Formats, ACheckpointFromFourPartitionsGoesOnAsAdamWould) {
   for (const std::string& config : layouts("microbatches=2")) {
     FixedRun run(config);
-    EXPECT_THAT(run.twins.model.resume(kFormats / "1", {run.ours}).value().user_data, ::testing::ElementsAre("two steps"));
+    EXPECT_THAT(run.twins.model.resume(kFormats / "1", {run.ours}).value().user_data,
+                ::testing::ElementsAre("two steps"));
     for (int step = 0; step < 4; ++step) run.step_theirs(step);
     for (int step = 2; step < 4; ++step) run.step_ours(step);
     run.twins.expect_same_state();

@@ -59,7 +59,8 @@ struct Spy {
 at::Tensor fusable_loss(Toy& net, const Batch& b, double dropout) {
   const at::Tensor x = net.layer(0, b.at("x"));
   const at::Tensor gated = at::silu(net.layer(1, x)) * at::gelu(x.sin() + net.layers[2]->bias);
-  const at::Tensor normed = at::layer_norm(x + at::dropout(gated, dropout, true), {kWidth}, net.layers[0]->bias, net.layers[1]->bias);
+  const at::Tensor normed =
+      at::layer_norm(x + at::dropout(gated, dropout, true), {kWidth}, net.layers[0]->bias, net.layers[1]->bias);
   return at::cross_entropy_loss(net.layer(3, at::dropout(net.layer(2, normed), dropout, true) + x), b.at("y"));
 }
 
@@ -67,7 +68,8 @@ TEST_F(Gpu, KernelsEqualTheUnfusedOperatorsAndTheCheckCanFail) {
   EXPECT_THAT(tasks::check_fusions(device_), IsEmpty());
   const Spy spy(device_);
   Spy::spoils_dropout = true;
-  EXPECT_THAT(tasks::check_fusions(device_), ::testing::ElementsAre(::testing::Pair("dropout", HasSubstr("is off by"))));
+  EXPECT_THAT(tasks::check_fusions(device_),
+              ::testing::ElementsAre(::testing::Pair("dropout", HasSubstr("is off by"))));
 }
 
 TEST_F(Gpu, RewritesGiveThePlainGradientsAndTheSameMasksInEveryLayout) {
@@ -79,7 +81,8 @@ TEST_F(Gpu, RewritesGiveThePlainGradientsAndTheSameMasksInEveryLayout) {
   }
 
   std::vector<NamedTensors> gradients;
-  for (const std::string& config : {pipeline("microbatches=2,seed=1"), one_layer_each("microbatches=2,seed=1,recompute=always")}) {
+  for (const std::string& config :
+       {pipeline("microbatches=2,seed=1"), one_layer_each("microbatches=2,seed=1,recompute=always")}) {
     Twins twins(toy([](Toy& net, const Batch& b) { return fusable_loss(net, b, 0.3); }), config);
     const Spy spy(device_);
     twins.model.train_step(toy_batch(8), twins.spread.loss);
@@ -95,13 +98,16 @@ TEST_F(Gpu, TheProgramSeesTheCpuAndEachRankHoldsItsOwnOnTheDevice) {
   const SharedFolder folder;
   for (const char* more : {"trace_device=cpu", "trace_device=gpu,trace_execution_times=true"}) {
     Twins twins(toy([](Toy& net, const Batch& b) {
-      const at::Tensor h = net.through(0, 4, b.at("x") + at::ones({kWidth}, net.layers[3]->weight.options()));
-      EXPECT_TRUE(h.is_cpu() && net.layers[0]->weight.is_cpu());
-      net.total.add_(h.detach().sum(0));
-      return h.to(at::kCPU, at::kDouble).square().mean();
-    }), pipeline(absl::StrCat("microbatches=2,report_dir=", (folder / "").string(), ",", more)));
+                  const at::Tensor h =
+                      net.through(0, 4, b.at("x") + at::ones({kWidth}, net.layers[3]->weight.options()));
+                  EXPECT_TRUE(h.is_cpu() && net.layers[0]->weight.is_cpu());
+                  net.total.add_(h.detach().sum(0));
+                  return h.to(at::kCPU, at::kDouble).square().mean();
+                }),
+                pipeline(absl::StrCat("microbatches=2,report_dir=", (folder / "").string(), ",", more)));
     for (int step = 0; step < 2; ++step) {
-      const StepResult result = twins.model.train_step(toy_batch(8), [&](const Batch& b) { return StepOutput{twins.spread.loss(b), {}, {{"x", b.at("x")}}}; });
+      const StepResult result = twins.model.train_step(
+          toy_batch(8), [&](const Batch& b) { return StepOutput{twins.spread.loss(b), {}, {{"x", b.at("x")}}}; });
       EXPECT_NEAR(result.loss(), twins.plain.loss(toy_batch(8)).item<double>(), 1e-6);
       EXPECT_TRUE(result.concat("x").equal(toy_batch(8).at("x")));
     }
@@ -117,7 +123,8 @@ TEST_F(Gpu, TheHostWaitsOnlyForTheLossesAtTheEndOfAStep) {
     torch::optim::AdamW optimizer(net->parameters());
     DistributedModel model(World::join(), net.ptr(), parse_config(config));
     const auto step = [&] {
-      model.train_step(at::arange(32, at::kLong).view({4, 8}), [&](const at::Tensor& ids) { return models::token_loss(net(ids), ids); });
+      model.train_step(at::arange(32, at::kLong).view({4, 8}),
+                       [&](const at::Tensor& ids) { return models::token_loss(net(ids), ids); });
       model.update(optimizer);
     };
     step();
@@ -132,15 +139,19 @@ TEST_F(Gpu, TheHostWaitsOnlyForTheLossesAtTheEndOfAStep) {
 std::string error_with(const std::function<void(std::vector<Action>&)>& spoil) {
   const auto net = std::make_shared<Toy>();
   const CallScope scope;
-  ModelCore core = ModelCore::create(job_of(World::join()), net, parse_config("microbatches=2,pipeline=interleaved,virtual_stages=2,timeout_seconds=3").message());
+  ModelCore core = ModelCore::create(
+      job_of(World::join()), net,
+      parse_config("microbatches=2,pipeline=interleaved,virtual_stages=2,timeout_seconds=3").message());
   ShapeInference shapes;
   StepContext context(core.tensors(), shapes, /*training=*/false);
   auto loss = [&](const Batch& b) { return toy_loss(*net, b); };
-  const RecordedStep step = record_step(core, context, scope, core.claim(Call::kEvalStep), {}, [&](int count) { return detail::bind_batch(toy_batch(5), count, loss); });
+  const RecordedStep step = record_step(core, context, scope, core.claim(Call::kEvalStep), {},
+                                        [&](int count) { return detail::bind_batch(toy_batch(5), count, loss); });
   core.adopt(agree_on_plan(core, {Call::kEvalStep, step, total_over_replicas(core, step, {}), {}}), {});
   place(std::array{step.microbatches[0].program.get(), step.microbatches[1].program.get()}, core.placement());
 
-  std::vector<Action> actions = make_schedule(core.plan().value(), links_of(step.microbatches), 2, false).ranks[core.partition()];
+  std::vector<Action> actions =
+      make_schedule(core.plan().value(), links_of(step.microbatches), 2, false).ranks[core.partition()];
   const auto run = [&] {
     StepProducts products{.outputs = {{}, {}}};
     execute(core.site(), core.job(), actions, step.microbatches, nullptr, products, nullptr);
@@ -153,7 +164,9 @@ std::string error_with(const std::function<void(std::vector<Action>&)>& spoil) {
 
 // Each ends the job, so each is launched on its own, on two ranks.
 TEST(Misordered, AReceiveBeforeTheSendThatItNeedsIsADeadlock) {
-  const auto receive_first = [](std::vector<Action>& actions) { std::ranges::stable_partition(actions, &Action::is_receive); };
+  const auto receive_first = [](std::vector<Action>& actions) {
+    std::ranges::stable_partition(actions, &Action::is_receive);
+  };
   EXPECT_THAT(error_with(receive_first), HasSubstr("waited too long"));
 }
 

@@ -30,16 +30,19 @@ TEST_F(Precision, ComputesInHalfAndKeepsWeightsAndGradientsInFloat) {
   for (const auto& [setting, dtype] : {std::pair("bf16=true", at::kBFloat16), std::pair("fp16=true", at::kHalf)}) {
     for (const std::string& config : layouts(absl::StrCat("microbatches=2,", setting))) {
       SCOPED_TRACE(config);
-      Twins twins([&]() -> Subject {
-        models::Gpt2 net(models::Gpt2Options{37, 8, 16, 2, 2, 0});
-        return {net.ptr(), [=](const Batch& b) mutable {
-                  const at::Tensor logits = net(b.at("ids"));
-                  EXPECT_EQ(logits.scalar_type(), dtype);
-                  return models::token_loss(logits, b.at("ids").flip(1));
-                }};
-      }, config);
+      Twins twins(
+          [&]() -> Subject {
+            models::Gpt2 net(models::Gpt2Options{37, 8, 16, 2, 2, 0});
+            return {net.ptr(), [=](const Batch& b) mutable {
+                      const at::Tensor logits = net(b.at("ids"));
+                      EXPECT_EQ(logits.scalar_type(), dtype);
+                      return models::token_loss(logits, b.at("ids").flip(1));
+                    }};
+          },
+          config);
       const Batch batch{{"ids", at::arange(64, at::kLong).view({8, 8}) % 37}};
-      const double loss = twins.model.train_step(slice_batch(batch, twins.model.replica_slice()), twins.spread.loss).loss();
+      const double loss =
+          twins.model.train_step(slice_batch(batch, twins.model.replica_slice()), twins.spread.loss).loss();
       const at::Tensor expected = autocast_loss(twins.plain, batch, dtype);
       expected.backward();
       EXPECT_NEAR(loss, expected.item<double>(), 5e-3);
@@ -53,11 +56,13 @@ TEST_F(Precision, ComputesInHalfAndKeepsWeightsAndGradientsInFloat) {
 }
 
 TEST_F(Precision, TheLossScaleSavesGradientsThatHalfWouldLose) {
-  Twins twins(toy([](Toy& net, const Batch& b) { return toy_loss(net, b) * 1e-7; }), pipeline("microbatches=2,fp16=true"));
+  Twins twins(toy([](Toy& net, const Batch& b) { return toy_loss(net, b) * 1e-7; }),
+              pipeline("microbatches=2,fp16=true"));
   twins.model.train_step(toy_batch(8), twins.spread.loss);
   twins.plain.loss(toy_batch(8)).backward();
   const at::Tensor expected = gradients_of(*twins.plain.module).at("l0.weight");
-  EXPECT_LT(((twins.model.gather_gradients().at("l0.weight") - expected).norm() / expected.norm()).item<double>(), 0.02);
+  EXPECT_LT(((twins.model.gather_gradients().at("l0.weight") - expected).norm() / expected.norm()).item<double>(),
+            0.02);
 }
 
 TEST_F(Precision, AnOverflowOnOneRankSkipsTheUpdateOnAllAndTheScaleIsSaved) {

@@ -11,7 +11,9 @@ using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
 std::string length_bytes(uint64_t length) { return {reinterpret_cast<const char*>(&length), sizeof length}; }
-std::string file_of(const std::string& header, size_t data) { return length_bytes(header.size()) + header + std::string(data, 'x'); }
+std::string file_of(const std::string& header, size_t data) {
+  return length_bytes(header.size()) + header + std::string(data, 'x');
+}
 
 StoredTensors parse(const std::string& file) {
   return parse_header(std::ssize(file), [&](int64_t offset, int64_t bytes) { return file.substr(offset, bytes); });
@@ -41,7 +43,8 @@ TEST(SafetensorsHeader, EachFaultIsNamed) {
       {one(R"("dtype":"F32","shape":[1],"data_offsets":[0,4])", 3), "is cut off, in tensor \"a\""},
       {one(R"("dtype":"F32","shape":[1],"data_offsets":[0,4])", 5), "belong to no tensor"},
   };
-  for (const auto& [file, message] : faults) EXPECT_THAT([&] { parse(file); }, ThrowsMessage<Error>(HasSubstr(message)));
+  for (const auto& [file, message] : faults)
+    EXPECT_THAT([&] { parse(file); }, ThrowsMessage<Error>(HasSubstr(message)));
 }
 
 }  // namespace

@@ -36,22 +36,31 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<kType> {
   using Clock = std::chrono::steady_clock;
   at::Device exchangeDevice(at::Device /*device*/) const override { return kDevice; }
   at::Device getDevice() const override { return kDevice; }
-  c10::Stream getStream(at::Device /*device*/) const noexcept override { return c10::Stream(c10::Stream::DEFAULT, kDevice); }
+  c10::Stream getStream(at::Device /*device*/) const noexcept override {
+    return c10::Stream(c10::Stream::DEFAULT, kDevice);
+  }
   c10::Stream exchangeStream(c10::Stream /*stream*/) const noexcept override { return getStream(kDevice); }
-  void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/, c10::EventFlag /*flag*/) const override {
+  void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
+              c10::EventFlag /*flag*/) const override {
     delete static_cast<Clock::time_point*>(std::exchange(*event, new Clock::time_point(Clock::now())));
   }
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
-  void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override { delete static_cast<Clock::time_point*>(event); }
+  void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
+    delete static_cast<Clock::time_point*>(event);
+  }
   void synchronizeEvent(void* /*event*/) const override { ++waits; }
   double elapsedTime(void* from, void* to, c10::DeviceIndex /*index*/) const override {
-    return std::chrono::duration<double, std::milli>(*static_cast<Clock::time_point*>(to) - *static_cast<Clock::time_point*>(from)).count();
+    return std::chrono::duration<double, std::milli>(*static_cast<Clock::time_point*>(to) -
+                                                     *static_cast<Clock::time_point*>(from))
+        .count();
   }
 } guard;
 
 struct Hooks final : at::PrivateUse1HooksInterface {
   bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
-  const at::Generator& getDefaultGenerator(c10::DeviceIndex /*index*/) const override { return at::detail::getDefaultCPUGenerator(); }
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex /*index*/) const override {
+    return at::detail::getDefaultCPUGenerator();
+  }
   c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
 } hooks;
 
@@ -61,7 +70,8 @@ at::Tensor seen_from(c10::DispatchKey key, const at::Tensor& tensor) {
   c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
   const at::Device real = storage.device();
   storage.mutable_data_ptr().unsafe_set_device(device);
-  at::Tensor result = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(tensor.storage()), c10::DispatchKeySet(key), tensor.dtype());
+  at::Tensor result = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(tensor.storage()), c10::DispatchKeySet(key),
+                                                               tensor.dtype());
   storage.mutable_data_ptr().unsafe_set_device(real);
   result.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
   result._set_conj(tensor.is_conj());
@@ -76,18 +86,22 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::span<c10::IValue> arguments = std::span(*stack).last(schema.arguments().size());
   const bool is_copy = name == "aten::copy_";
   if (name == "aten::_local_scalar_dense" || name == "aten::nonzero" || name == "aten::equal") ++waits;
-  if (is_copy && arguments[0].toTensor().is_cpu() != arguments[1].toTensor().is_cpu() && !arguments[2].toBool()) ++waits;
+  if (is_copy && arguments[0].toTensor().is_cpu() != arguments[1].toTensor().is_cpu() && !arguments[2].toBool())
+    ++waits;
 
   std::vector<std::pair<at::Tensor, at::Tensor>> stand_ins;
   for (c10::IValue& argument : arguments) {
     if (argument.isDevice()) argument = at::Device(at::kCPU);
     argument = map_tensors(argument, [&](const at::Tensor& tensor) {
       if (!tensor.defined()) return tensor;
-      TORCH_CHECK(!tensor.is_cpu() || is_copy || tensor.dim() == 0, name, " expected all tensors to be on the same device");
+      TORCH_CHECK(!tensor.is_cpu() || is_copy || tensor.dim() == 0, name,
+                  " expected all tensors to be on the same device");
       return stand_ins.emplace_back(tensor, tensor.is_cpu() ? tensor : seen_from(c10::DispatchKey::CPU, tensor)).second;
     });
   }
-  const auto move_storage = [](const at::Tensor& tensor, at::Device device) { tensor.storage().unsafeGetStorageImpl()->mutable_data_ptr().unsafe_set_device(device); };
+  const auto move_storage = [](const at::Tensor& tensor, at::Device device) {
+    tensor.storage().unsafeGetStorageImpl()->mutable_data_ptr().unsafe_set_device(device);
+  };
   {
     const absl::Cleanup restore = [&] {
       for (const auto& [real, stand_in] : stand_ins) move_storage(real, real.device());
@@ -98,7 +112,8 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   for (const auto& [real, stand_in] : stand_ins) {
     if (!TensorType::of(real).same_view(TensorType::of(stand_in))) {
-      real.unsafeGetTensorImpl()->set_sizes_and_strides(stand_in.sizes(), stand_in.strides(), stand_in.storage_offset());
+      real.unsafeGetTensorImpl()->set_sizes_and_strides(stand_in.sizes(), stand_in.strides(),
+                                                        stand_in.storage_offset());
     }
   }
   for (c10::IValue& value : std::span(*stack).last(schema.returns().size())) {
@@ -113,21 +128,28 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
 }
 
-at::Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype, std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/, std::optional<bool> /*pinned*/,
+at::Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype, std::optional<at::Layout> /*layout*/,
+                 std::optional<at::Device> /*device*/, std::optional<bool> /*pinned*/,
                  std::optional<at::MemoryFormat> format) {
-  return at::detail::empty_generic(sizes, &allocator, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), c10::dtype_or_default(dtype), format);
+  return at::detail::empty_generic(sizes, &allocator, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+                                   c10::dtype_or_default(dtype), format);
 }
 
-at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, std::optional<at::ScalarType> dtype, std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/,
+at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, std::optional<at::ScalarType> dtype,
+                         std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/,
                          std::optional<bool> /*pinned*/) {
-  return at::detail::empty_strided_generic(sizes, strides, &allocator, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), c10::dtype_or_default(dtype));
+  return at::detail::empty_strided_generic(
+      sizes, strides, &allocator, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), c10::dtype_or_default(dtype));
 }
 
 // LibTorch has a fused cell for every device but the CPU.
-std::tuple<at::Tensor, at::Tensor, at::Tensor> lstm_cell(const at::Tensor& input_gates, const at::Tensor& hidden_gates, const at::Tensor& cell, const std::optional<at::Tensor>& input_bias,
+std::tuple<at::Tensor, at::Tensor, at::Tensor> lstm_cell(const at::Tensor& input_gates, const at::Tensor& hidden_gates,
+                                                         const at::Tensor& cell,
+                                                         const std::optional<at::Tensor>& input_bias,
                                                          const std::optional<at::Tensor>& hidden_bias) {
   const bool biased = input_bias && input_bias->defined();
-  const std::vector<at::Tensor> gates = (biased ? input_gates + hidden_gates + *input_bias + *hidden_bias : input_gates + hidden_gates).chunk(4, 1);
+  const std::vector<at::Tensor> gates =
+      (biased ? input_gates + hidden_gates + *input_bias + *hidden_bias : input_gates + hidden_gates).chunk(4, 1);
   const at::Tensor next = gates[1].sigmoid() * cell + gates[0].sigmoid() * gates[2].tanh();
   return {gates[3].sigmoid() * next.tanh(), next, at::Tensor()};
 }
@@ -139,14 +161,17 @@ class SimulatedGpu final : public Accelerator {
   at::DeviceType type() const override { return kType; }
   std::string versions() const override { return "simulated"; }
   int count() const override { return 1; }
-  Gpu describe(int /*index*/) const override { return {"simulated", shared_ ? "shared" : absl::StrCat(getpid()), int64_t{64} << 30}; }
+  Gpu describe(int /*index*/) const override {
+    return {"simulated", shared_ ? "shared" : absl::StrCat(getpid()), int64_t{64} << 30};
+  }
   at::Device open(int /*index*/) override { return kDevice; }
   Usage usage(at::Device /*device*/) const override { return {bytes_in_cpu_tensors(), peak_of_cpu_tensors()}; }
   void reset_peak(at::Device /*device*/) override { reset_peak_of_cpu_tensors(); }
   void push_range(const std::string& /*name*/) override { ABSL_CHECK_EQ(open_ranges_++, 0); }
   void pop_range() override { ABSL_CHECK_EQ(--open_ranges_, 0); }
 
-  std::unique_ptr<Group> make_group(Membership& membership, const std::string& name, const std::vector<int>& ranks, int index, std::chrono::milliseconds timeout, at::Device device) override {
+  std::unique_ptr<Group> make_group(Membership& membership, const std::string& name, const std::vector<int>& ranks,
+                                    int index, std::chrono::milliseconds timeout, at::Device device) override {
     ABSL_CHECK(!shared_);
     return std::make_unique<StrictGroup>(make_gloo_group(membership, name, ranks, index, timeout), device);
   }
@@ -166,7 +191,8 @@ void install_simulated_gpu(bool share) {
   const auto on_cpu = [] { return torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>(); };
   static torch::Library all(torch::Library::IMPL, "_", c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
   static torch::Library aten(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
-  static torch::Library tracked(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradPrivateUse1, __FILE__, __LINE__);
+  static torch::Library tracked(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradPrivateUse1, __FILE__,
+                                __LINE__);
   all.fallback(on_cpu());
   aten.impl("empty.memory_format", empty).impl("empty_strided", empty_strided);
   // Their versions for any device would look for kernels that a real back end has.

@@ -33,7 +33,8 @@ class StrictGroup final : public Group {
     TORCH_CHECK(connected_.contains(from), "a receive before connect");
     const at::Tensor header = header_of(tensor, 0);
     if (tensor.numel() > 0) gloo_->receive(header, from)();
-    TORCH_CHECK(header.equal(header_of(tensor, 0)), "a swapped message: a receive of ", tensor.numel(), " elements met a send of ", header[1].item());
+    TORCH_CHECK(header.equal(header_of(tensor, 0)), "a swapped message: a receive of ", tensor.numel(),
+                " elements met a send of ", header[1].item());
     return finished(gloo_->receive(on_host(tensor), from));
   }
   Wait broadcast(const at::Tensor& tensor, int from) override {
@@ -58,7 +59,9 @@ class StrictGroup final : public Group {
     return [] {};
   }
 
-  static at::Tensor header_of(const at::Tensor& tensor, int64_t call) { return at::tensor({call, tensor.numel(), static_cast<int64_t>(tensor.scalar_type())}); }
+  static at::Tensor header_of(const at::Tensor& tensor, int64_t call) {
+    return at::tensor({call, tensor.numel(), static_cast<int64_t>(tensor.scalar_type())});
+  }
 
   void expect_all_at(const at::Tensor& tensor, int64_t call) {
     const at::Tensor all = at::empty({size(), 3}, at::kLong);
@@ -68,7 +71,8 @@ class StrictGroup final : public Group {
 
   // The simulated device's memory is the host's.
   at::Tensor on_host(const at::Tensor& tensor) const {
-    TORCH_CHECK(tensor.device() == device_ && tensor.is_contiguous(), "NCCL takes only contiguous tensors on its device");
+    TORCH_CHECK(tensor.device() == device_ && tensor.is_contiguous(),
+                "NCCL takes only contiguous tensors on its device");
     return at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.dtype());
   }
 

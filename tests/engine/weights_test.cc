@@ -16,11 +16,14 @@ using ::testing::HasSubstr;
 namespace fs = std::filesystem;
 
 void write_safetensors(const fs::path& file, const NamedTensors& tensors) {
-  const std::map<at::ScalarType, std::string> dtypes{{at::kDouble, "F64"}, {at::kFloat, "F32"}, {at::kHalf, "F16"}, {at::kBFloat16, "BF16"}, {at::kLong, "I64"}};
+  const std::map<at::ScalarType, std::string> dtypes{
+      {at::kDouble, "F64"}, {at::kFloat, "F32"}, {at::kHalf, "F16"}, {at::kBFloat16, "BF16"}, {at::kLong, "I64"}};
   nlohmann::json header;
   std::string data;
   for (const auto& [name, tensor] : tensors) {
-    header[name] = {{"dtype", dtypes.at(tensor.scalar_type())}, {"shape", tensor.sizes().vec()}, {"data_offsets", {data.size(), data.size() + tensor.nbytes()}}};
+    header[name] = {{"dtype", dtypes.at(tensor.scalar_type())},
+                    {"shape", tensor.sizes().vec()},
+                    {"data_offsets", {data.size(), data.size() + tensor.nbytes()}}};
     data.append(static_cast<const char*>(tensor.contiguous().const_data_ptr()), tensor.nbytes());
   }
   const std::string text = header.dump();
@@ -39,7 +42,8 @@ class Weights : public ::testing::Test {
  protected:
   Weights() {
     torch::manual_seed(3);
-    for (const auto& [name, tensor] : state_of(Toy())) weights_[name] = at::randn_like(tensor).to(at::kBFloat16).to(at::kHalf).to(at::kDouble);
+    for (const auto& [name, tensor] : state_of(Toy()))
+      weights_[name] = at::randn_like(tensor).to(at::kBFloat16).to(at::kHalf).to(at::kDouble);
   }
 
   fs::path file_of(const NamedTensors& tensors) const {
@@ -72,7 +76,8 @@ TEST_F(Weights, AShardedFolderLoadsButNoShardLiesOutsideIt) {
       nlohmann::json index;
       std::map<std::string, NamedTensors> shards;
       for (const auto& [name, tensor] : weights_) {
-        const std::string shard = name.ends_with("bias") ? "model-00001-of-00002.safetensors" : "model-00002-of-00002.safetensors";
+        const std::string shard =
+            name.ends_with("bias") ? "model-00001-of-00002.safetensors" : "model-00002-of-00002.safetensors";
         shards[shard][name] = tensor;
         index["weight_map"][name] = prefix + shard;
       }
@@ -104,7 +109,8 @@ TEST_F(Weights, NamesThatDoNotMatchAreRenamedReportedOrRefused) {
   for (const auto& [name, tensor] : weights_) stored["model." + name] = tensor;
   stored.erase("model.l1.bias");
   LoadOptions options{.rename = [](const std::string& name) { return std::string(absl::StripPrefix(name, "model.")); }};
-  EXPECT_THAT(error_of([&] { twins.model.load_weights(file_of(stored), options); }), AllOf(HasSubstr("lacks \"l1.bias\""), HasSubstr("has no \"extra\"")));
+  EXPECT_THAT(error_of([&] { twins.model.load_weights(file_of(stored), options); }),
+              AllOf(HasSubstr("lacks \"l1.bias\""), HasSubstr("has no \"extra\"")));
   twins.expect_same_state();
 
   options.strict = false;
@@ -135,7 +141,8 @@ TEST_F(Weights, WhatIsSavedLoadsUnderAnotherLayout) {
     Twins twins(tied_toy, config);
     twins.expect_same_step(toy_batch(8));
     twins.expect_same_update();
-    EXPECT_THAT(error_of([&] { twins.model.save_weights(folder_ / "none/out.safetensors"); }), HasSubstr("cannot write"));
+    EXPECT_THAT(error_of([&] { twins.model.save_weights(folder_ / "none/out.safetensors"); }),
+                HasSubstr("cannot write"));
     twins.model.save_weights(folder_ / "out.safetensors");
     Twins other(tied_toy, "ddp=true");
     other.model.load_weights(folder_ / "");

@@ -26,7 +26,12 @@ def load(folder):
 
 class DistilGpt2Test(unittest.TestCase):
     def setUp(self):
-        self.weights = Path(snapshot_download("distilbert/distilgpt2", allow_patterns=["model.safetensors", "config.json", "tokenizer.json", "vocab.json", "merges.txt"]))
+        self.weights = Path(
+            snapshot_download(
+                "distilbert/distilgpt2",
+                allow_patterns=["model.safetensors", "config.json", "tokenizer.json", "vocab.json", "merges.txt"],
+            )
+        )
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
         text = "".join(page.read_text() for page in sorted((ROOT / "docs").glob("*.md")))
         self.ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(self.weights)(text, verbose=False).input_ids)
@@ -63,7 +68,11 @@ class DistilGpt2Test(unittest.TestCase):
         numpy.save(self.folder / "held_out.npy", held_out.numpy())
         data = ("--data", self.folder / "ids.npy", "--eval-data", self.folder / "held_out.npy")
         sizes = ("--steps=5", "--batch-size=4", "--sequence-length=64")
-        printed = pipewright("train", "-n", 2, "--weights", self.weights, "--output", self.folder / "tuned", *data, *sizes)
-        before, after = (load(folder)(held_out, labels=held_out).loss.item() for folder in (self.weights, self.folder / "tuned"))
+        printed = pipewright(
+            "train", "-n", 2, "--weights", self.weights, "--output", self.folder / "tuned", *data, *sizes
+        )
+        before, after = (
+            load(folder)(held_out, labels=held_out).loss.item() for folder in (self.weights, self.folder / "tuned")
+        )
         self.assertLess(after, before)
         self.assertAlmostEqual(float(re.search(r"held-out loss (\S+)", printed)[1]), after, delta=1e-3)

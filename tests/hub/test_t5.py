@@ -17,7 +17,10 @@ NAME = "google-t5/t5-small"
 def sections():
     """The manual's sections, each with its heading as its summary."""
     pages = "\n".join(page.read_text() for page in sorted((ROOT / "docs").glob("*.md")))
-    return [{"text": text[:300], "summary": title} for title, text in re.findall(r"^#+ (.*)\n\n(\w.*(?:\n.+)*)", pages, re.MULTILINE)]
+    return [
+        {"text": text[:300], "summary": title}
+        for title, text in re.findall(r"^#+ (.*)\n\n(\w.*(?:\n.+)*)", pages, re.MULTILINE)
+    ]
 
 
 def test_it_follows_the_plain_loss_curve_and_generates_the_same_tokens():
@@ -25,7 +28,12 @@ def test_it_follows_the_plain_loss_curve_and_generates_the_same_tokens():
     batches = []
     for step in range(10):
         rows = (sections() * 2)[4 * step : 4 * step + 4]
-        batch = tokenizer([row["text"] for row in rows], text_target=[row["summary"] for row in rows], padding=True, return_tensors="pt")
+        batch = tokenizer(
+            [row["text"] for row in rows],
+            text_target=[row["summary"] for row in rows],
+            padding=True,
+            return_tensors="pt",
+        )
         batches.append(dict(batch, labels=batch["labels"].masked_fill(batch["labels"] == 0, -100)))
 
     def fine_tune(spread):
@@ -59,7 +67,15 @@ def test_it_follows_the_plain_loss_curve_and_generates_the_same_tokens():
 def test_the_example_trains_resumes_and_leaves_a_model(tmp_path):
     data = tmp_path / "data.jsonl"
     data.write_text("\n".join(map(json.dumps, sections()[:6])))
-    command = (*launchers(2)["pipewright"], sys.executable, ROOT / "examples/summarize.py", data, data, "--batch-size=4", f"--output={tmp_path}")
+    command = (
+        *launchers(2)["pipewright"],
+        sys.executable,
+        ROOT / "examples/summarize.py",
+        data,
+        data,
+        "--batch-size=4",
+        f"--output={tmp_path}",
+    )
     first, second = (succeed(*command, f"--steps={steps}", seconds=900).out for steps in (2, 6))
     assert second.startswith("step 3:")
     before, after = (float(re.search(r"held-out loss (\S+)", out)[1]) for out in (first, second))

@@ -40,9 +40,11 @@ void launch_on_threads(const Task& task, c10::Device /*device*/) {
   std::array<std::jthread, kThreads> threads;
   for (int index = 0; index < kThreads; ++index) {
     threads[index] = std::jthread([&, index] {
-      std::visit([&](const auto& work) {
-        for (int64_t row = 0; row < work.rows.size(); ++row) work(row, Member{index, values, barrier});
-      }, task);
+      std::visit(
+          [&](const auto& work) {
+            for (int64_t row = 0; row < work.rows.size(); ++row) work(row, Member{index, values, barrier});
+          },
+          task);
     });
   }
 }

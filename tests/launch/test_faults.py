@@ -17,9 +17,13 @@ QUICK = {"PIPEWRIGHT_HEARTBEAT_SECONDS": HEARTBEAT}
 
 def expect_named(folder, victim, phase, fault, *more):
     flags = (f"--folder={folder}", f"--victim={victim}", f"--phase={phase}", f"--fault={fault}", *more)
-    outcome = run(*launchers(4)["pipewright"], TRAINER, TWO_BY_TWO, FOR_EVER, *flags, **(QUICK if fault == "freeze" else {}))
+    outcome = run(
+        *launchers(4)["pipewright"], TRAINER, TWO_BY_TWO, FOR_EVER, *flags, **(QUICK if fault == "freeze" else {})
+    )
     assert outcome.status != 0
-    assert re.match(rf"pipewright: rank {victim} on \S+ failed first: .*{CAUSES[fault]}", outcome.last_words), outcome.err
+    assert re.match(rf"pipewright: rank {victim} on \S+ failed first: .*{CAUSES[fault]}", outcome.last_words), (
+        outcome.err
+    )
     assert outcome.seconds_after_fault() < 5 + (HEARTBEAT if fault == "freeze" else 0)
     return outcome.last_words
 
@@ -69,4 +73,7 @@ def test_killed_five_times_and_restarted_it_ends_with_the_same_weights(tmp_path)
         return outcome.out.count("fault at"), (tmp_path / "weights").read_bytes()
 
     _, left_alone = weights("calm")
-    assert weights("killed", "--victim=3", "--phase=any", "--fault=kill", "--delay_ms=150", "--faulty_starts=5") == (5, left_alone)
+    assert weights("killed", "--victim=3", "--phase=any", "--fault=kill", "--delay_ms=150", "--faulty_starts=5") == (
+        5,
+        left_alone,
+    )

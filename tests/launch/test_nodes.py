@@ -11,12 +11,28 @@ from tests.jobs import FOR_EVER, PIPEWRIGHT, TRAINER, TWO_BY_TWO, Job, free_port
 @pytest.fixture
 def node():
     port = free_port()
-    return lambda rank, nodes=2: (PIPEWRIGHT, "launch", "-n=2", f"--nodes={nodes}", f"--node-rank={rank}", f"--rendezvous=127.0.0.1:{port}")
+    return lambda rank, nodes=2: (
+        PIPEWRIGHT,
+        "launch",
+        "-n=2",
+        f"--nodes={nodes}",
+        f"--node-rank={rank}",
+        f"--rendezvous=127.0.0.1:{port}",
+    )
 
 
 def test_two_nodes_restart_together_and_strangers_are_turned_away(node, tmp_path):
     expected = succeed(*launchers(4)["pipewright"], TRAINER, TWO_BY_TWO).losses
-    command = ("--max-restarts=1", TRAINER, TWO_BY_TWO, f"--folder={tmp_path}", "--victim=3", "--phase=backward", "--fault=kill", "--faulty_starts=1")
+    command = (
+        "--max-restarts=1",
+        TRAINER,
+        TWO_BY_TWO,
+        f"--folder={tmp_path}",
+        "--victim=3",
+        "--phase=backward",
+        "--fault=kill",
+        "--faulty_starts=1",
+    )
     with Job(*node(0), *command) as first:
         assert "turned away" in run(*node(1), TRAINER, "--steps=9").err
         assert "Another job has that port" in run(*node(0), *command).err
@@ -45,9 +61,13 @@ def test_a_failed_rendezvous_says_who_was_expected_who_came_and_where(node):
         outcomes = run(*node(2, 3), "true"), first.finish()
     for outcome in outcomes:
         assert outcome.status == 1
-        assert re.search(r"at 127\.0\.0\.1:\d+ expects 3 nodes\. Came: nodes 0, 2 on \S+\. Missing: node 1\. Check", outcome.err)
+        assert re.search(
+            r"at 127\.0\.0\.1:\d+ expects 3 nodes\. Came: nodes 0, 2 on \S+\. Missing: node 1\. Check", outcome.err
+        )
     alone = run(*node(1), "true", PIPEWRIGHT_RENDEZVOUS_SECONDS=1)
-    assert re.fullmatch(r"pipewright: node 1 of 2, on \S+, could not reach .* at 127\.0\.0\.1:\d+ in 1s\. Check .*\n", alone.err)
+    assert re.fullmatch(
+        r"pipewright: node 1 of 2, on \S+, could not reach .* at 127\.0\.0\.1:\d+ in 1s\. Check .*\n", alone.err
+    )
 
 
 def test_a_rank_that_exits_without_joining_is_named_at_once():

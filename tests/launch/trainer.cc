@@ -80,7 +80,8 @@ struct Identity : torch::autograd::Function<Identity> {
     if (stage == "step") strike_in("forward");
     return x.clone();
   }
-  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* /*context*/, torch::autograd::variable_list gradients) {
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* /*context*/,
+                                                 torch::autograd::variable_list gradients) {
     stage = "backward";
     strike_in("backward");
     return gradients;
@@ -90,8 +91,10 @@ struct Identity : torch::autograd::Function<Identity> {
 // Recording sees it as one operator, so its code runs only in the real forward and backward.
 TORCH_LIBRARY(trainer, library) {
   library.def("identity(Tensor x) -> Tensor");
-  library.impl("identity", torch::dispatch(c10::DispatchKey::Autograd, [](const at::Tensor& x) { return Identity::apply(x); }));
-  library.impl("identity", torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, [](const at::Tensor& x) { return x.clone(); }));
+  library.impl("identity",
+               torch::dispatch(c10::DispatchKey::Autograd, [](const at::Tensor& x) { return Identity::apply(x); }));
+  library.impl("identity", torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd,
+                                           [](const at::Tensor& x) { return x.clone(); }));
 }
 
 void train(const pw::World& world) {
@@ -101,9 +104,11 @@ void train(const pw::World& world) {
   for (int i = 0; i < 8; ++i) layers->push_back(torch::nn::Linear(width, width));
   torch::optim::AdamW optimizer(layers->parameters(), 0.01);
   pw::DistributedModel model(world, layers.ptr(), pw::parse_config(absl::GetFlag(FLAGS_config)));
-  const auto identity = c10::Dispatcher::singleton().findSchemaOrThrow("trainer::identity", "").typed<at::Tensor(const at::Tensor&)>();
+  const auto identity =
+      c10::Dispatcher::singleton().findSchemaOrThrow("trainer::identity", "").typed<at::Tensor(const at::Tensor&)>();
   const auto loss = [&](at::Tensor x) {
-    for (const auto& layer : *layers) x = x + at::dropout(identity.call(layer->as<torch::nn::Linear>()->forward(x)), 0.1, true).tanh();
+    for (const auto& layer : *layers)
+      x = x + at::dropout(identity.call(layer->as<torch::nn::Linear>()->forward(x)), 0.1, true).tanh();
     return x.square().mean();
   };
   const auto batch = [&] { return model.replica_slice()(at::randn({absl::GetFlag(FLAGS_rows), width})); };
@@ -131,14 +136,17 @@ int main(int argc, char** argv) {
   absl::ParseCommandLine(argc, argv);
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   if (const int ranks = absl::GetFlag(FLAGS_spawn)) {
-    std::thread([] { at::randn({512, 512}, at::requires_grad()).matmul(at::ones({512, 512})).sum().backward(); }).join();
+    std::thread([] {
+      at::randn({512, 512}, at::requires_grad()).matmul(at::ones({512, 512})).sum().backward();
+    }).join();
     pw::launch({.ranks = ranks, .command = {"/proc/self/exe"}});
     return 0;
   }
 
   const int rank = variable({"PIPEWRIGHT_RANK", "RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"});
   const int victim = absl::GetFlag(FLAGS_victim);
-  is_victim = rank == victim && variable({"PIPEWRIGHT_RESTARTS", "TORCHELASTIC_RESTART_COUNT"}) < absl::GetFlag(FLAGS_faulty_starts);
+  is_victim = rank == victim &&
+              variable({"PIPEWRIGHT_RESTARTS", "TORCHELASTIC_RESTART_COUNT"}) < absl::GetFlag(FLAGS_faulty_starts);
   absl::PrintF("pid %d\n", getpid());
   if (is_victim) at::addGlobalCallback(at::RecordFunctionCallback(on_operator));
   strike_in("start");

@@ -15,7 +15,16 @@ def on(host):
 
 
 def node(host):
-    return (*on(host), PIPEWRIGHT, "launch", "-n=2", "--nodes=2", f"--node-rank={host}", "--rendezvous=192.0.2.1:29400", TRAINER)
+    return (
+        *on(host),
+        PIPEWRIGHT,
+        "launch",
+        "-n=2",
+        "--nodes=2",
+        f"--node-rank={host}",
+        "--rendezvous=192.0.2.1:29400",
+        TRAINER,
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +49,12 @@ def bytes_a_step(placement, rows, width):
     """Two runs of different lengths, so that what a start sends cancels out."""
     totals = []
     for steps in (2, 12):
-        flags = (f"{TWO_BY_TWO},pipeline=interleaved,placement_strategy={placement}", f"--rows={rows}", f"--width={width}", f"--steps={steps}")
+        flags = (
+            f"{TWO_BY_TWO},pipeline=interleaved,placement_strategy={placement}",
+            f"--rows={rows}",
+            f"--width={width}",
+            f"--steps={steps}",
+        )
         before = cable_bytes()
         with Job(*node(0), *flags) as first:
             succeed(*node(1), *flags)
@@ -69,7 +83,14 @@ def test_it_listens_on_the_cable_alone():
 
 @pytest.mark.parametrize("phase", ["rendezvous", "planning", "forward", "backward", "reducing", "saving"])
 def test_a_cut_cable_ends_both_hosts_and_names_a_rank_beyond_it(tmp_path, phase):
-    flags = (TWO_BY_TWO, FOR_EVER, f"--folder={tmp_path}", "--victim=2", f"--phase={phase}", "--fault=ip link set cable down")
+    flags = (
+        TWO_BY_TWO,
+        FOR_EVER,
+        f"--folder={tmp_path}",
+        "--victim=2",
+        f"--phase={phase}",
+        "--fault=ip link set cable down",
+    )
     with Job(*node(0), *flags) as first, Job(*node(1), *flags) as second:
         near, far = first.finish(), second.finish()
     for outcome in (near, far):

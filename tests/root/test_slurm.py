@@ -38,7 +38,10 @@ def cluster(tmp_path_factory):
         succeed(*inside, "ip", "link", "set", "lo", "up")
         # Without a second address, getaddrinfo takes the machine for one that has no IPv4.
         succeed(*inside, "ip", "address", "add", "192.0.2.1/32", "dev", "lo")
-        files = (f"--{flag}={folder}/munge.{kind}" for flag, kind in (("socket", "socket"), ("key-file", "key"), ("pid-file", "pid"), ("seed-file", "seed")))
+        files = (
+            f"--{flag}={folder}/munge.{kind}"
+            for flag, kind in (("socket", "socket"), ("key-file", "key"), ("pid-file", "pid"), ("seed-file", "seed"))
+        )
         stack.enter_context(Job("munged", "--foreground", "--force", *files))
         eventually((folder / "munge.socket").exists)
         for daemon in ("slurmctld", "slurmd"):

@@ -13,7 +13,12 @@ PROGRAM = ROOT / "tests/python/program.py"
 
 @pytest.fixture(scope="module")
 def distributor():
-    with SparkSession.builder.master("local[2]").config("spark.driver.host", "127.0.0.1").config("spark.ui.enabled", "false").getOrCreate():
+    with (
+        SparkSession.builder.master("local[2]")
+        .config("spark.driver.host", "127.0.0.1")
+        .config("spark.ui.enabled", "false")
+        .getOrCreate()
+    ):
         yield TorchDistributor(num_processes=2, local_mode=True, use_gpu=False)
 
 
@@ -30,5 +35,7 @@ def test_it_gives_the_loss_of_one_process(distributor, train):
 
 
 def test_a_failure_on_rank_zero_shows_its_own_message(distributor, train):
-    with pytest.raises(RuntimeError, match=r"(?s)Root Cause.*rank 0 on \S+ failed first: LookupError: the logger is out of ink"):
+    with pytest.raises(
+        RuntimeError, match=r"(?s)Root Cause.*rank 0 on \S+ failed first: LookupError: the logger is out of ink"
+    ):
         distributor.run(train, 3, 0)

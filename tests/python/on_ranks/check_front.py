@@ -64,7 +64,10 @@ BATCHES = {
     "encoding": (lambda x: transformers.BatchEncoding({"x": x}), lambda b: b.x),
     "hook": (Hooked, lambda b: b.x),
     "smp_slice": (SageMaker, lambda b: b.x),
-    "axis and whole": (lambda x: {"x": pw.Axis(x.T, 1), "eye": pw.Whole(torch.eye(12).double())}, lambda b: b["x"].T @ b["eye"]),
+    "axis and whole": (
+        lambda x: {"x": pw.Axis(x.T, 1), "eye": pw.Whole(torch.eye(12).double())},
+        lambda b: b["x"].T @ b["eye"],
+    ),
     "microbatches": (lambda x: pw.Microbatches(x.split([1, 5])), lambda b: b),
 }
 
@@ -73,7 +76,9 @@ BATCHES = {
 def test_batches(kind):
     pack, unpack = BATCHES[kind]
     twins = Twins(mlp)
-    result = twins.model.train_step(pack(rows()), lambda b: pw.StepOutput(loss(twins.spread, unpack(b)), tensors={"x": unpack(b)}))
+    result = twins.model.train_step(
+        pack(rows()), lambda b: pw.StepOutput(loss(twins.spread, unpack(b)), tensors={"x": unpack(b)})
+    )
     loss(twins.plain, rows()).backward()
     twins.assert_same_gradients()
     assert (len(result.each("x")), result.weight, result.done) == (2, 6, False)
@@ -83,7 +88,11 @@ def test_batches(kind):
 def test_what_cannot_be_sliced_or_used_is_refused():
     twins = Twins(mlp)
     for batch, step, message in [
-        ({"a": [types.SimpleNamespace(x=rows())]}, None, r"batch\['a'\]\[0\]: it is a SimpleNamespace that holds tensors"),
+        (
+            {"a": [types.SimpleNamespace(x=rows())]},
+            None,
+            r"batch\['a'\]\[0\]: it is a SimpleNamespace that holds tensors",
+        ),
         (SageMaker(rows()[:5]), None, "5 rows do not make 2"),
         ((rows(), rows().T), None, "one member has 6 rows"),
         (rows(), lambda x: {"loss": loss(twins.spread, x)}, "returned a dict"),

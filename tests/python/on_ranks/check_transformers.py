@@ -103,7 +103,9 @@ def test_led_with_one_row_a_replica_on_eight_ranks():
             own = pw.slice_batch(batch, twins.model.replica_slice())
             twins.model.train_step(own, lambda part: loss(twins.spread, part), accumulate=batch is not batches[-1])
         labels = [(batch["labels"] != -100).sum() for batch in batches]
-        (sum(loss(twins.plain, batch) * count for batch, count in zip(batches, labels, strict=True)) / sum(labels)).backward()
+        (
+            sum(loss(twins.plain, batch) * count for batch, count in zip(batches, labels, strict=True)) / sum(labels)
+        ).backward()
         twins.assert_same_gradients(2e-5)
         twins.model.update(optimizers[0])
         optimizers[1].step()

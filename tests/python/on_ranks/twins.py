@@ -21,11 +21,17 @@ def seeded(make):
 
 
 def assert_same(actual, expected, tolerance=1e-9):
-    torch.testing.assert_close(dict(sorted(actual.items())), dict(sorted(expected.items())), rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(
+        dict(sorted(actual.items())), dict(sorted(expected.items())), rtol=tolerance, atol=tolerance
+    )
 
 
 def state_of(module):
-    return {name: tensor.detach() for each in (module.named_parameters, module.named_buffers) for name, tensor in each(remove_duplicate=False)}
+    return {
+        name: tensor.detach()
+        for each in (module.named_parameters, module.named_buffers)
+        for name, tensor in each(remove_duplicate=False)
+    }
 
 
 class Twins:
@@ -35,14 +41,18 @@ class Twins:
 
     def step(self, batch, loss, tolerance=1e-9):
         """`loss` takes the module and a batch."""
-        result = self.model.train_step(pw.slice_batch(batch, self.model.replica_slice()), lambda part: loss(self.spread, part))
+        result = self.model.train_step(
+            pw.slice_batch(batch, self.model.replica_slice()), lambda part: loss(self.spread, part)
+        )
         expected = loss(self.plain, batch)
         expected.backward()
         self.assert_same_gradients(tolerance)
         assert result.loss == pytest.approx(expected.item(), rel=tolerance)
 
     def assert_same_gradients(self, tolerance=1e-9):
-        expected = {name: p.grad for name, p in self.plain.named_parameters(remove_duplicate=False) if p.grad is not None}
+        expected = {
+            name: p.grad for name, p in self.plain.named_parameters(remove_duplicate=False) if p.grad is not None
+        }
         assert_same(self.model.gather_gradients(), expected, tolerance)
 
 
