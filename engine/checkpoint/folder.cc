@@ -34,7 +34,7 @@ std::optional<int64_t> number_of(const fs::path& path, std::string_view suffix =
 std::vector<fs::path> list(const fs::path& folder, std::string_view suffix) {
   std::vector<fs::path> found;
   std::error_code error;
-  for (const fs::path path : fs::directory_iterator(folder, error)) {
+  for (const fs::path& path : fs::directory_iterator(folder, error)) {
     if (number_of(path, suffix)) found.push_back(path);
   }
   if (error && error != std::errc::no_such_file_or_directory) {

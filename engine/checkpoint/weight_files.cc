@@ -49,7 +49,7 @@ fs::path find_weights(const fs::path& folder) {
   }
   std::vector<fs::path> indices;
   std::vector<fs::path> files;
-  for (const fs::path file : fs::directory_iterator(folder, error)) {
+  for (const fs::path& file : fs::directory_iterator(folder, error)) {
     if (file.string().ends_with(".safetensors.index.json")) indices.push_back(file);
     if (file.extension() == ".safetensors" && !file.filename().string().starts_with("._")) files.push_back(file);
   }

@@ -47,7 +47,7 @@ TEST_F(Checkpoints, ARunThatASignalStopsEndsWithTheSameBits) {
 TEST_F(Checkpoints, KilledAtFiftyMomentsWhileSavingItAlwaysResumes) {
   const auto drafts = [&] {
     std::set<fs::path> found;
-    for (const fs::path path : fs::directory_iterator(folder_)) {
+    for (const fs::path& path : fs::directory_iterator(folder_)) {
       if (path.extension() == ".partial") found.insert(path);
     }
     return found;

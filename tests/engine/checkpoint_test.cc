@@ -78,7 +78,7 @@ std::vector<std::string> all_layouts() {
 
 std::set<std::string> names_in(const fs::path& folder) {
   std::set<std::string> names;
-  for (const fs::path path : fs::directory_iterator(folder)) names.insert(path.filename());
+  for (const fs::path& path : fs::directory_iterator(folder)) names.insert(path.filename());
   return names;
 }
 

@@ -72,6 +72,7 @@ TEST_F(Precision, AnOverflowOnOneRankSkipsTheUpdateOnAllAndTheScaleIsSaved) {
     return (first * b.at("boost")).mean() + net.through(1, 4, first.detach()).to(at::kFloat).mean();
   };
   Batch batch = toy_batch(8);
+  batch["x"].clamp_(-1, 1);
   batch["boost"] = at::ones({8, 1}).index_fill(0, at::tensor(7, at::kLong), 400);
   for (const std::string& config : layouts("microbatches=2,fp16=true")) {
     SCOPED_TRACE(config);

@@ -22,7 +22,7 @@ int64_t waits = 0;
 
 class DeviceAllocator final : public c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
-    c10::DataPtr data = c10::GetCPUAllocator()->allocate(bytes);
+    c10::DataPtr data = at::getCPUAllocator()->allocate(bytes);
     // Unlike fresh pages, a GPU's memory holds anything. These bits are a NaN.
     if (bytes > 0) std::memset(data.get(), 0xff, bytes);
     data.unsafe_set_device(kDevice);
@@ -44,6 +44,7 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<kType> {
               c10::EventFlag /*flag*/) const override {
     delete static_cast<Clock::time_point*>(std::exchange(*event, new Clock::time_point(Clock::now())));
   }
+  bool queryEvent(void* /*event*/) const override { return true; }
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
     delete static_cast<Clock::time_point*>(event);
@@ -57,11 +58,13 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<kType> {
 } guard;
 
 struct Hooks final : at::PrivateUse1HooksInterface {
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
   const at::Generator& getDefaultGenerator(c10::DeviceIndex /*index*/) const override {
     return at::detail::getDefaultCPUGenerator();
   }
-  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return at::getCPUAllocator(); }
 } hooks;
 
 // The same storage, as a tensor of the other device. It starts without a history.
@@ -184,6 +187,7 @@ class SimulatedGpu final : public Accelerator {
 }  // namespace
 
 void install_simulated_gpu(bool share) {
+  c10::register_privateuse1_backend("simulated");
   c10::SetAllocator(kType, &allocator);
   c10::impl::DeviceGuardImplRegistrar(kType, &guard);
   at::RegisterPrivateUse1HooksInterface(&hooks);
