@@ -67,9 +67,10 @@ Failure Watch::publish(const Failure& failure) {
   if (first_failure() || board_lost_) return keep(failure);
   try {
     return keep(parse(board_.claim(kFailure, failure.SerializeAsString())).value_or(failure));
-  } catch (const BoardLost&) {
+  } catch (const BoardLost& lost) {
+    // Rank 0 may just have finished, but a launcher that is gone has failed before this did.
     board_lost_ = true;
-    return keep(failure);
+    return served_by_rank_zero_ ? keep(failure) : publish(lost);
   }
 }
 

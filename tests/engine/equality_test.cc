@@ -127,7 +127,7 @@ TEST(Equality, TiedCopiesStayBitIdenticalOverTenAdamSteps) {
     const at::Tensor of_replicas = twins.model.gather_replicas(first.unsqueeze(0));
     EXPECT_TRUE(at::equal(of_replicas.select(0, -1), of_replicas[0]));
     if (const NamedTensors local = twins.model.local_parameters(); local.contains("wte.weight")) {
-      EXPECT_TRUE(at::equal(local.at("wte.weight"), first));
+      EXPECT_TRUE(at::equal(local.at("wte.weight").cpu(), first));
     }
   }
 }

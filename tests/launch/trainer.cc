@@ -137,7 +137,7 @@ int main(int argc, char** argv) {
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   if (const int ranks = absl::GetFlag(FLAGS_spawn)) {
     std::thread([] {
-      at::randn({512, 512}, at::requires_grad()).matmul(at::ones({512, 512})).sum().backward();
+      torch::randn({512, 512}, at::requires_grad()).matmul(at::ones({512, 512})).sum().backward();
     }).join();
     pw::launch({.ranks = ranks, .command = {"/proc/self/exe"}});
     return 0;
