@@ -88,7 +88,8 @@ def _slice_as_sagemaker(value: Any, part: Slice, axis: int, place: str) -> Any:
         part.range(first.size(axis))
         if first.size(axis) % part.count() != 0:
             raise Error(
-                f"cannot slice {place}: its smp_slice cuts equal parts, and {first.size(axis)} rows do not make {part.count()}. Give it a method slice(self, s) instead, which takes any number of rows."
+                f"cannot slice {place}: its smp_slice cuts equal parts, and {first.size(axis)} rows do not make "
+                f"{part.count()}. Give it a method slice(self, s) instead, which takes any number of rows."
             )
     return value.smp_slice(part.count(), part.index(), axis)
 
@@ -107,7 +108,8 @@ def _slice(value: Any, part: Slice, axis: int, place: str) -> Any:
         return rebuilt
     if next(_tensors_in(value), None) is not None:
         raise Error(
-            f"cannot slice {place}: it is a {type(value).__name__} that holds tensors. Give that class a method `def slice(self, s): return type(self)(s(self.ids), ...)`, make it a dataclass, or wrap it in pw.Whole."
+            f"cannot slice {place}: it is a {type(value).__name__} that holds tensors. Give that class a method `def "
+            "slice(self, s): return type(self)(s(self.ids), ...)`, make it a dataclass, or wrap it in pw.Whole."
         )
     return value
 

@@ -10,7 +10,8 @@ class Config(_C.Config):
 
     def __init__(self, fields: "Config | Mapping[str, object] | str" = "", /, **more: object) -> None:
         if isinstance(fields, Mapping):
-            fields, more = "", {**fields, **more}
+            more = {**fields, **more}
+            fields = ""
         text = fields if isinstance(fields, str) else fields.to_string()
         super().__init__(text or json.dumps(more, default=os.fspath))
         for key, value in more.items() if text else ():

@@ -19,7 +19,12 @@ T = TypeVar("T")
 
 _GRACE_SECONDS = 5
 # The search path comes first, since the function and this package may both need it.
-_RANK = "import pickle, sys; sys.path[:] = pickle.load(open(sys.argv[1] + '/path', 'rb')); from pipewright._launch import _serve; _serve()"
+_RANK = """
+import pickle, sys
+sys.path[:] = pickle.load(open(sys.argv[1] + "/path", "rb"))
+from pipewright._launch import _serve
+_serve()
+"""
 
 
 class RankTracebackError(Exception):

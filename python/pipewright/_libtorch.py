@@ -8,5 +8,6 @@ import torch
 _built = Path(__file__).with_name("libtorch_version.txt").read_text().strip()
 if re.findall(r"\d+", torch.__version__)[:3] != _built.split("."):
     raise ImportError(
-        f"Pipewright was built against PyTorch {_built}, but PyTorch {torch.__version__} is installed. Install Pipewright again, with --no-cache-dir."
+        f"Pipewright was built against PyTorch {_built}, but PyTorch {torch.__version__} is installed. Install "
+        "Pipewright again, with --no-cache-dir."
     )

@@ -41,5 +41,6 @@ def _compute_buffers(root: nn.Module, module: nn.Module, buffers: dict[str, torc
     for name, first, second in zip(buffers, *tries, strict=True):
         if not torch.equal(first, second):
             raise Error(
-                f"buffer '{name}' is on the meta device, and is not persistent, so no file can fill it. Build the module inside pw.deferred instead."
+                f"buffer '{name}' is on the meta device, and is not persistent, so no file can fill it. Build the "
+                "module inside pw.deferred instead."
             )

@@ -65,7 +65,8 @@ def _call_step(step: Step, microbatch: object) -> tuple[Tensor | None, float | N
             return output, None, {}
         if not isinstance(output, StepOutput) or not isinstance(output.loss, Tensor | None):
             raise Error(
-                f"the step function returned a {type(output).__name__}. Return the loss as a tensor, as in net(**batch).loss, or a pw.StepOutput with one."
+                f"the step function returned a {type(output).__name__}. Return the loss as a tensor, as in "
+                "net(**batch).loss, or a pw.StepOutput with one."
             )
         return output.loss, None if output.weight is None else float(output.weight), _named_tensors(output.tensors)
 
@@ -182,5 +183,6 @@ class DistributedModel:
     def _check_loaded(self) -> None:
         if self._unloaded:
             raise Error(
-                f"'{min(self._unloaded)}' was built on the meta device, and has no values. Call load_weights with a file that has it, or build the module inside pw.deferred."
+                f"'{min(self._unloaded)}' was built on the meta device, and has no values. Call load_weights with a "
+                "file that has it, or build the module inside pw.deferred."
             )

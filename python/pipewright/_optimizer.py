@@ -35,7 +35,8 @@ def _encode(value: object) -> object:
             "dtype": str(value.dtype).removeprefix("torch."),
         }
     raise Error(
-        f"an optimizer keeps a {type(value).__name__}, which cannot be moved or saved. Keep tensors, numbers, text, lists and dicts."
+        f"an optimizer keeps a {type(value).__name__}, which cannot be moved or saved. Keep tensors, numbers, text, "
+        "lists and dicts."
     )
 
 

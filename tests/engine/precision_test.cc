@@ -21,6 +21,7 @@ at::Tensor autocast_loss(const Subject& subject, const Batch& batch, at::ScalarT
   at::autocast::set_autocast_enabled(at::kCPU, true);
   const absl::Cleanup restore = [] {
     at::autocast::set_autocast_enabled(at::kCPU, false);
+    at::autocast::set_autocast_dtype(at::kCPU, at::kBFloat16);
     at::autocast::clear_cache();
   };
   return subject.loss(batch);

@@ -126,7 +126,13 @@ OTHERS = {
         "MambaForCausalLM", language, vocab_size=VOCABULARY, hidden_size=16, state_size=4, num_hidden_layers=2
     ),
     "rwkv": entry(
-        "RwkvForCausalLM", language, vocab_size=VOCABULARY, hidden_size=16, num_hidden_layers=2, rescale_every=0, use_cache=False
+        "RwkvForCausalLM",
+        language,
+        vocab_size=VOCABULARY,
+        hidden_size=16,
+        num_hidden_layers=2,
+        rescale_every=0,
+        use_cache=False,
     ),
     "bert": entry("BertForSequenceClassification", lambda: classes(padded()), **TEXT),
     "albert": entry("AlbertForMaskedLM", language, embedding_size=8, **TEXT),
