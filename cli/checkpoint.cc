@@ -22,6 +22,7 @@ Verified verify(const fs::path& checkpoint) {
   proto::Checkpoint manifest = read_manifest(checkpoint);
   for (int part = 0; part < manifest.parts_size(); ++part) verify_part(checkpoint, manifest, part);
   FileTensors weights = weights_among(open_parts(checkpoint, manifest));
+  for (const std::string& name : manifest.transient_buffers()) weights.erase(name);
   return {std::move(manifest), std::move(weights)};
 }
 

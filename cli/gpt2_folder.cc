@@ -23,16 +23,25 @@ json fixed_settings() {
           {"scale_attn_weights", true}, {"scale_attn_by_inverse_layer_idx", false}, {"tie_word_embeddings", true}};
 }
 
+// Empty if there is none.
+fs::path config_beside(const fs::path& weights) {
+  std::error_code error;
+  const fs::path file = (fs::is_directory(weights, error) ? weights : weights.parent_path()) / kFile;
+  return !weights.empty() && fs::exists(file, error) ? file : fs::path();
+}
+
+json read_json(const fs::path& file) {
+  return json::parse(InputFile(file).read_all(1 << 24), nullptr, false, /*ignore_comments=*/true);
+}
+
 }  // namespace
 
 std::optional<models::Gpt2Options> read_gpt2_config(const fs::path& weights_file_or_folder) {
-  std::error_code error;
-  const fs::path& given = weights_file_or_folder;
-  const fs::path file = (fs::is_directory(given, error) ? given : given.parent_path()) / kFile;
-  if (!fs::exists(file, error)) return std::nullopt;
+  const fs::path file = config_beside(weights_file_or_folder);
+  if (file.empty()) return std::nullopt;
   const auto refusal = [&](const auto&... why) { return Error(absl::StrCat(file.string(), why...)); };
 
-  const json config = json::parse(InputFile(file).read_all(1 << 24), nullptr, false, /*ignore_comments=*/true);
+  const json config = read_json(file);
   if (!config.is_object()) throw refusal(" is not a JSON object. Copy or download it again.");
   const json fixed = fixed_settings();
   for (const auto& [key, value] : fixed.items()) {
@@ -49,6 +58,11 @@ std::optional<models::Gpt2Options> read_gpt2_config(const fs::path& weights_file
   const json dropout = config.value("resid_pdrop", json(0.1));
   if (!dropout.is_number() || dropout < 0 || dropout >= 1)
     throw refusal(" needs resid_pdrop as a number from 0 to below 1.");
+  for (const char* key : {"attn_pdrop", "embd_pdrop"}) {
+    if (config.value(key, dropout) != dropout)
+      throw refusal(" has another ", key,
+                    " than resid_pdrop, but train's GPT-2 has one rate of dropout. Make them equal.");
+  }
   const models::Gpt2Options options{.vocabulary = size("vocab_size", 1 << 22),
                                     .positions = size("n_positions", 1 << 22),
                                     .width = size("n_embd", 1 << 16),
@@ -59,8 +73,12 @@ std::optional<models::Gpt2Options> read_gpt2_config(const fs::path& weights_file
   return options;
 }
 
-void write_gpt2_config(const fs::path& folder, const models::Gpt2Options& options) {
-  json config = fixed_settings();
+void write_gpt2_config(const fs::path& folder, const models::Gpt2Options& options, const fs::path& first_weights) {
+  const fs::path first = config_beside(first_weights);
+  json config = first.empty() ? json::object() : read_json(first);
+  // The weights are saved in fp32, whatever they came in.
+  for (const char* key : {"dtype", "torch_dtype"}) config.erase(key);
+  config.update(fixed_settings());
   config.update({{"architectures", {"GPT2LMHeadModel"}},
                  {"vocab_size", options.vocabulary},
                  {"n_positions", options.positions},

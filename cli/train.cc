@@ -41,8 +41,12 @@ namespace pipewright::cli {
 namespace {
 
 models::Gpt2Options find_model(const std::string& name, const std::string& weights) {
+  if (const auto own = read_gpt2_config(weights)) {
+    if (name.empty() || models::gpt2_preset(name) == own) return *own;
+    throw Error(
+        absl::StrCat("the config.json of ", weights, " describes another model than ", name, ". Leave --model out."));
+  }
   if (name.empty() && !weights.empty()) {
-    if (const auto options = read_gpt2_config(weights)) return *options;
     open_weights(weights);
     throw Error(absl::StrCat(weights, " comes without a config.json. Name its model with --model."));
   }

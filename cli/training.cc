@@ -152,7 +152,7 @@ class Run {
     const std::filesystem::path& output = training_.output;
     const bool is_folder = output.extension() != ".safetensors";
     model_.save_weights(is_folder ? output / "model.safetensors" : output);
-    if (is_folder && world_.rank() == 0) write_gpt2_config(output, training_.model);
+    if (is_folder && world_.rank() == 0) write_gpt2_config(output, training_.model, training_.weights);
   }
 
   World world_ = World::join();

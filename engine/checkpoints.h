@@ -5,15 +5,16 @@
 #include <filesystem>
 #include <optional>
 
+#include "engine/checkpoint/folder.h"
 #include "engine/stepper.h"
 #include "pipewright/checkpoint.h"
 
 namespace pipewright {
 
 void save_checkpoint(ModelCore& core, const Stepper& stepper, Claim claim, const std::filesystem::path& folder,
-                     const Optimizers& optimizers, const CheckpointOptions& options);
+                     const Optimizers& optimizers, const CheckpointOptions& options, const Damaged& damaged);
 std::optional<Resumed> resume(ModelCore& core, Stepper& stepper, Claim claim, const std::filesystem::path& folder,
-                              const Optimizers& optimizers);
+                              const Optimizers& optimizers, Damaged& damaged);
 
 // The config without the fields that have no bearing on a plan.
 std::string planning_settings(proto::Config config);

@@ -47,6 +47,7 @@ struct DistributedModel::Impl {
 
   ModelCore core;
   Stepper stepper;
+  Damaged damaged;
   // What local_parameters() has returned.
   std::set<std::set<const c10::TensorImpl*>> handed_out;
 };
@@ -153,12 +154,13 @@ void DistributedModel::save_checkpoint(const std::filesystem::path& dir, const O
                                        const CheckpointOptions& options) {
   const CallScope scope;
   pipewright::save_checkpoint(impl_->core, impl_->stepper, impl_->claim_outside_sum(Call::kSaveCheckpoint), dir,
-                              optimizers, options);
+                              optimizers, options, impl_->damaged);
 }
 
 std::optional<Resumed> DistributedModel::resume(const std::filesystem::path& dir, const Optimizers& optimizers) {
   const CallScope scope;
-  return pipewright::resume(impl_->core, impl_->stepper, impl_->claim_outside_sum(Call::kResume), dir, optimizers);
+  return pipewright::resume(impl_->core, impl_->stepper, impl_->claim_outside_sum(Call::kResume), dir, optimizers,
+                            impl_->damaged);
 }
 
 }  // namespace pipewright

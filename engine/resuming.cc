@@ -43,7 +43,7 @@ std::string open_together(Job& job, Claim& claim, Found& found) {
   return first == all.end() ? "" : *first;
 }
 
-std::optional<Found> newest_whole(ModelCore& core, Claim& claim, const fs::path& folder) {
+std::optional<Found> newest_whole(ModelCore& core, Claim& claim, const fs::path& folder, Damaged& damaged) {
   Job& job = core.job();
   constexpr char kBetween = '\0';
   std::string paths;
@@ -58,6 +58,7 @@ std::optional<Found> newest_whole(ModelCore& core, Claim& claim, const fs::path&
   for (const std::string_view path : absl::StrSplit(paths, kBetween, absl::SkipEmpty())) {
     Found found{path};
     if (std::string damage = open_together(job, claim, found); !damage.empty()) {
+      damaged.insert(fs::weakly_canonical(found.path));
       damages.push_back(std::move(damage));
       continue;
     }
@@ -94,7 +95,9 @@ at::Tensor deferred_state(const ModelCore& core, const FileTensor& stored, const
 }
 
 // By parameter. Their tensors are deferred, since it may not yet be known which rank needs them.
-std::map<int, ParameterState> states_of(const ModelCore& core, const Found& found, int optimizer) {
+std::map<int, ParameterState> states_of(const ModelCore& core, const Found& found, const Optimizers& optimizers,
+                                        int optimizer) {
+  const auto options = options_by_parameter(*core.tensors(), optimizers[optimizer]);
   absl::flat_hash_map<std::string_view, int> indices;
   for (int index = 0; const ModelTensors::Entry& parameter : core.tensors()->parameters()) {
     for (const std::string& name : parameter.names) indices[name] = index;
@@ -109,6 +112,12 @@ std::map<int, ParameterState> states_of(const ModelCore& core, const Found& foun
     const auto index = indices.find(listed.parameter());
     if (index == indices.end()) throw unfit();
     const at::Tensor& parameter = core.tensors()->parameters()[index->second].tensor;
+    if (const auto* own = options[index->second];
+        own != nullptr && group_of(optimizers[optimizer], own) != listed.group()) {
+      throw Error(absl::StrCat(found.path.string(), " has '", listed.parameter(), "' in the optimizer's group ",
+                               listed.group(),
+                               ", but here it is in another. Make the same groups, in the same order."));
+    }
     ParameterState& state = states[index->second] = {listed.kind(), listed.step(), {}, listed.other_json()};
     for (const std::string& name : listed.tensors()) {
       const auto stored = found.tensors.find(state_key(optimizer, name, listed.parameter()));
@@ -171,10 +180,10 @@ bool takes_plan(const ModelCore& core, const proto::Checkpoint& manifest) {
 }  // namespace
 
 std::optional<Resumed> resume(ModelCore& core, Stepper& stepper, Claim claim, const fs::path& folder,
-                              const Optimizers& optimizers) {
+                              const Optimizers& optimizers, Damaged& damaged) {
   claim.arguments = Digest().add(folder.string()).add(optimizers.size()).value();
   claim.arguments_are = "folders or numbers of optimizers";
-  const std::optional<Found> found = newest_whole(core, claim, folder);
+  const std::optional<Found> found = newest_whole(core, claim, folder, damaged);
   if (!found) return std::nullopt;
   const proto::Checkpoint& manifest = found->manifest;
 
@@ -190,7 +199,7 @@ std::optional<Resumed> resume(ModelCore& core, Stepper& stepper, Claim claim, co
     for (int i = 0; i < std::ssize(optimizers); ++i) {
       check_optimizer(optimizers[i]);
       check_same_optimizer(optimizers[i], manifest.optimizers(i));
-      states.push_back(states_of(core, *found, i));
+      states.push_back(states_of(core, *found, optimizers, i));
     }
   });
 

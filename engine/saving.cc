@@ -8,6 +8,7 @@
 #include "engine/relocation.h"
 #include "engine/transport/exchange.h"
 #include "engine/update/optimizer_state.h"
+#include "engine/update/optimizer_step.h"
 #include "proto/config.h"
 
 namespace pipewright {
@@ -39,7 +40,11 @@ std::vector<int> choose_writers(const ModelCore& core) {
 std::vector<Item> list_items(const ModelCore& core, const Optimizers& optimizers, proto::Checkpoint& own) {
   std::vector<Item> items;
   const std::vector<int> writers = choose_writers(core);
-  for (const torch::optim::Optimizer& optimizer : optimizers) *own.add_optimizers() = describe_optimizer(optimizer);
+  std::vector<std::vector<const torch::optim::OptimizerOptions*>> options;
+  for (const torch::optim::Optimizer& optimizer : optimizers) {
+    *own.add_optimizers() = describe_optimizer(optimizer);
+    options.push_back(options_by_parameter(*core.tensors(), optimizer));
+  }
   for (size_t index = 0; const ModelTensors::Entry& parameter : core.tensors()->parameters()) {
     const int writer = writers[index++];
     if (core.layout().partition_of(writer) != core.partition()) continue;
@@ -50,6 +55,7 @@ std::vector<Item> list_items(const ModelCore& core, const Optimizers& optimizers
       if (!state) continue;
       proto::Checkpoint::Optimizer::State listed;
       listed.set_parameter(parameter.name());
+      listed.set_group(group_of(optimizers[i], options[i][index - 1]));
       listed.set_kind(state->kind);
       listed.set_step(state->step);
       listed.set_other_json(state->other_json);
@@ -129,6 +135,9 @@ proto::Checkpoint merge(const ModelCore& core, const Stepper& stepper, std::span
     manifest.mutable_loss_scale()->set_scale(progress.loss_scale->scale);
     manifest.mutable_loss_scale()->set_steps(progress.loss_scale->steps);
   }
+  for (const ModelTensors::Entry& buffer : core.tensors()->buffers()) {
+    if (core.tensors()->is_transient(buffer)) manifest.add_transient_buffers(buffer.name());
+  }
   manifest.set_config(planning_settings(core.config()));
   if (core.plan_is_final()) *manifest.mutable_plan() = *core.plan();
   return manifest;
@@ -145,7 +154,7 @@ std::string planning_settings(proto::Config config) {
 }
 
 void save_checkpoint(ModelCore& core, const Stepper& stepper, Claim claim, const fs::path& folder,
-                     const Optimizers& optimizers, const CheckpointOptions& options) {
+                     const Optimizers& optimizers, const CheckpointOptions& options, const Damaged& damaged) {
   Job& job = core.job();
   claim.arguments = Digest().add(folder.string()).add(optimizers.size()).add(options.keep).value();
   claim.arguments_are = "folders, numbers of optimizers or `keep`";
@@ -154,6 +163,8 @@ void save_checkpoint(ModelCore& core, const Stepper& stepper, Claim claim, const
     if (options.keep < 1)
       throw Error(absl::StrCat("CheckpointOptions::keep must be 1 or more, not ", options.keep, "."));
     check_movable(core, optimizers);
+    // Now, while a failure does not end the job.
+    std::ranges::for_each(optimizers, describe_optimizer);
   });
   std::string draft;
   agree_after(job, claim, [&] {
@@ -173,7 +184,7 @@ void save_checkpoint(ModelCore& core, const Stepper& stepper, Claim claim, const
   });
   agree(job, claim);
   agree_after(job, claim, [&] {
-    if (job.rank() == 0) commit_checkpoint(draft, merge(core, stepper, pieces), options.keep);
+    if (job.rank() == 0) commit_checkpoint(draft, merge(core, stepper, pieces), options.keep, damaged);
   });
 }
 

@@ -17,6 +17,8 @@ struct Gpt2Options {
   int64_t layers;
   int64_t heads;
   double dropout;
+
+  bool operator==(const Gpt2Options&) const = default;
 };
 
 std::optional<Gpt2Options> gpt2_preset(std::string_view name);

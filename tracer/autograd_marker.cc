@@ -51,6 +51,7 @@ bool AutogradMarker::hooked() const {
 bool has_hooks(const at::Tensor& tensor) {
   const torch::autograd::AutogradMeta* meta = torch::autograd::impl::get_autograd_meta(tensor);
   if (meta == nullptr) return false;
+  if (meta->post_acc_grad_hooks_ != nullptr) return true;
   if (meta->cpp_hooks_list_ == nullptr) return meta->retains_grad_ || !meta->hooks_.empty();
   return std::ranges::any_of(*meta->cpp_hooks_list_, [](const auto& hook) { return hook != nullptr; });
 }

@@ -60,10 +60,11 @@ void FunctionRecorder::settle(const AutogradNodePtr& function) {
   Graph& graph = recording_.graph;
   auto recorded = std::make_shared<RecordedFunction>();
   recorded->name = function->name();
-  if (!function->tensor_pre_hooks().empty() || !function->retains_grad_hooks().empty()) {
-    throw Error(
-        absl::StrCat("a result of ", recorded->name,
-                     " has a hook or retains its gradient, which cannot be recorded. Move that into its backward."));
+  if (!function->tensor_pre_hooks().empty() || !function->retains_grad_hooks().empty() ||
+      !function->pre_hooks().empty() || !function->post_hooks().empty()) {
+    throw Error(absl::StrCat("a result of ", recorded->name,
+                             " has a hook or retains its gradient, which cannot be recorded. Put that code into the "
+                             "backward of an autograd Function."));
   }
 
   std::map<uint32_t, at::Tensor> outputs;

@@ -70,6 +70,13 @@ void adapt_arguments(const OperatorInfo& op, at::Device device, torch::jit::Stac
   }
 }
 
+// Whether the CPU's autocast ran it in fp32. A GPU's may refuse it, as it does binary_cross_entropy.
+bool was_widened(const Graph& graph, const Node& node) {
+  if (!node.autocast || node.is_view || !node.writes.empty() || node.outputs.empty() || node.outputs[0] == kNoValue)
+    return false;
+  return at::toRealValueType(graph.type(node.outputs[0]).dtype) == at::kFloat;
+}
+
 // Autocast has other rules on each device, and the CPU's were recorded. Some results are made on the CPU anywhere.
 void adapt_results(const Graph& graph, const Node& node, at::Device device, Tensors& results) {
   for (size_t i = 0; i < std::min(results.size(), node.outputs.size()); ++i) {
@@ -97,7 +104,12 @@ Tensors replay_operator(const Graph& graph, const Node& node, Tensors inputs, Ra
     memories.push_back(writable(std::move(inputs[write.input]), graph.type(node.inputs[write.input]), through_view));
   }
 
-  const ModeGuard modes(node.grad_mode && at::GradMode::is_enabled(), node.autocast, device.type());
+  const bool widens = !device.is_cpu() && was_widened(graph, node);
+  const ModeGuard modes(node.grad_mode && at::GradMode::is_enabled(), widens ? std::nullopt : node.autocast,
+                        device.type());
+  for (at::Tensor& input : inputs) {
+    if (widens && input.scalar_type() == node.autocast) input = input.to(at::kFloat);
+  }
   for (const auto& [input, output, view, detached] : node.writes) {
     at::Tensor& target = inputs[input];
     target = detached ? memories[output - first_memory].detach() : memories[output - first_memory];

@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <optional>
-#include <ranges>
 
 namespace pipewright {
 namespace {
@@ -90,7 +89,7 @@ fs::path part_file(const fs::path& checkpoint, int index) {
   return checkpoint / absl::StrFormat("part-%05d.safetensors", index);
 }
 
-void commit_checkpoint(const fs::path& draft, const proto::Checkpoint& manifest, int keep) {
+void commit_checkpoint(const fs::path& draft, const proto::Checkpoint& manifest, int keep, const Damaged& damaged) {
   proto::SealedCheckpoint sealed;
   sealed.set_contents(manifest.SerializeAsString());
   sealed.set_crc32c(static_cast<uint32_t>(absl::ComputeCrc32c(sealed.contents())));
@@ -99,8 +98,12 @@ void commit_checkpoint(const fs::path& draft, const proto::Checkpoint& manifest,
   file.finish();
   rename_durably(draft, fs::path(draft).replace_extension());
 
-  for (const fs::path& old : checkpoints_at(draft.parent_path()) | std::views::drop(keep)) {
-    rename_durably(old, absl::StrCat(old.string(), kDraft));
+  for (const fs::path& old : checkpoints_at(draft.parent_path())) {
+    if (keep == 0) {
+      rename_durably(old, absl::StrCat(old.string(), kDraft));
+    } else if (!damaged.contains(fs::weakly_canonical(old))) {
+      --keep;
+    }
   }
   delete_drafts(draft.parent_path());
 }

@@ -8,7 +8,7 @@
 #pragma once
 
 #include <filesystem>
-#include <stdexcept>
+#include <set>
 #include <vector>
 
 #include "engine/checkpoint/safetensors.h"
@@ -25,6 +25,9 @@ class Damage : public Error {
   using Error::Error;
 };
 
+// The checkpoints in which `resume` has found damage, by their canonical paths.
+using Damaged = std::set<std::filesystem::path>;
+
 // Those in the folder, the newest first; or the one that it is. None if it does not exist.
 std::vector<std::filesystem::path> checkpoints_at(const std::filesystem::path& folder);
 bool is_checkpoint(const std::filesystem::path& path);
@@ -32,8 +35,9 @@ bool is_checkpoint(const std::filesystem::path& path);
 // Makes an empty draft of the next checkpoint, and deletes the drafts that earlier tries left.
 std::filesystem::path begin_checkpoint(const std::filesystem::path& folder);
 std::filesystem::path part_file(const std::filesystem::path& checkpoint, int index);
-// Makes the draft count, and then deletes all but the newest `keep`.
-void commit_checkpoint(const std::filesystem::path& draft, const proto::Checkpoint& manifest, int keep);
+// Makes the draft count, and then deletes those that are older than `keep` whole ones.
+void commit_checkpoint(const std::filesystem::path& draft, const proto::Checkpoint& manifest, int keep,
+                       const Damaged& damaged);
 
 // These throw Damage. For a later format, the first throws a plain Error.
 proto::Checkpoint read_manifest(const std::filesystem::path& checkpoint);

@@ -2,5 +2,9 @@ pipewright_folder(TORCH
   SOURCES accelerator.cc meters.cc rank_device.cc $<IF:$<BOOL:${PIPEWRIGHT_CUDA}>,cuda.cc,no_cuda.cc>
   USES engine/launch engine/memory engine/transport kernels/tasks proto tracer)
 if(PIPEWRIGHT_CUDA)
+  # It must be LibTorch's own NCCL, which comes with a wheel as another package.
+  find_path(NCCL_INCLUDE_DIR nccl.h REQUIRED NO_DEFAULT_PATH
+    PATHS ${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include ${TORCH_INSTALL_PREFIX}/include ${CUDAToolkit_INCLUDE_DIRS})
+  target_include_directories(pipewright_engine_device SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
   target_link_libraries(pipewright_engine_device PUBLIC pipewright_kernels_cuda)
 endif()

@@ -9,13 +9,66 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
+#include <cstdlib>
+#include <future>
 #include <set>
+#include <thread>
 
 #include "engine/device/accelerator.h"
 #include "kernels/tasks/launcher.h"
 
 namespace pipewright {
 namespace {
+
+using Nccl = c10::intrusive_ptr<c10d::ProcessGroupNCCL>;
+
+// The end of the process's communicators. An abort may wait for kernels of other groups, or for other ranks, so all run
+// at once and on threads of their own. And it must come before CUDA shuts down, which static destructors do not.
+class Endings {
+ public:
+  static Endings& get() {
+    static Endings& endings = *new Endings;
+    return endings;
+  }
+
+  void add(const Nccl& nccl, at::Device device) {
+    const std::scoped_lock lock(mutex_);
+    if (live_.empty() && aborts_.empty()) on_exit([](int status, void*) { get().finish(status); }, nullptr);
+    live_.push_back(nccl);
+    device_ = device;
+  }
+
+  // It does not wait.
+  void abort_all() {
+    const std::scoped_lock lock(mutex_);
+    for (Nccl& nccl : std::exchange(live_, {})) {
+      std::packaged_task<void()> abort([leaked = nccl.release()] { leaked->abort(); });
+      aborts_.push_back(abort.get_future());
+      std::thread(std::move(abort)).detach();
+    }
+    aborted_ = true;
+  }
+  bool aborted() const { return aborted_; }
+
+ private:
+  void finish(int status) {
+    // A rank that reads no loss may not have waited for its last send.
+    if (status == 0 && !aborted_ && cudaSetDevice(device_.index()) == cudaSuccess) cudaDeviceSynchronize();
+    abort_all();
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
+    for (const std::future<void>& abort : aborts_) {
+      if (abort.wait_until(deadline) == std::future_status::ready) continue;
+      std::fflush(nullptr);
+      std::_Exit(status);
+    }
+  }
+
+  std::mutex mutex_;
+  std::vector<Nccl> live_;
+  std::vector<std::future<void>> aborts_;
+  std::atomic<bool> aborted_ = false;
+  at::Device device_ = at::kCUDA;
+};
 
 // c10d runs each transfer on a stream of its own. That stream first waits, by an event, for what the current stream has
 // been given so far; and a Wait makes the current stream wait for the transfer. Neither blocks the host.
@@ -33,8 +86,8 @@ class NcclGroup final : public Group {
     // The communicator is made on first use, by all members at once.
     sum(token())();
     c10::cuda::getCurrentCUDAStream(device.index()).synchronize();
+    Endings::get().add(nccl_, device);
   }
-  ~NcclGroup() override { abort(); }
 
   int rank() const override { return nccl_->getRank(); }
   int size() const override { return static_cast<int>(ranks_.size()); }
@@ -68,9 +121,7 @@ class NcclGroup final : public Group {
   }
 
   void set_timeout(std::chrono::milliseconds timeout) override { nccl_->setTimeout(timeout); }
-  void abort() override {
-    std::call_once(aborted_, [&] { nccl_->abort(); });
-  }
+  void abort() override { Endings::get().abort_all(); }
 
  private:
   at::Tensor token() const { return at::zeros({1}, at::device(device_).dtype(at::kFloat)); }
@@ -89,6 +140,7 @@ class NcclGroup final : public Group {
 
   template <class Call>
   void translate(Call call) const {
+    if (Endings::get().aborted()) throw LinkError("NCCL has been aborted.", /*timed_out=*/false);
     try {
       call();
     } catch (const c10::DistError& error) {
@@ -100,9 +152,8 @@ class NcclGroup final : public Group {
 
   std::vector<int> ranks_;
   at::Device device_;
-  c10::intrusive_ptr<c10d::ProcessGroupNCCL> nccl_;
+  Nccl nccl_;
   std::set<int> connected_;
-  std::once_flag aborted_;
 };
 
 class Cuda final : public Accelerator {
@@ -146,6 +197,9 @@ class Cuda final : public Accelerator {
                                     int index, std::chrono::milliseconds timeout, at::Device device) override {
     // NCCL would pass loopback over, and may pick another interface than the job's.
     setenv("NCCL_SOCKET_IFNAME", absl::StrCat("=", interface_of(membership.address())).c_str(), /*overwrite=*/0);
+    // c10d would ask for a dump through the store, under a key that outlasts a restart, and wait a minute for it.
+    setenv("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", /*overwrite=*/0);
+    setenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0", /*overwrite=*/0);
     return std::make_unique<NcclGroup>(membership.store(), name, ranks, index, timeout, device);
   }
 };

@@ -132,6 +132,11 @@ void Children::send(int signal) const {
 
 void Children::kill(int index) const { ::kill(children_[index].id, SIGKILL); }
 
+bool Children::include(pid_t id) const {
+  const pid_t group = id > 0 ? getpgid(id) : -1;
+  return group == keeper_ || std::ranges::count(children_, group, &Child::id) > 0;
+}
+
 std::optional<Children::Exit> Children::take_exit() {
   for (int index = 0; Child& child : children_) {
     siginfo_t info{};

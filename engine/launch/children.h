@@ -34,6 +34,8 @@ class Children {
   void spawn(std::span<const std::string> command, std::span<const std::string> environment);
   void send(int signal) const;
   void kill(int index) const;
+  // Whether that process is one of these, or one that they started.
+  bool include(pid_t id) const;
 
   // A child that has ended since it was last asked about.
   std::optional<Exit> take_exit();

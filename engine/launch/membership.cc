@@ -73,6 +73,9 @@ Membership::Membership(const RankEnvironment& environment, std::function<void()>
   if (environment.rank == 0) board_->claim("job", identity_of(environment));
   rendezvous.enter(*board_, "job", identity_of(environment), pause);
 
+  if (environment.launcher == Launcher::kPipewright)
+    board_->set(member_.key("process", member_.index), absl::StrCat(getpid()));
+
   // Pipewright's own launcher takes its ranks with it. Others may leave them behind.
   const auto check_launcher = [this, parent = getppid()]() -> std::optional<Failure> {
     if (environment_.launcher == Launcher::kPipewright || getppid() == parent) return std::nullopt;
@@ -146,6 +149,9 @@ Failure Membership::fail(const std::exception_ptr& cause) {
     std::rethrow_exception(cause);
   } catch (const BoardLost& lost) {
     return tell(watch_->publish(lost));
+  } catch (const c10::DistBackendError& error) {
+    // From NCCL's watchdog, on a rank that has waited for another.
+    return lose_link(error.what_without_backtrace(), /*timed_out=*/true);
   } catch (const Blame& blame) {
     std::string host;
     try {

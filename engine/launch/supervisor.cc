@@ -1,5 +1,6 @@
 #include "engine/launch/supervisor.h"
 
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <absl/time/clock.h>
 
@@ -75,8 +76,26 @@ void Supervisor::wind_down(const Failure& failure) {
   if (failure.kind() == Failure::SILENT && index >= 0 && index < ranks_.count()) ranks_.kill(index);
 }
 
+// A signal that asks to save would end a wrapper script or a data loader's workers, and with them the rank. So it goes
+// to just the processes that have joined the job, once all have.
+bool Supervisor::send_to_members(int signal) {
+  std::vector<pid_t> ids(ranks_.count());
+  try {
+    for (int index = first_.index; pid_t& id : ids) {
+      if (watch_.first_failure() || !absl::SimpleAtoi(board_.get(first_.key("process", index++)), &id) ||
+          !ranks_.include(id))
+        return false;
+    }
+  } catch (const BoardLost&) {
+    return false;
+  }
+  for (const pid_t id : ids) kill(id, signal);
+  return true;
+}
+
 void Supervisor::pass_on(int signal) {
-  ranks_.send(signal);
+  const bool asks_to_save = signal == SIGTERM || signal == SIGUSR1 || signal == SIGUSR2;
+  if (!asks_to_save || !send_to_members(signal)) ranks_.send(signal);
   if (signal == SIGUSR1 || signal == SIGUSR2) return;
   if (signal == SIGTSTP) {
     std::raise(SIGSTOP);

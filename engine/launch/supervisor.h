@@ -22,6 +22,7 @@ class Supervisor {
  private:
   void note(const Children::Exit& exit);
   void pass_on(int signal);
+  bool send_to_members(int signal);
   void wind_down(const Failure& failure);
 
   Children& ranks_;

@@ -121,6 +121,12 @@ std::vector<const torch::optim::OptimizerOptions*> options_by_parameter(const Mo
   return options;
 }
 
+int group_of(const Optimizer& optimizer, const torch::optim::OptimizerOptions* options) {
+  const auto& groups = optimizer.param_groups();
+  return static_cast<int>(std::ranges::find(groups, options, [](const auto& group) { return &group.options(); }) -
+                          groups.begin());
+}
+
 void check_optimizer(const Optimizer& optimizer) {
   const auto* foreign = ForeignOptimizer::of(optimizer);
   if (dynamic_cast<const torch::optim::LBFGS*>(&optimizer) != nullptr ||

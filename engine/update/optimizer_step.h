@@ -20,6 +20,9 @@ uint64_t digest_of(const torch::optim::Optimizer& optimizer);
 std::vector<const torch::optim::OptimizerOptions*> options_by_parameter(const ModelTensors& model,
                                                                         const torch::optim::Optimizer& optimizer);
 
+// The index of the group that has these options.
+int group_of(const torch::optim::Optimizer& optimizer, const torch::optim::OptimizerOptions* options);
+
 // Throws an Error for an optimizer that cannot work on a part of the model.
 void check_optimizer(const torch::optim::Optimizer& optimizer);
 

@@ -48,7 +48,17 @@ class Resumed:
 
 def deferred(make: Callable[[], T]) -> T:
     """Runs `make` without keeping the memory of its parameters. Each rank later fills its own."""
-    return _C.deferred(make)
+    with recording():
+        return _C.deferred(make)
+
+
+def _stored_tensors(root: nn.Module) -> dict[str, Tensor | None]:
+    return {
+        f"{path}.{name}".lstrip("."): tensor
+        for path, module in root.named_modules(remove_duplicate=False)
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        if name not in module._non_persistent_buffers_set
+    }
 
 
 def _named_tensors(tensors: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -80,6 +90,8 @@ class DistributedModel:
         config = Config(config, **fields)
         self._unloaded = await_weights(module)
         self._model = _C.Model(world, module, config)
+        self._module = module
+        self._tensors = _stored_tensors(module)
         self._sharded = "shard_optimizer_state: true" in config.to_string() and self.replicas() > 1
 
     def train_step(self, batch: object, step: Step, *, accumulate: bool = False) -> _C.StepResult:
@@ -144,6 +156,7 @@ class DistributedModel:
     def gather_state(self) -> dict[str, Tensor]:
         """The whole model, on every rank. For tests and small models."""
         self._check_loaded()
+        self._check_same_tensors()
         return self._model.gather_state()
 
     def gather_gradients(self) -> dict[str, Tensor]:
@@ -151,20 +164,24 @@ class DistributedModel:
 
     def load_weights(self, path: Path, *, strict: bool = True, rename: Callable[[str], str | None] = str) -> LoadReport:
         """From a safetensors file or a Hugging Face folder. `rename` gives the module's name, or None to skip one."""
+        self._check_same_tensors()
         report = LoadReport(*self._model.load_weights(path, strict, lambda name: rename(name) or ""))
         self._unloaded &= set(report.missing)
         return report
 
     def save_weights(self, file: Path) -> None:
         self._check_loaded()
+        self._check_same_tensors()
         self._model.save_weights(file)
 
     def save_checkpoint(self, folder: Path, optimizers: Optimizers, *, user_data: str = "", keep: int = 2) -> None:
         self._check_loaded()
+        self._check_same_tensors()
         self._model.save_checkpoint(folder, self._adapt(optimizers), user_data, keep)
 
     def resume(self, folder: Path, optimizers: Optimizers) -> Resumed | None:
         """Loads the newest whole checkpoint, saved under any layout. None if the folder holds none."""
+        self._check_same_tensors()
         user_data = self._model.resume(folder, self._adapt(optimizers))
         if user_data is None:
             return None
@@ -186,3 +203,12 @@ class DistributedModel:
                 f"'{min(self._unloaded)}' was built on the meta device, and has no values. Call load_weights with a "
                 "file that has it, or build the module inside pw.deferred."
             )
+
+    def _check_same_tensors(self) -> None:
+        now = _stored_tensors(self._module)
+        for name in sorted(now.keys() | self._tensors.keys()):
+            if now.get(name) is not self._tensors.get(name):
+                raise Error(
+                    f"'{name}' is another tensor than when the DistributedModel was made, so it would be missed. Tie, "
+                    "add and replace tensors before that, and change a buffer in place, as with copy_()."
+                )

@@ -27,7 +27,15 @@ _ADD_A_TENSOR = ("amsgrad", "centered", "momentum")
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
-def _encode(value: object) -> object:
+def _encode(value: Any) -> object:
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    if isinstance(value, (tuple, list)):
+        return [_encode(item) for item in value]
+    if isinstance(value, dict):
+        return {"__items__": _encode(list(value.items()))}
+    if getattr(value, "ndim", None) == 0 and not isinstance(value, Tensor):  # NumPy's numbers
+        return value.item()
     if isinstance(value, Tensor):
         return {
             "__tensor__": value.flatten().tolist(),
@@ -41,8 +49,8 @@ def _encode(value: object) -> object:
 
 
 def _decode(fields: dict[str, Any]) -> object:
-    if "__tensor__" not in fields:
-        return fields
+    if "__items__" in fields:
+        return {tuple(key) if isinstance(key, list) else key: value for key, value in fields["__items__"]}
     return torch.tensor(fields["__tensor__"], dtype=vars(torch).get(fields["dtype"])).view(fields["shape"])
 
 
@@ -108,7 +116,7 @@ class Adapter:
             and value.dtype == parameter.dtype
             and (self._sharded or value.shape == parameter.shape)
         }
-        return alike, json.dumps({name: value for name, value in state.items() if name not in alike}, default=_encode)
+        return alike, json.dumps(_encode({name: value for name, value in state.items() if name not in alike}))
 
     def write_state(self, parameter: Tensor, alike: dict[str, Tensor], rest: str) -> None:
         self._optimizer.state[parameter] = alike | json.loads(rest, object_hook=_decode)
@@ -121,7 +129,7 @@ class Adapter:
             {name: value for name, value in group.items() if name not in ("params", "param_names")}
             for group in self._optimizer.param_groups
         ]
-        return json.dumps(groups, default=_encode)
+        return json.dumps(_encode(groups))
 
     def write_options(self, text: str) -> None:
         for group, saved in zip(self._optimizer.param_groups, json.loads(text, object_hook=_decode), strict=True):

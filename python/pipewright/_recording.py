@@ -1,4 +1,4 @@
-"""The few Python calls that pass the dispatcher by, and what stands in for them inside a step function."""
+"""The few Python calls that pass the dispatcher by, and what stands in for them while it is watched."""
 
 import contextlib
 import functools
@@ -22,6 +22,16 @@ def _reading(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _on_plain_tensor(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For those that need only a dtype and a device, but would take the tracer's dispatch key for the device."""
+
+    @functools.wraps(method)
+    def call(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return method(torch.empty(0, dtype=tensor.dtype) if _C.lacks_contents(tensor) else tensor, *args, **kwargs)
+
+    return call
+
+
 def _without_checkpoint(function: Callable[..., Any], _preserve_rng_state: bool, *args: Any) -> Any:
     """The planner decides what is recomputed. The form that is not re-entrant does nothing here by itself."""
     return function(*args)
@@ -29,6 +39,7 @@ def _without_checkpoint(function: Callable[..., Any], _preserve_rng_state: bool,
 
 _STAND_INS = [
     *((Tensor, name, _reading(getattr(Tensor, name))) for name in ("tolist", "numpy", "__repr__")),
+    *((Tensor, name, _on_plain_tensor(getattr(Tensor, name))) for name in ("new", "new_tensor")),
     (CheckpointFunction, "apply", staticmethod(_without_checkpoint)),
 ]
 

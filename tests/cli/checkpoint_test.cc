@@ -32,7 +32,10 @@ class Checkpoints : public Train {
 };
 
 TEST_F(Checkpoints, ARunThatASignalStopsEndsWithTheSameBits) {
-  RunningCommand job(saving(100, 1000));
+  // Under a wrapper that the signal would end.
+  std::vector<std::string> wrapped = saving(100, 1000);
+  wrapped.insert(wrapped.begin(), {"launch", "-n=2", "sh", "-c", "\"$0\" \"$@\"; exit", PIPEWRIGHT_COMMAND});
+  RunningCommand job(wrapped);
   ASSERT_TRUE(eventually([&] { return absl::StrContains(job.out(), "loss"); }));
   job.send(SIGTERM);
   EXPECT_THAT(job.finish().out, HasSubstr("stopped by a signal"));

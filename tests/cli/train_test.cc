@@ -48,6 +48,7 @@ TEST_F(Train, SavedWeightsStartTheNextRunAtTheHeldOutLoss) {
   const double held_out = std::stod(first.out.substr(first.out.rfind("held-out loss") + 14));
   EXPECT_NEAR(losses(train({"-n", "2", "--weights", scratch_.path("a/b"), "--data", one})).first, held_out, 2e-4);
 
+  EXPECT_THAT(train({"--weights", scratch_.path("a/b"), "--model=gpt2"}).err, HasSubstr("another model than gpt2"));
   scratch_.write("a/b/config.json", R"({"model_type": "llama"})");
   EXPECT_THAT(train({"--weights", scratch_.path("a/b")}).err, HasSubstr("config.json has model_type \"llama\""));
 }

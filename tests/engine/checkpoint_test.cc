@@ -193,6 +193,18 @@ TEST(Checkpoint, ADamagedOneIsNamedAndPassedOverButNeverAllOfThem) {
   }
 }
 
+TEST(Checkpoint, ADamagedOneDoesNotPushAWholeOneOut) {
+  const SharedFolder folder;
+  Start start(pipeline(""), 1);
+  for (int i = 0; i < 2; ++i) start.save(folder / "run");
+  folder.alone([&] { fs::remove(folder / "run/checkpoint-000002/manifest.pb"); });
+  start.resume(folder / "run");
+  start.save(folder / "run");
+  folder.alone([&] { EXPECT_TRUE(fs::exists(folder / "run/checkpoint-000001")); });
+  start.save(folder / "run");
+  EXPECT_THAT(names_in(folder / "run"), ElementsAre("checkpoint-000003", "checkpoint-000004"));
+}
+
 TEST(Checkpoint, ARankThatCannotWriteLosesNothing) {
   for (const std::string& config : all_layouts()) {
     SCOPED_TRACE(config);

@@ -213,8 +213,8 @@ TEST(Modes, AutocastBelongsToEachOperator) {
     subject.module->to(at::kFloat);
     return subject;
   };
-  // With one microbatch even the rounding is the same.
-  Twins twins(make, one_layer_each("microbatches=1"));
+  // With one microbatch, and no kernel that sums in fp32, even the rounding is the same.
+  Twins twins(make, one_layer_each("microbatches=1,rewrites=false"));
   twins.model.train_step(toy_batch(8), twins.spread.loss);
   twins.plain.loss(toy_batch(8)).backward();
   EXPECT_EQ(difference(twins.model.gather_gradients(), gradients_of(*twins.plain.module), 1e-6), "");

@@ -8,6 +8,7 @@ import time
 import traceback
 import types
 
+import numpy
 import pytest
 import torch
 import transformers
@@ -206,6 +207,56 @@ def test_a_hook_is_refused():
 
     with pytest.raises(pw.Error, match="has a hook"):
         Twins(mlp).step(rows(), hooked_loss)
+
+
+def test_hooks_on_modules_and_parameters_are_refused():
+    for add_hook in (
+        lambda net: net[2].register_full_backward_hook(lambda *_: None),
+        lambda net: net[2].register_full_backward_pre_hook(lambda *_: None),
+        lambda net: net.scale.register_post_accumulate_grad_hook(lambda _: None),
+    ):
+        twins = Twins(mlp)
+        add_hook(twins.spread)
+        with pytest.raises(RuntimeError, match="has a hook"):
+            twins.step(rows(), loss)
+
+
+def test_new_tensor_works_in_a_step_and_in_deferred():
+    Twins(mlp).step(
+        rows(), lambda net, x: (net(x) * net(x).new_tensor([2.0]) + net.scale.new(1).fill_(1)).square().mean()
+    )
+
+    def make():
+        net = nn.Linear(200, 200)
+        nn.init.trunc_normal_(net.weight, a=-1, b=1)
+        return net
+
+    assert_same(pw.DistributedModel(WORLD, seeded(lambda: pw.deferred(make))).gather_state(), state_of(seeded(make)), 0)
+
+
+def test_a_tensor_that_was_replaced_is_not_saved_stale():
+    twins = Twins(mlp)
+    twins.spread[2].weight = twins.spread[0].weight
+    with pytest.raises(pw.Error, match=r"'2\.weight' is another tensor"):
+        twins.model.gather_state()
+
+
+def test_groups_resume_with_their_own_options_or_not_at_all():
+    def optimizer(order, **options):
+        return optim.AdamW([{"params": list(twins.spread[layer].parameters()), **options} for layer in order])
+
+    twins = Twins(mlp)
+    saved = optimizer((0, 2), lr=numpy.float32(0.25), table={1: 2})
+    twins.step(rows(), loss)
+    twins.model.update(saved)
+    with shared_folder() as folder:
+        with pytest.raises(RuntimeError, match="keeps a set"):
+            twins.model.save_checkpoint(folder, optimizer((0,), odd={1}))
+        twins.model.save_checkpoint(folder, saved)
+        with pytest.raises(pw.Error, match="Make the same groups"):
+            twins.model.resume(folder, optimizer((2, 0)))
+        twins.model.resume(folder, resumed := optimizer((0, 2)))
+    assert (resumed.param_groups[1]["lr"], resumed.param_groups[1]["table"]) == (0.25, {1: 2})
 
 
 def test_the_gil_is_released_while_a_rank_waits():
