@@ -15,12 +15,12 @@ namespace {
 // Runs `call` on a thread of its own, which is left behind if it takes too long. Time is counted in slices, so that a
 // job which was suspended as a whole does not give up when it wakes.
 template <class Call>
-auto within(absl::Duration patience, Call call) -> std::optional<decltype(call())> {
+auto within(absl::Duration patience, const std::atomic<bool>& given_up, Call call) -> std::optional<decltype(call())> {
   constexpr absl::Duration kSlice = absl::Milliseconds(100);
   std::packaged_task<decltype(call())()> task(std::move(call));
   auto result = task.get_future();
   std::thread thread(std::move(task));
-  for (; patience > absl::ZeroDuration(); patience -= kSlice) {
+  for (; patience > absl::ZeroDuration() && !given_up; patience -= kSlice) {
     if (result.wait_for(absl::ToChronoMilliseconds(kSlice)) != std::future_status::ready) continue;
     thread.join();
     return result.get();
@@ -54,7 +54,7 @@ std::optional<Board> Board::connect(const Endpoint& endpoint, absl::Duration pat
   const absl::Cleanup restore = [level = std::exchange(FLAGS_caffe2_log_level, c10::GLOG_FATAL)] {
     FLAGS_caffe2_log_level = level;
   };
-  const auto store = within(patience, [endpoint]() -> c10::intrusive_ptr<c10d::Store> {
+  const auto store = within(patience, false, [endpoint]() -> c10::intrusive_ptr<c10d::Store> {
     try {
       return c10::make_intrusive<c10d::TCPStore>(
           endpoint.host,
@@ -72,12 +72,13 @@ template <class Call>
 auto Board::ask(Call call) const {
   std::optional<decltype(call(*store_))> answer;
   try {
-    answer = within(patience_, [store = store_, call = std::move(call)] { return call(*store); });
+    answer = within(patience_, *silent_, [store = store_, call = std::move(call)] { return call(*store); });
   } catch (const std::exception&) {
     throw BoardLost(endpoint_, /*silent=*/false);
   }
-  if (!answer) throw BoardLost(endpoint_, /*silent=*/true);
-  return *std::move(answer);
+  if (answer) return *std::move(answer);
+  *silent_ = true;
+  throw BoardLost(endpoint_, /*silent=*/true);
 }
 
 Board Board::under(const std::string& prefix) const {

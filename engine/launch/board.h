@@ -6,6 +6,8 @@
 #include <absl/time/time.h>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include <atomic>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -60,6 +62,8 @@ class Board {
   Endpoint endpoint_;
   absl::Duration patience_;
   std::string prefix_;
+  // Once one call has waited in vain, no other waits.
+  std::shared_ptr<std::atomic<bool>> silent_ = std::make_shared<std::atomic<bool>>();
 };
 
 }  // namespace pipewright

@@ -32,7 +32,10 @@ std::terminate_handler earlier_handler = nullptr;
 }
 
 [[noreturn]] void on_uncaught_exception() {
-  if (std::current_exception() && Membership::report(std::current_exception())) exit_now();
+  if (const std::exception_ptr cause = std::current_exception()) {
+    if (!Membership::report(cause)) absl::FPrintF(stderr, "pipewright: %s\n", message_of(cause));
+    exit_now();
+  }
   earlier_handler();
   std::abort();
 }

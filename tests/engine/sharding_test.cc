@@ -10,12 +10,12 @@ namespace nn = torch::nn;
 namespace optim = torch::optim;
 
 Subject mlp() {
-  nn::Sequential net(nn::Linear(64, 64), nn::Tanh(), nn::Linear(64, 64), nn::Tanh(), nn::Linear(64, 64),
-                     nn::Linear(64, 63));
+  nn::Sequential net(nn::Linear(128, 128), nn::Tanh(), nn::Linear(128, 128), nn::Tanh(), nn::Linear(128, 128),
+                     nn::Linear(128, 127));
   return {net.ptr(), [net](const Batch& b) mutable { return net->forward(b.at("x")).square().mean(); }};
 }
 
-Batch batch_of(int step) { return {{"x", at::randn({8, 64}, at::detail::createCPUGenerator(step))}}; }
+Batch batch_of(int step) { return {{"x", at::randn({8, 128}, at::detail::createCPUGenerator(step))}}; }
 
 std::string two_replicas(bool sharded) {
   return layouts(absl::StrCat("microbatches=2,shard_optimizer_state=", sharded)).back();

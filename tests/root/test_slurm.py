@@ -29,6 +29,8 @@ PartitionName=all Nodes=ALL Default=YES State=UP
 def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("slurm")
     (folder / "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().partition(".")[0], folder=folder))
+    # Unlike that for version 2, this plugin leaves the machine's control groups alone while nothing uses it.
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     (folder / "munge.key").write_bytes(os.urandom(64))
     name = f"pipewright-{os.getpid()}"
     inside = ("ip", "netns", "exec", name, "env", f"SLURM_CONF={folder}/slurm.conf")
