@@ -67,7 +67,7 @@ class GlooGroup final : public Group {
  public:
   GlooGroup(Membership& membership, const std::string& name, std::vector<int> ranks, int index,
             std::chrono::milliseconds timeout)
-      : ranks_(std::move(ranks)), waiting_(membership.waiting()) {
+      : ranks_(std::move(ranks)), waiting_(membership.waiting()), timeout_(timeout) {
     const auto store = c10::make_intrusive<c10d::PrefixStore>(name, membership.store());
     // Groups share one device for as long as any lives.
     static std::weak_ptr<gloo::transport::Device> shared_device;
@@ -114,7 +114,7 @@ class GlooGroup final : public Group {
     });
   }
 
-  void set_timeout(std::chrono::milliseconds timeout) override { gloo_->setTimeout(timeout); }
+  void set_timeout(std::chrono::milliseconds timeout) override { gloo_->setTimeout(timeout_ = timeout); }
 
   // Gloo has no call for this, but one timeout closes all of a group's connections. A receive from a peer that is gone
   // fails before it can time out, so each is tried.
@@ -140,7 +140,8 @@ class GlooGroup final : public Group {
     std::vector<at::Tensor> tensors{tensor};
     Work work;
     translate(peer, [&] { work = post(tensors); });
-    return [this, peer, work] { translate(peer, [&] { work->wait(); }); };
+    // Left to itself, a send or a receive keeps the timeout that the group was made with.
+    return [this, peer, work] { translate(peer, [&] { peer == kEveryone ? work->wait() : work->wait(timeout_); }); };
   }
 
   template <class Call>
@@ -167,6 +168,7 @@ class GlooGroup final : public Group {
 
   std::vector<int> ranks_;
   std::atomic<int>& waiting_;
+  std::chrono::milliseconds timeout_;
   c10::intrusive_ptr<c10d::ProcessGroupGloo> gloo_;
 };
 

@@ -17,7 +17,8 @@ endfunction()
 # The same for one test in which the job fails, as it should.
 function(launch_ending_test name ranks)
   launch_engine_test(${name} ${ranks} ${name} ${ARGN})
-  set_tests_properties(${name} PROPERTIES PASS_REGULAR_EXPRESSION "PASSED  \\] 1" FAIL_REGULAR_EXPRESSION "Failure")
+  set_tests_properties(${name} PROPERTIES
+    TIMEOUT 60 PASS_REGULAR_EXPRESSION "PASSED  \\] 1" FAIL_REGULAR_EXPRESSION "Failure")
 endfunction()
 
 set(apart "EightRanks.*:Ending.*:Gpu.*:Misordered.*:Property.*")
