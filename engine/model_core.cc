@@ -165,7 +165,8 @@ void ModelCore::align_buffers() {
 }
 
 void ModelCore::warn_once(const std::string& topic, const std::string& message) {
-  if (job_->rank() == 0 && warned_.insert(topic).second) TORCH_WARN("Pipewright: ", message);
+  if (job_->rank() != 0 || !warned_.insert(topic).second) return;
+  TORCH_WARN("Pipewright: ", message);
 }
 
 }  // namespace pipewright

@@ -40,7 +40,7 @@ void receive_parameter(const ModelCore& core, int from, const at::Tensor& parame
   Group& pipeline = core.pipeline();
   const TensorType whole = TensorType::of(parameter);
   const auto receive = [&](const TensorType& type) {
-    const at::Tensor contents = at::empty(type.sizes, type.dtype);
+    at::Tensor contents = type.empty();
     pipeline.receive(contents, from)();
     if (contents.strides() == at::IntArrayRef(type.strides)) return contents;
     return at::empty_strided(type.sizes, type.strides, contents.options()).copy_(contents);

@@ -10,8 +10,8 @@
 namespace pipewright {
 
 const std::vector<at::Tensor>& StepResult::each(const std::string& name) const {
-  static const std::vector<at::Tensor> kNone;
-  if (!has_rows_) return kNone;
+  static const std::vector<at::Tensor> none;
+  if (!has_rows_) return none;
   const auto found = tensors_.find(name);
   if (found != tensors_.end()) return found->second;
   std::vector<std::string_view> names;

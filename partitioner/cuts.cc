@@ -43,7 +43,8 @@ class CheapestBeginning {
       const Cost worn = std::min(cost, steps_[i].height);
       cost -= worn;
       least_ += worn;
-      if ((steps_[i].height -= worn) == 0) steps_[i].next = i + 1;
+      steps_[i].height -= worn;
+      if (steps_[i].height == 0) steps_[i].next = i + 1;
     }
   }
 

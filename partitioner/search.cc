@@ -144,12 +144,12 @@ bool Found::beats(const Found& other, const Goal& goal, double margin) const {
   return goal.cost(candidate, estimate) + margin < goal.cost(other.candidate, other.estimate);
 }
 
-Found search(const Estimator& estimator, Found start, const Goal& goal, int64_t effort) {
+Found search(const Estimator& estimator, const Found& start, const Goal& goal, int64_t effort) {
   Found found = Walk(estimator, goal, start).run(effort);
   return found.beats(start, goal, goal.recompute ? 0 : kClearGain) ? found : start;
 }
 
-Found squeeze(const Estimator& estimator, Found start, const Goal& goal) {
+Found squeeze(const Estimator& estimator, const Found& start, const Goal& goal) {
   Found best = start;
   for (int cap = start.candidate.active_microbatches; cap >= 1; cap = cap * 2 / 3) {
     Found found = start;

@@ -36,9 +36,9 @@ struct Found {
 };
 
 // `effort` counts simulated actions, of about 25 ns each.
-Found search(const Estimator& estimator, Found start, const Goal& goal, int64_t effort);
+Found search(const Estimator& estimator, const Found& start, const Goal& goal, int64_t effort);
 
 // A start that may fit the limit: it recomputes on the ranks that are too full, under lower and lower caps.
-Found squeeze(const Estimator& estimator, Found start, const Goal& goal);
+Found squeeze(const Estimator& estimator, const Found& start, const Goal& goal);
 
 }  // namespace pipewright

@@ -21,7 +21,7 @@ std::string to_string(const Config& config);
 
 // Checks the config as a whole for a job of `ranks` ranks, and sets every field that was left out and has a fixed
 // default.
-Config resolve(Config config, int ranks);
+Config resolve(const Config& config, int ranks);
 // Advice on a resolved config that is legal but slow.
 std::vector<std::string> warnings(const Config& resolved);
 

@@ -82,7 +82,7 @@ void check_cutting(const Config& config) {
 
 }  // namespace
 
-Config resolve(Config config, int ranks) {
+Config resolve(const Config& config, int ranks) {
   ABSL_CHECK_GT(ranks, 0);
   try {
     check_ranges(config);

@@ -70,10 +70,12 @@ std::vector<int> quotas(const Workload& workload, const Recipe& recipe, int cap)
   };
   std::vector<double> slopes(workload.ranks());
   for (int rank = 0; rank < workload.ranks(); ++rank) {
-    for (double step = most * workload.stages(); step > 0.05; step /= 2) {
+    double step = most * workload.stages();
+    while (step > 0.05) {
       int64_t spare = cap * std::ssize(workload.stages_of(rank));
       for (const int stage : workload.stages_of(rank)) spare -= quota(stage, slopes[rank] + step);
       if (spare >= 0) slopes[rank] += step;
+      step /= 2;
     }
   }
   if (recipe.slope == Slope::kCommon) slopes.assign(slopes.size(), std::ranges::min(slopes));

@@ -6,6 +6,7 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
+#include <absl/strings/strip.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -93,7 +94,10 @@ int slurm_local_size(int size) {
   for (const std::string& run : runs) {
     int tasks = 0;
     int nodes = 1;
-    if (std::sscanf(run.c_str(), "%7d(x%7d)", &tasks, &nodes) < 1 || tasks < 1 || tasks > size || nodes < 1) break;
+    const std::pair<std::string, std::string> counts = absl::StrSplit(absl::StripSuffix(run, ")"), "(x");
+    const bool is_run =
+        absl::SimpleAtoi(counts.first, &tasks) && (counts.second.empty() || absl::SimpleAtoi(counts.second, &nodes));
+    if (!is_run || tasks < 1 || tasks > size || nodes < 1) break;
     node -= nodes;
     if (node < 0) return tasks;
   }

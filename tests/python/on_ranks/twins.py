@@ -21,9 +21,12 @@ def seeded(make):
 
 
 def assert_same(actual, expected, tolerance=1e-9):
-    torch.testing.assert_close(
-        dict(sorted(actual.items())), dict(sorted(expected.items())), rtol=tolerance, atol=tolerance
-    )
+    """Up to that share of each tensor's largest value, and a little for those that are nothing but rounding."""
+    assert actual.keys() == expected.keys()
+    largest = {name: tensor.double().abs().max().item() for name, tensor in expected.items()}
+    for name, tensor in expected.items():
+        allowed = tolerance * (largest[name] + 1e-2 * max(largest.values()))
+        torch.testing.assert_close({name: actual[name]}, {name: tensor}, rtol=0, atol=allowed)
 
 
 def state_of(module):
