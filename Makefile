@@ -7,7 +7,8 @@ export PATH := $(CURDIR)/.deps/env/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/$(BUILD)/python
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-.PHONY: all demo python test test-bench test-hub test-root test-spark test-sanitized fuzz lint install
+.PHONY: all demo python test test-bench test-hub test-root test-spark test-sanitized fuzz lint
+.PHONY: install package test-packages test-gcc
 .PHONY: cuda cuda-sources test-gpu bench bench-ablation bench-large bench-planner bench-parts
 .NOTPARALLEL:
 
@@ -22,7 +23,7 @@ demo: $(BUILD)/build.ninja
 
 test: python all
 	ctest --preset default
-	pytest tests/launch tests/python
+	pytest tests/docs tests/launch tests/python
 
 # The Python package, in $(BUILD)/python. To install it, use pip.
 python: .deps/environment-dev.done $(BUILD)/build.ninja
@@ -35,6 +36,12 @@ test-sanitized: .deps/environment-dev.done
 	cmake --build --preset sanitized
 	ctest --preset sanitized
 	PIPEWRIGHT_BUILD=build/sanitized ASAN_OPTIONS=detect_leaks=0:verify_asan_link_order=0 pytest tests/launch
+
+# The C++ tests, built by GCC with warnings as errors.
+test-gcc: .deps/environment.done
+	cmake --preset gcc
+	cmake --build --preset gcc
+	ctest --preset gcc
 
 # ARGS go to the race: make bench ARGS="--workloads deep --rounds 3"
 bench: race-programs
@@ -56,9 +63,9 @@ bench-parts: all
 test-bench: race-programs
 	python -m unittest discover --start-directory tests/bench
 
-# These need the Hugging Face hub, root, and Spark.
+# These need the Hugging Face hub, three builds of their own, root, and Spark.
 test-spark: .deps/environment-spark.done
-test-hub test-root test-spark: test-%: python all
+test-hub test-packages test-root test-spark: test-%: python all
 	pytest -s tests/$*
 
 # Builds with CUDA and NCCL, and runs that build's CPU tests. It needs no GPU.
@@ -84,11 +91,12 @@ cuda cuda-sources test-gpu: export PATH := $(CURDIR)/.deps/cuda/bin:$(PATH)
 	@CONDA_OVERRIDE_CUDA=13.0 third_party/install-environment.sh $< .deps/cuda
 	@touch $@
 
-# Each fuzzer runs for SECONDS.
+# Each of the FUZZERS runs for SECONDS.
+FUZZERS ?= $(notdir $(wildcard tests/fuzz/seeds/*))
 SECONDS ?= 600
 fuzz: .deps/environment-dev.done $(BUILD)/build.ninja
 	cmake --build --preset default --target fuzzers
-	for name in $(notdir $(wildcard tests/fuzz/seeds/*)); do \
+	for name in $(FUZZERS); do \
 	  mkdir -p build/fuzz/$$name && $(BUILD)/bin/$${name}_fuzzer -max_total_time=$(SECONDS) -timeout=5 \
 	    -artifact_prefix=build/fuzz/ build/fuzz/$$name tests/fuzz/seeds/$$name || exit; \
 	done
@@ -110,6 +118,10 @@ lint: python
 install: $(BUILD)/build.ninja
 	cmake --build --preset default --target pipewright_command
 	cmake --install $(BUILD) --prefix "$(PREFIX)"
+
+# $(BUILD)/pipewright-VERSION-Linux.tar.gz
+package: all
+	cd $(BUILD) && cpack
 
 $(BUILD)/build.ninja: CMakePresets.json | .deps/environment.done
 	cmake --preset default

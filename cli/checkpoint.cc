@@ -84,6 +84,8 @@ int run_checkpoint(const Arguments& arguments) {
     throw Error(
         "checkpoint needs inspect or export and a folder, as in `pipewright checkpoint export DIR --output FILE`.");
   }
+  if (words[0] == "inspect" && !absl::GetFlag(FLAGS_output).empty())
+    throw Error("inspect writes no file. Leave --output out, or use export.");
   const std::vector<fs::path> checkpoints = checkpoints_at(words[1]);
   if (checkpoints.empty())
     throw Error(absl::StrCat("there is no checkpoint in ", words[1], ". Name the folder that the job saves into."));

@@ -8,7 +8,7 @@
 #include "pipewright/error.h"
 #include "proto/config.h"
 
-ABSL_FLAG(std::optional<int>, n, std::nullopt, "number of ranks, one process each");
+ABSL_FLAG(std::optional<int>, n, std::nullopt, "number of ranks, one process each; for launch, on this machine");
 ABSL_FLAG(std::string, config, "", "config file, or settings such as partitions=2,ddp=true");
 ABSL_FLAG(std::string, output, "", "place to save the result in");
 ABSL_FLAG(bool, json, false, "switch that prints JSON instead of text");

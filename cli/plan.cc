@@ -1,4 +1,3 @@
-#include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 #include <google/protobuf/json/json.h>
@@ -14,6 +13,7 @@
 #include "pipewright/error.h"
 #include "proto/config.h"
 #include "proto/files.h"
+#include "proto/limits.h"
 #include "proto/units.h"
 #include "report/html.h"
 
@@ -25,17 +25,15 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr int kLargestCluster = 1 << 20;
-
 Cluster cluster_for(const proto::Config& config) {
   if (!absl::GetFlag(FLAGS_n) && !config.has_partitions()) {
     throw Error("plan needs the size of the cluster. Give -n RANKS, or set partitions in --config.");
   }
-  const int ranks = within("-n", absl::GetFlag(FLAGS_n).value_or(config.partitions()), kLargestCluster);
+  const int ranks = within("-n", absl::GetFlag(FLAGS_n).value_or(config.partitions()), proto::kLargestJob);
   const std::optional<int> per_machine = absl::GetFlag(FLAGS_ranks_per_machine);
   return {.ranks = ranks,
           .ranks_per_machine =
-              per_machine ? static_cast<int>(within("--ranks-per-machine", *per_machine, kLargestCluster)) : 0};
+              per_machine ? static_cast<int>(within("--ranks-per-machine", *per_machine, proto::kLargestJob)) : 0};
 }
 
 // Over all replicas. Here, ranks beyond the config's partitions are replicas even without ddp=true.
@@ -45,14 +43,10 @@ int64_t microbatches_in_step(const proto::Trace& trace, proto::Config config, in
   return config.has_microbatches() ? int64_t{config.microbatches()} * replicas : std::max(trace.microbatches(), 1);
 }
 
-std::string pipeline_name(const proto::Plan& plan) {
-  return absl::AsciiStrToLower(proto::Config::Pipeline_Name(plan.pipeline()));
-}
 int virtual_stages(const proto::Plan& plan) { return plan.stages_size() / plan.partitions(); }
 int64_t recomputed_stages(const proto::Plan& plan) {
   return std::ranges::count_if(plan.stages(), &proto::Plan::Stage::recompute);
 }
-int64_t fullest_rank(const proto::Plan& plan) { return peak_bytes(std::ranges::max(plan.memory(), {}, peak_bytes)); }
 
 std::string outcome(const Split& split) {
   if (!split.plan) {
@@ -61,7 +55,7 @@ std::string outcome(const Split& split) {
   }
   const proto::Plan& plan = *split.plan;
   return absl::StrFormat("%9s  %11s  %s%s%s", proto::format_seconds(step_seconds(plan)),
-                         proto::format_bytes(fullest_rank(plan)), pipeline_name(plan),
+                         proto::format_bytes(highest_peak(plan)), pipeline_name(plan),
                          virtual_stages(plan) > 1 ? absl::StrCat(", ", virtual_stages(plan), " virtual stages") : "",
                          recomputed_stages(plan) > 0 ? ", recomputing" : "");
 }
@@ -84,7 +78,7 @@ Json to_json(const Split& split) {
                  {"virtual_stages", virtual_stages(*split.plan)},
                  {"recomputed_stages", recomputed_stages(*split.plan)},
                  {"step_seconds", step_seconds(*split.plan)},
-                 {"peak_bytes", fullest_rank(*split.plan)}});
+                 {"peak_bytes", highest_peak(*split.plan)}});
   } else {
     json["impossible"] = split.obstacle;
   }

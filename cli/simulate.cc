@@ -11,7 +11,7 @@
 #include "cli/flags.h"
 #include "pipewright/error.h"
 #include "proto/files.h"
-#include "proto/soundness.h"
+#include "proto/limits.h"
 #include "scheduler/generators.h"
 #include "scheduler/picture.h"
 #include "scheduler/simulator.h"
@@ -26,7 +26,7 @@ ABSL_FLAG(double, forward, 1, "time of a forward");
 ABSL_FLAG(double, backward_input, 1, "time of the inputs' gradients");
 ABSL_FLAG(double, backward_weight, 1, "time of the weights' gradients");
 ABSL_FLAG(double, latency, 0, "time of a message between two ranks");
-ABSL_FLAG(double, weight_memory, 0.5, "share of a microbatch that its put-off weight gradients hold");
+ABSL_FLAG(double, deferred_share, 0.5, "share of a microbatch that its put-off weight gradients hold");
 ABSL_FLAG(std::string, svg, "", "file to draw the timeline in");
 
 namespace pipewright::cli {
@@ -73,8 +73,9 @@ Workload chain(Order order, int ranks, int virtual_stages, int microbatches) {
       .forward = amount("--forward", absl::GetFlag(FLAGS_forward)) / virtual_stages,
       .backward_input = amount("--backward-input", absl::GetFlag(FLAGS_backward_input)) / virtual_stages,
       .backward_weight = amount("--backward-weight", absl::GetFlag(FLAGS_backward_weight)) / virtual_stages,
-      .bytes = {.kept = kKept,
-                .weight_kept = std::llround(kKept * amount("--weight-memory", absl::GetFlag(FLAGS_weight_memory), 1))}};
+      .bytes = {
+          .kept = kKept,
+          .weight_kept = std::llround(kKept * amount("--deferred-share", absl::GetFlag(FLAGS_deferred_share), 1))}};
   if (stage.forward + stage.backward_input + stage.backward_weight == 0) {
     throw Error("there is no work to schedule. Set --forward, --backward-input or --backward-weight above 0.");
   }
@@ -97,7 +98,7 @@ Result shortest_step(int ranks) {
   const std::optional<int> given_stages = absl::GetFlag(FLAGS_virtual_stages);
   const std::optional<int> given_cap = absl::GetFlag(FLAGS_active_microbatches);
   const int cap = within("--active-microbatches", given_cap.value_or(ranks + 2), kMost);
-  const int fewest = within("--virtual-stages", given_stages.value_or(1), 64);
+  const int fewest = within("--virtual-stages", given_stages.value_or(1), proto::kMostStagesOnARank);
   const int most = given_stages.value_or(is_auto ? kMostAutoVirtualStages : 1);
   const int microbatches =
       within("--microbatches", absl::GetFlag(FLAGS_microbatches), kMost / (ranks * most), " for so many stages");
@@ -165,7 +166,7 @@ Command simulate_command() {
                 {FLAGS_backward_input, "TIME"},
                 {FLAGS_backward_weight, "TIME"},
                 {FLAGS_latency, "TIME"},
-                {FLAGS_weight_memory, "SHARE"},
+                {FLAGS_deferred_share, "SHARE"},
                 {FLAGS_svg, "FILE"},
                 {FLAGS_json}},
       .run = run_simulate,

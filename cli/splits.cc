@@ -1,7 +1,5 @@
 #include "cli/splits.h"
 
-#include <absl/strings/str_format.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cmath>
@@ -11,7 +9,6 @@
 #include "partitioner/expectations.h"
 #include "pipewright/error.h"
 #include "proto/config.h"
-#include "proto/soundness.h"
 
 namespace pipewright::cli {
 namespace {
@@ -20,11 +17,6 @@ namespace {
 constexpr unsigned kMostThreads = 8;
 
 void try_to_plan(Split& split, const proto::Trace& trace, proto::Config config, const Cluster& cluster) {
-  if (int64_t{split.partitions} * split.microbatches > proto::kLargestStep / 16) {
-    split.obstacle = absl::StrFormat("%d microbatches on %d partitions are too many to schedule. Lower microbatches.",
-                                     split.microbatches, split.partitions);
-    return;
-  }
   config.set_partitions(split.partitions);
   config.set_ddp(split.replicas > 1);
   config.set_microbatches(split.microbatches);

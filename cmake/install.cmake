@@ -14,3 +14,10 @@ configure_package_config_file(cmake/pipewright-config.cmake.in pipewright-config
 write_basic_package_version_file(pipewright-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/pipewright-config.cmake ${PROJECT_BINARY_DIR}/pipewright-config-version.cmake
   DESTINATION ${package_folder})
+
+# `make package` archives the same files, with the list of the libraries that they need.
+if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
+  install(FILES third_party/environment.yml DESTINATION ${CMAKE_INSTALL_DATADIR}/pipewright)
+  set(CPACK_GENERATOR TGZ)
+  include(CPack)
+endif()

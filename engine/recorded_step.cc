@@ -7,6 +7,7 @@
 #include <deque>
 
 #include "engine/execution/evaluator.h"
+#include "proto/limits.h"
 #include "tracer/recorder.h"
 
 namespace pipewright {
@@ -25,6 +26,10 @@ class Session {
         evaluator_(site_) {}
 
   void record(std::vector<detail::BoundMicrobatch> batch, RandomKey random) {
+    if (std::ssize(batch) > proto::kMostMicrobatches) {
+      throw Error(absl::StrCat("a step takes up to ", proto::kMostMicrobatches, " microbatches, not ", batch.size(),
+                               ". Spread them over several steps, with accumulate."));
+    }
     has_batch_ = true;
     for (const detail::BoundMicrobatch& microbatch : batch) rows_.push_back(microbatch.rows);
     for (size_t i = 0; i < batch.size(); ++i)

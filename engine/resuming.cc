@@ -11,6 +11,7 @@
 #include "engine/update/optimizer_state.h"
 #include "engine/update/optimizer_step.h"
 #include "engine/weights.h"
+#include "proto/config.h"
 #include "proto/soundness.h"
 #include "tracer/placeholder.h"
 
@@ -164,15 +165,22 @@ void restore_progress(ModelCore& core, Progress& progress, const proto::Checkpoi
       .set_state(at::from_blob(state.data(), {std::ssize(state)}, at::kByte));
 }
 
+// Resolving gives its default to any field that the version which saved it did not have.
+bool has_same_settings(const ModelCore& core, const proto::Checkpoint& manifest) try {
+  const proto::Config saved = proto::resolve(proto::parse_config(manifest.config()), core.job().size());
+  return planning_settings(saved) == planning_settings(core.config());
+} catch (const Error&) {
+  return false;
+}
+
 // The same on every rank.
 bool takes_plan(const ModelCore& core, const proto::Checkpoint& manifest) {
   const proto::Plan& plan = manifest.plan();
   const auto same = [](const proto::Plan::Parameter& planned, const ModelTensors::Entry& own) {
     return std::ranges::equal(planned.names(), own.names);
   };
-  return !core.plan_is_final() && manifest.config() == planning_settings(core.config()) &&
-         core.config().plan_file().empty() && plan.partitions() == core.layout().partitions() &&
-         plan.replicas() == core.layout().replicas() &&
+  return !core.plan_is_final() && has_same_settings(core, manifest) && core.config().plan_file().empty() &&
+         plan.partitions() == core.layout().partitions() && plan.replicas() == core.layout().replicas() &&
          std::ranges::equal(plan.parameters(), core.tensors()->parameters(), same) &&
          !failure_of([&] { proto::check_soundness(plan); });
 }

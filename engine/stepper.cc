@@ -69,6 +69,7 @@ StepResult Stepper::evaluate(const Binder& bind) {
 NamedTensors Stepper::run(const std::function<NamedTensors()>& code) {
   const CallScope scope;
   StepContext context(core_.tensors(), shapes_, /*training=*/false);
+  context.is_unbounded = true;
   NamedTensors outputs = record_and_run(core_, context, scope, key_for(Call::kRun, progress_.runs), code);
   context.buffers.keep();
   ++progress_.runs;
@@ -315,6 +316,7 @@ void Stepper::advise(const RecordedStep& step, const StepTotals& totals) {
 }
 
 RandomKey Stepper::key_for(Call call, uint64_t count) const {
+  static_assert(Call::kTrainStep == Call{3} && Call::kEvalStep == Call{5} && Call::kRun == Call{6});
   return core_.seed().child(static_cast<uint64_t>(call)).child(count).child(core_.replica());
 }
 

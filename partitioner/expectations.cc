@@ -41,6 +41,12 @@ int64_t peak_bytes(const proto::Plan::Memory& memory) {
   return memory.parameters() + memory.gradients() + memory.optimizer() + memory.known() + memory.activations();
 }
 
+int fullest_partition(const proto::Plan& plan) {
+  return std::ranges::max_element(plan.memory(), {}, peak_bytes) - plan.memory().begin();
+}
+
+int64_t highest_peak(const proto::Plan& plan) { return peak_bytes(plan.memory(fullest_partition(plan))); }
+
 Workload workload_of(const proto::Plan& plan) {
   std::vector<Link> links;
   for (const proto::Plan::Link& link : plan.links()) links.push_back({link.from(), link.to()});

@@ -12,6 +12,9 @@ namespace pipewright {
 // For train_step and update together.
 double step_seconds(const proto::Plan& plan);
 int64_t peak_bytes(const proto::Plan::Memory& memory);
+// The partition with the highest peak, and that peak.
+int fullest_partition(const proto::Plan& plan);
+int64_t highest_peak(const proto::Plan& plan);
 
 // The step that was planned for. Its ranks are the plan's partitions.
 Workload workload_of(const proto::Plan& plan);

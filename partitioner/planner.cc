@@ -17,6 +17,7 @@
 #include "partitioner/search.h"
 #include "partitioner/shortage.h"
 #include "pipewright/error.h"
+#include "proto/limits.h"
 #include "proto/units.h"
 
 namespace pipewright {
@@ -188,7 +189,12 @@ class Planner {
 }  // namespace
 
 proto::Plan make_plan(const proto::Trace& trace, const Config& resolved, const Cluster& cluster) {
-  if (!resolved.plan_file().empty()) return reuse_plan(trace, resolved, cluster.ranks);
+  // It leaves room for virtual stages and links.
+  if (int64_t{resolved.partitions()} * resolved.microbatches() > proto::kLargestStep / 16) {
+    throw Error(absl::StrFormat("%d microbatches on %d partitions are too many to schedule. Lower microbatches.",
+                                resolved.microbatches(), resolved.partitions()));
+  }
+  if (!resolved.plan_file().empty()) return reuse_plan(trace, resolved, cluster.ranks, cluster.training);
   check_model_fills(static_cast<int>(anchors_of(trace).size()), resolved, cluster.ranks);
   return Planner(trace, resolved, cluster).plan();
 }

@@ -1,12 +1,12 @@
 #include "partitioner/saved_plan.h"
 
 #include <absl/container/flat_hash_map.h>
-#include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
 
 #include <algorithm>
 
 #include "partitioner/expectations.h"
+#include "partitioner/table.h"
 #include "pipewright/error.h"
 #include "proto/files.h"
 #include "proto/settings.h"
@@ -23,8 +23,7 @@ std::string conflict(const proto::Plan& plan, const Config& config) {
     return absl::StrCat("has ", plan.partitions(), " partitions, but the job has ", config.partitions());
   }
   if (config.pipeline() != Config::AUTO && config.pipeline() != plan.pipeline()) {
-    return absl::StrCat("has pipeline=", absl::AsciiStrToLower(Config::Pipeline_Name(plan.pipeline())),
-                        ", but the config names another");
+    return absl::StrCat("has pipeline=", pipeline_name(plan), ", but the config names another");
   }
   if (config.has_virtual_stages() && config.virtual_stages() * plan.partitions() != plan.stages_size()) {
     return absl::StrCat("has ", plan.stages_size(),
@@ -35,7 +34,7 @@ std::string conflict(const proto::Plan& plan, const Config& config) {
       (config.recompute() == Config::Recompute::ALWAYS && recomputing < plan.stages_size())) {
     return absl::StrCat("recomputes ", recomputing, " of its stages, which is not what the config's recompute says");
   }
-  const int64_t peak = peak_bytes(*std::ranges::max_element(plan.memory(), {}, peak_bytes));
+  const int64_t peak = highest_peak(plan);
   if (config.has_memory_limit() && peak > proto::parse_bytes(config.memory_limit()).value()) {
     return absl::StrCat("needs ", proto::format_bytes(peak), " on one rank, which is over the memory_limit");
   }
@@ -44,13 +43,16 @@ std::string conflict(const proto::Plan& plan, const Config& config) {
 
 }  // namespace
 
-proto::Plan reuse_plan(const proto::Trace& trace, const Config& resolved, int ranks) {
+proto::Plan reuse_plan(const proto::Trace& trace, const Config& resolved, int ranks, bool training) {
   proto::Plan plan = proto::load_plan(resolved.plan_file());
   const auto refuse = [&](std::string_view why, std::string_view remedy) {
     throw Error(absl::StrCat("the plan in ", resolved.plan_file(), " ", why, ". ", remedy));
   };
   if (const std::string why = conflict(plan, resolved); !why.empty()) {
     refuse(why, "Change the config to match, or remove plan_file.");
+  }
+  if (training && plan.forward_only()) {
+    refuse("was made for evaluation alone", "Save it after train_step or prepare, or remove plan_file.");
   }
 
   constexpr std::string_view kOtherModel = "It was made for another model: remove plan_file to plan afresh.";

@@ -53,15 +53,14 @@ void append_stages(const proto::Plan& plan, std::string& text) {
 }
 
 void append_expectations(const proto::Plan& plan, std::string& text) {
-  absl::StrAppend(&text, "Schedule: ", absl::AsciiStrToLower(proto::Config::Pipeline_Name(plan.pipeline())), ", ",
+  absl::StrAppend(&text, "Schedule: ", pipeline_name(plan), ", ",
                   count(plan.microbatches(), "microbatch", "microbatches"));
   if (plan.pipeline() != proto::Config::SIMPLE && plan.active_microbatches() < plan.microbatches()) {
     absl::StrAppend(&text, ", at most ", plan.active_microbatches(), " active");
   }
-  const auto fullest = std::ranges::max_element(plan.memory(), {}, peak_bytes);
   absl::StrAppendFormat(&text, "\nExpected: %s a step%s, and a peak of %s on partition %d\n",
                         proto::format_seconds(step_seconds(plan)), plan.forward_only() ? " of evaluation" : "",
-                        proto::format_bytes(peak_bytes(*fullest)), fullest - plan.memory().begin());
+                        proto::format_bytes(highest_peak(plan)), fullest_partition(plan));
 }
 
 void append_tied(const proto::Plan& plan, std::string& text) {
@@ -78,6 +77,10 @@ void append_tied(const proto::Plan& plan, std::string& text) {
 }
 
 }  // namespace
+
+std::string pipeline_name(const proto::Plan& plan) {
+  return absl::AsciiStrToLower(proto::Config::Pipeline_Name(plan.pipeline()));
+}
 
 std::string to_string(const proto::Plan& plan) {
   std::string text = absl::StrCat("Plan: ", count(plan.partitions(), "partition", "partitions"), " x ",

@@ -8,5 +8,7 @@
 namespace pipewright {
 
 std::string to_string(const proto::Plan& plan);
+// As a config spells it.
+std::string pipeline_name(const proto::Plan& plan);
 
 }  // namespace pipewright

@@ -1,5 +1,6 @@
 #include "proto/config.h"
 
+#include <absl/container/flat_hash_set.h>
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
@@ -14,19 +15,27 @@
 #include "proto/fields.h"
 #include "proto/ranges.h"
 #include "proto/settings.h"
+#include "proto/vocabulary.h"
 
 namespace pipewright::proto {
 namespace {
 
+constexpr size_t kLargestConfig = 1 << 20;
+
 // `source` is what an error calls the text. A line number is added where there is more than one line.
 Config from_text(std::string_view text, std::string_view source) {
   Config config;
+  absl::flat_hash_set<std::string> pinned;
   int line = 0;
   try {
-    for (const Setting& setting : read_settings(text)) {
+    for (const Setting& setting : unwrap(read_settings(text))) {
       line = setting.line;
       apply(setting, config);
-      check_ranges(config);
+      // Each setting is checked alone, so that many pins do not take quadratic time.
+      Config alone;
+      apply(setting, alone);
+      const bool pinned_twice = !alone.assign().empty() && !pinned.insert(alone.assign(0).module()).second;
+      check_ranges(pinned_twice ? config : alone);
     }
   } catch (const Error& error) {
     if (const auto* located = dynamic_cast<const SettingError*>(&error)) line = located->line();
@@ -36,8 +45,7 @@ Config from_text(std::string_view text, std::string_view source) {
 }
 
 std::string read_file(const std::filesystem::path& file) {
-  constexpr size_t kLargest = 1 << 20;
-  std::string bytes(kLargest + 1, '\0');
+  std::string bytes(kLargestConfig + 1, '\0');
   std::ifstream stream(file, std::ios::binary);
   stream.read(bytes.data(), static_cast<std::streamsize>(bytes.size()));
   if (!stream.is_open() || stream.bad()) {
@@ -45,7 +53,7 @@ std::string read_file(const std::filesystem::path& file) {
     throw Error(absl::StrCat("cannot read the config file ", file.string(), ": ", reason, "."));
   }
   bytes.resize(stream.gcount());
-  if (bytes.size() > kLargest)
+  if (bytes.size() > kLargestConfig)
     throw Error(file.string() + ": over 1 MiB is too large for a config. Is this the right file?");
   return bytes;
 }
@@ -53,6 +61,8 @@ std::string read_file(const std::filesystem::path& file) {
 }  // namespace
 
 Config parse_config(std::string_view text) {
+  if (text.size() > kLargestConfig)
+    throw Error("config: over 1 MiB is too large for a config. Is this the right text?");
   const std::optional<std::string> decoded = decode_text(text);
   if (!decoded) throw Error("config: this is not text. Read a binary config from its file, with load_config.");
   return from_text(*decoded, "config");

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "pipewright/error.h"
+#include "proto/limits.h"
 #include "proto/settings.h"
 #include "proto/units.h"
 
@@ -14,6 +15,11 @@ namespace {
 
 void check_at_least(std::string_view field, int value, int least) {
   if (value < least) throw Error(absl::StrCat(field, " must be ", least, " or more, not ", value, "."));
+}
+
+void check_count(std::string_view field, int value, int most) {
+  check_at_least(field, value, 1);
+  if (value > most) throw Error(absl::StrCat(field, " must be at most ", most, ", not ", value, "."));
 }
 
 // The limit keeps a count of bytes or milliseconds far from overflow.
@@ -57,10 +63,10 @@ void check_pins(const Config& config) {
 void check_ranges(const Config& config) {
   check_names(config);
   check_pins(config);
-  if (config.has_partitions()) check_at_least("partitions", config.partitions(), 1);
-  if (config.has_microbatches()) check_at_least("microbatches", config.microbatches(), 1);
+  if (config.has_partitions()) check_count("partitions", config.partitions(), kLargestJob);
+  if (config.has_microbatches()) check_count("microbatches", config.microbatches(), kMostMicrobatches);
   if (config.has_active_microbatches()) check_at_least("active_microbatches", config.active_microbatches(), 1);
-  if (config.has_virtual_stages()) check_at_least("virtual_stages", config.virtual_stages(), 1);
+  if (config.has_virtual_stages()) check_count("virtual_stages", config.virtual_stages(), kMostStagesOnARank);
   if (config.has_memory_limit() && !parse_bytes(config.memory_limit())) {
     throw Error(absl::StrCat("memory_limit must be a size such as 12GiB, not ", quote(config.memory_limit()), "."));
   }

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "pipewright/error.h"
+#include "proto/limits.h"
 
 namespace pipewright::proto {
 namespace {

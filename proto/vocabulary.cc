@@ -5,8 +5,10 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_replace.h>
 
+#include <algorithm>
+#include <iterator>
+
 #include "pipewright/error.h"
-#include "proto/settings.h"
 
 namespace pipewright::proto {
 namespace {
@@ -102,6 +104,25 @@ bool is_unused_feature(std::string_view key, std::string_view value) {
                              entry.harmless.empty() ? "" : ", or set it to ", entry.harmless, "."));
   }
   return false;
+}
+
+Settings unwrap(Settings settings) {
+  const bool is_distribution =
+      std::ranges::any_of(settings, [](const Setting& setting) { return same_name(setting.key, "smdistributed"); });
+  Settings inner;
+  for (Setting& setting : settings) {
+    const auto is = [&](std::string_view name) { return same_name(setting.key, name); };
+    if (is_distribution && is("mpi")) continue;  // It says how to start the ranks, which are running by now.
+    if (setting.is_group && (is("smdistributed") || is("modelparallel") || is("parameters"))) {
+      std::ranges::move(unwrap(std::move(setting.members)), std::back_inserter(inner));
+    } else if (!is("enabled")) {
+      inner.push_back(std::move(setting));
+    } else if (!same_value(setting.value, "true")) {
+      throw SettingError(setting.line, absl::StrCat("enabled must be true, not ", quote(setting.value),
+                                                    ". To train without a pipeline, set partitions=1."));
+    }
+  }
+  return inner;
 }
 
 std::vector<std::string> other_keys() {

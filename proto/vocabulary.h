@@ -5,6 +5,8 @@
 #include <string_view>
 #include <vector>
 
+#include "proto/settings.h"
+
 namespace pipewright::proto {
 
 // Ignores case and word breaks: bucket_cap_mb, bucket-cap-mb and bucketCapMb are one name.
@@ -16,6 +18,8 @@ std::string_view unalias_value(std::string_view field, std::string_view value);
 
 // Whether `key` is for a feature that Pipewright lacks. If so, any `value` that asks for the feature is an Error.
 bool is_unused_feature(std::string_view key, std::string_view value);
+// The settings inside SageMaker's {"enabled": true, "parameters": {...}}, or inside the `distribution` that holds that.
+Settings unwrap(Settings settings);
 // The aliases, and the keys of missing features.
 std::vector<std::string> other_keys();
 

@@ -1,6 +1,5 @@
 #include "report/html.h"
 
-#include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
@@ -8,6 +7,7 @@
 #include <vector>
 
 #include "partitioner/expectations.h"
+#include "partitioner/table.h"
 #include "report/page.h"
 #include "report/sections.h"
 
@@ -24,8 +24,7 @@ std::string introduction(const proto::Plan& plan, const proto::Run* measured) {
   return absl::StrFormat(
       "<p>%s × %s, %s, %s, pipeline %s%s. %s</p>\n", counted(plan.partitions(), "partition", "partitions"),
       counted(plan.replicas(), "replica", "replicas"), counted(plan.stages_size(), "stage", "stages"),
-      counted(plan.microbatches(), "microbatch", "microbatches"),
-      absl::AsciiStrToLower(proto::Config::Pipeline_Name(plan.pipeline())),
+      counted(plan.microbatches(), "microbatch", "microbatches"), pipeline_name(plan),
       plan.forward_only() ? ", forwards only" : "",
       measured ? absl::StrCat("Measurements are of step ", measured->step(), ".") : "All figures are predictions.");
 }

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "pipewright/error.h"
+#include "proto/limits.h"
 #include "tracer/bindings.h"
 #include "tracer/function_recorder.h"
 #include "tracer/interception.h"
@@ -60,6 +61,11 @@ class Recorder final : public Interceptor {
     if (op.role != Role::kEqual) add_checks(!is_attention_projection(arguments));
     functions_.before_operator();
     if (!prepare(op, arguments)) return run_known(op, draw, arguments, stack);
+
+    if (std::ssize(recording_.graph.nodes) >= proto::kMostOperators && !step_.is_unbounded) {
+      throw Error(absl::StrCat("a step function may call up to ", proto::kMostOperators,
+                               " operators on activations. Look for a loop that does not end, or shorten it."));
+    }
 
     // Inference mode would make tensors that have no version counter. To the graph it is just no_grad.
     const bool grad_mode = at::GradMode::is_enabled();

@@ -17,6 +17,8 @@ struct StepContext {
   std::shared_ptr<const ModelTensors> model;
   ShapeInference& shapes;
   bool training;
+  // As `run` is: generation takes any number of operators.
+  bool is_unbounded = false;
   BufferJournal buffers;
   Snapshots snapshots;
 };

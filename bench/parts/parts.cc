@@ -59,7 +59,7 @@ void plan(benchmark::State& state) {
   while (state.KeepRunning()) benchmark::DoNotOptimize(make_plan(trace, config, {partitions}));
   state.counters["operators"] = trace.operators_size();
 }
-BENCHMARK(plan)->ArgNames({"layers", "partitions"})->Args({12, 2})->Args({4800, 64})->Unit(benchmark::kMillisecond);
+BENCHMARK(plan)->ArgNames({"layers", "partitions"})->Args({12, 2})->Args({4000, 64})->Unit(benchmark::kMillisecond);
 
 void adamw(benchmark::State& state, bool fused) {
   const at::Tensor weights = at::zeros({1 << 24}, at::requires_grad());

@@ -73,8 +73,8 @@ std::pair<int64_t, int64_t> Slice::range(int64_t batch_size) const {
   return {start(index_), start(index_ + 1)};
 }
 
-int64_t Slice::count_rows(const std::function<void(const Slice&)>& hook) {
-  Notes notes;
+int64_t detail::count_rows_by(const std::function<void(const Slice&)>& hook) {
+  Slice::Notes notes;
   Slice whole(0, 1);
   whole.notes_ = &notes;
   hook(whole);

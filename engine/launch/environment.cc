@@ -14,11 +14,10 @@
 #include <map>
 
 #include "pipewright/error.h"
+#include "proto/limits.h"
 
 namespace pipewright {
 namespace {
-
-constexpr int kLargestJob = 1 << 20;
 
 std::string value_of(const char* name) {
   const char* value = std::getenv(name);
@@ -52,7 +51,7 @@ Endpoint endpoint(const char* host, const char* port) {
 }
 
 RankEnvironment ranks(const char* rank, const char* size) {
-  const int count = number(size, 1, kLargestJob);
+  const int count = number(size, 1, proto::kLargestJob);
   return {.rank = number(rank, 0, count - 1), .size = count};
 }
 

@@ -1,6 +1,7 @@
 #include "engine/memory/allocator.h"
 
 #include <c10/core/CPUAllocator.h>
+#include <c10/util/env.h>
 #include <malloc.h>
 #include <sys/mman.h>
 
@@ -69,8 +70,8 @@ class CountingAllocator final : public c10::Allocator {
 }  // namespace
 
 void install_allocator() {
-  if (c10::GetCPUAllocator() != c10::GetDefaultCPUAllocator() || std::getenv("PIPEWRIGHT_KEEP_ALLOCATOR") != nullptr)
-    return;
+  const bool keep = c10::utils::check_env("PIPEWRIGHT_KEEP_ALLOCATOR").value_or(false);
+  if (keep || c10::GetCPUAllocator() != c10::GetDefaultCPUAllocator()) return;
   mallopt(M_MMAP_MAX, 0);
   mallopt(M_TRIM_THRESHOLD, std::numeric_limits<int>::max());
   static auto* const allocator = new CountingAllocator;

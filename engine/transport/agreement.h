@@ -11,6 +11,7 @@
 
 namespace pipewright {
 
+// These numbers key random draws, which a resumed run must repeat: a new call goes last.
 enum class Call : uint8_t {
   kBarrier,
   kAllGather,

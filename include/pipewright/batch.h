@@ -71,7 +71,7 @@ using BoundBatch = std::optional<std::vector<BoundMicrobatch>>;
 
 template <class Batch>
 int64_t count_rows(const Batch& batch) {
-  return Slice::count_rows([&](const Slice& part) { slice_batch(batch, part); });
+  return count_rows_by([&](const Slice& part) { slice_batch(batch, part); });
 }
 
 template <class Batch, class Step>

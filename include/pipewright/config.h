@@ -16,19 +16,21 @@ class Config;
 class Config {
  public:
   Config();
-  explicit Config(const proto::Config& message);
 
+  // Replaces a value. "assign" adds a pin instead, written MODULE:PARTITION.
   Config& set(std::string_view key, std::string_view value);
   // Text that parse_config reads back.
   std::string to_string() const;
 
+  // For the engine. The message is not part of the interface.
+  explicit Config(const proto::Config& message);
   const proto::Config& message() const { return *message_; }
 
  private:
   std::shared_ptr<const proto::Config> message_;
 };
 
-// From a .txtpb, .json or binary .pb file.
+// From a file that holds any text that parse_config reads, or the binary message.
 Config load_config(const std::filesystem::path& file);
 // From "partitions=4,pipeline=interleaved", Protobuf's text format or JSON.
 Config parse_config(std::string_view text);

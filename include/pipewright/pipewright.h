@@ -22,4 +22,5 @@
 #include "pipewright/step.h"
 #include "pipewright/world.h"
 
+// A program with a `pw` of its own includes the headers above instead of this one.
 namespace pw = pipewright;

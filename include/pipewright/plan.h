@@ -15,6 +15,7 @@ class Plan;
 // Where a model was cut, and how its stages are scheduled.
 class Plan {
  public:
+  // For the engine. The message is not part of the interface.
   explicit Plan(const proto::Plan& message);
 
   // The partitions that hold a copy of the parameter with this name, in rising order.

@@ -9,6 +9,13 @@
 
 namespace pipewright {
 
+class Slice;
+
+namespace detail {
+// The number of rows in a batch, learnt by calling its `hook` with a slice that only takes notes.
+int64_t count_rows_by(const std::function<void(const Slice&)>& hook);
+}  // namespace detail
+
 // Picks the rows of part `index` out of `count`. Parts differ by at most one row, and the larger ones come first.
 //
 // A batch type's `slice` hook applies it to each member that has rows. The hook must be pure: the engine also calls it
@@ -32,10 +39,8 @@ class Slice {
   // This part's rows as [begin, end), for packed or ragged data.
   std::pair<int64_t, int64_t> range(int64_t batch_size) const;
 
-  // The number of rows in a batch, learnt by calling its `hook` with a slice that only takes notes.
-  static int64_t count_rows(const std::function<void(const Slice&)>& hook);
-
  private:
+  friend int64_t detail::count_rows_by(const std::function<void(const Slice&)>& hook);
   struct Notes;
 
   int index_;

@@ -18,7 +18,14 @@ class Config(_C.Config):
             self.set(key, value)
 
     def set(self, key: str, value: object) -> "Config":
-        super().set(key, str(value))
+        """Replaces a value, or adds pins. None changes nothing."""
+        if isinstance(value, list | tuple):
+            for item in value:
+                self.set(key, item)
+        elif isinstance(value, Mapping):
+            super().set(key, f"{value.get('module', '')}:{value.get('partition', '')}")
+        elif value is not None:
+            super().set(key, str(value))
         return self
 
     def __repr__(self) -> str:

@@ -17,7 +17,6 @@ from pipewright._world import World
 
 T = TypeVar("T")
 
-_GRACE_SECONDS = 5
 # The search path comes first, since the function and this package may both need it.
 _RANK = """
 import pickle, sys
@@ -31,18 +30,19 @@ class RankTracebackError(Exception):
     """The traceback that an exception had on its rank."""
 
 
-def launch(function: Callable[[], T], n: int, *, max_restarts: int = 0) -> list[T]:
-    """Runs `function` on `n` new processes, which are spawned, never forked. Returns its results, by rank.
+def launch(function: Callable[[], T], ranks: int, *, max_restarts: int = 0, grace_seconds: float = 5) -> list[T]:
+    """Runs `function` on `ranks` new processes, which are spawned, never forked. Returns its results, by rank.
 
     The function and what it refers to are pickled. If a rank fails, this raises the first one's own exception.
+    After an interrupt, the ranks have `grace_seconds` to end.
     """
     with tempfile.TemporaryDirectory(prefix="pipewright-") as name:
         folder = Path(name)
         (folder / "path").write_bytes(pickle.dumps(sys.path))
         (folder / "function").write_bytes(cloudpickle.dumps(function))
-        failure = _C.run_launcher(n, [sys.executable, "-u", "-c", _RANK, name], max_restarts, _GRACE_SECONDS)
+        failure = _C.run_launcher(ranks, [sys.executable, "-u", "-c", _RANK, name], max_restarts, grace_seconds)
         if failure is None:
-            return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(n)]
+            return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(ranks)]
         rank, message = failure
         try:
             pickled, trace = pickle.loads((folder / f"exception-{rank}").read_bytes())

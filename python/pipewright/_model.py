@@ -162,24 +162,26 @@ class DistributedModel:
     def gather_gradients(self) -> dict[str, Tensor]:
         return self._model.gather_gradients()
 
-    def load_weights(self, path: Path, *, strict: bool = True, rename: Callable[[str], str | None] = str) -> LoadReport:
+    def load_weights(
+        self, path: Path, /, *, strict: bool = True, rename: Callable[[str], str | None] = str
+    ) -> LoadReport:
         """From a safetensors file or a Hugging Face folder. `rename` gives the module's name, or None to skip one."""
         self._check_same_tensors()
         report = LoadReport(*self._model.load_weights(path, strict, lambda name: rename(name) or ""))
         self._unloaded &= set(report.missing)
         return report
 
-    def save_weights(self, file: Path) -> None:
+    def save_weights(self, file: Path, /) -> None:
         self._check_loaded()
         self._check_same_tensors()
         self._model.save_weights(file)
 
-    def save_checkpoint(self, folder: Path, optimizers: Optimizers, *, user_data: str = "", keep: int = 2) -> None:
+    def save_checkpoint(self, folder: Path, /, optimizers: Optimizers, *, user_data: str = "", keep: int = 2) -> None:
         self._check_loaded()
         self._check_same_tensors()
-        self._model.save_checkpoint(folder, self._adapt(optimizers), user_data, keep)
+        self._model.save_checkpoint(folder, self._adapt(optimizers), user_data.encode(errors="surrogateescape"), keep)
 
-    def resume(self, folder: Path, optimizers: Optimizers) -> Resumed | None:
+    def resume(self, folder: Path, /, optimizers: Optimizers) -> Resumed | None:
         """Loads the newest whole checkpoint, saved under any layout. None if the folder holds none."""
         self._check_same_tensors()
         user_data = self._model.resume(folder, self._adapt(optimizers))

@@ -55,7 +55,7 @@ TEST(Simulate, DrawsInTheTerminalAndInAFile) {
 TEST(Simulate, NamesTheFlagThatIsOutOfRange) {
   for (const std::string flag : {"--partitions=0", "--microbatches=2000000000", "--virtual-stages=0",
                                  "--active-microbatches=-1", "--forward=nan", "--backward-input=-1",
-                                 "--backward-weight=inf", "--latency=-1", "--weight-memory=1.5", "--json=maybe"}) {
+                                 "--backward-weight=inf", "--latency=-1", "--deferred-share=1.5", "--json=maybe"}) {
     const Outcome outcome = simulate({flag});
     EXPECT_EQ(outcome.status, 1) << flag;
     EXPECT_THAT(outcome.err, HasSubstr(flag.substr(0, flag.find('='))));

@@ -92,6 +92,19 @@ TEST(Prepare, RefusesToLeaveStateBehindOrToSplitASum) {
   EXPECT_EQ(prepare({optimizer}), "no error");
 }
 
+TEST(PlanFile, OfAnEvaluationDoesNotTrain) {
+  const SharedFolder folder;
+  Twins first(toy(toy_loss), pipeline("microbatches=4"));
+  const double loss = first.model.eval_step(toy_batch(8), first.spread.loss).loss();
+  if (World::join().rank() == 0) first.model.plan().save(folder / "plan.txtpb");
+
+  Twins second(toy(toy_loss), pipeline("microbatches=4,plan_file=" + (folder / "plan.txtpb").string()));
+  EXPECT_GT(loss, 0);
+  EXPECT_GT(second.model.eval_step(toy_batch(8), second.spread.loss).loss(), 0);
+  EXPECT_THAT(error_of([&] { second.model.train_step(toy_batch(8), second.spread.loss); }),
+              HasSubstr("made for evaluation alone"));
+}
+
 TEST(PlanFile, ReplacesTheSearch) {
   const SharedFolder folder;
   Twins first(toy(lopsided_loss), pipeline("microbatches=4,pipeline=zero_bubble,virtual_stages=2,recompute=always"));

@@ -90,6 +90,37 @@ TEST(ConfigSpelling, SageMakerSettingsWorkAsTheyStand) {
   EXPECT_EQ(canonical("tensor_parallel_degree=1,horovod=False,sdp_reduce_bucket_size=500000000"), "");
 }
 
+TEST(ConfigSpelling, SageMakersWrappersAreTakenOff) {
+  EXPECT_EQ(canonical(R"({"enabled": true, "parameters": {"partitions": 2}})"), "partitions: 2");
+  EXPECT_EQ(canonical(R"({'smdistributed': {'modelparallel': {'enabled': True, 'parameters': {'partitions': 2}}},
+                          'mpi': {'enabled': True, 'processes_per_host': 8}})"),
+            "partitions: 2");
+  EXPECT_THAT(parsing("{\n'enabled': False, 'parameters': {}}"), FailsWith("config:2: enabled", "partitions=1"));
+  EXPECT_THAT(parsing("{'parameters': {\n'partitons': 2}}"), FailsWith("config:2: ", "partitions?"));
+  EXPECT_THAT(parsing("{'mpi': {'enabled': True}}"), FailsWith("unknown key \"mpi\""));
+}
+
+TEST(ConfigLimits, WhatIsPastOneIsRefused) {
+  EXPECT_EQ(parse_config("microbatches=65536").microbatches(), 65536);
+  EXPECT_THAT(parsing("microbatches=65537"), FailsWith("microbatches must be at most 65536"));
+  EXPECT_THAT(parsing("virtual_stages=65"), FailsWith("virtual_stages must be at most 64"));
+  EXPECT_THAT(parsing("partitions=2147483647"), FailsWith("partitions must be at most 1048576"));
+  EXPECT_THAT(parsing(std::string(2 << 20, ' ')), FailsWith("too large"));
+}
+
+TEST(ConfigLimits, AConfigMayBeFullOfPins) {
+  std::string text;
+  for (int i = 0; i < 60'000; ++i) text += "assign=h" + std::to_string(i) + ":0\n";
+  EXPECT_EQ(parse_config(text).assign_size(), 60'000);
+  EXPECT_THAT(parsing(text + "assign=h7:1"), FailsWith("config:60001: ", "given twice"));
+}
+
+TEST(ConfigFile, HasAnyName) {
+  for (const char* name : {"a.pbtxt", "a.textproto", "A.TXTPB", " mod\u00E8le d'\u00E9t\u00E9.cfg"}) {
+    EXPECT_EQ(to_string(load(name, kSample)), kSample);
+  }
+}
+
 TEST(ConfigFile, ReadsWhatEditorsSave) {
   EXPECT_EQ(load("a.json", "\xEF\xBB\xBF{\r\n\u201Cpartitions\u201D:\u00A02\r\n}\r\n").partitions(), 2);
   EXPECT_EQ(load("a.txt", "# comment\rpartitions=2\rddp=true").partitions(), 2);

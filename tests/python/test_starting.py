@@ -54,3 +54,8 @@ def test_from_a_jupyter_kernel_that_has_used_tensors(losses):
     assert [reply["status"] for reply in good] == ["ok"] * 3
     assert (bad["ename"], bad["evalue"]) == ("LookupError", "the logger is out of ink")
     assert "on rank 1" in "".join(bad["traceback"])
+
+
+def test_keywords_mean_the_same_after_text():
+    fields = {"report_dir": None, "ddp": True, "assign": [{"module": "a", "partition": 0}, "b:1"]}
+    assert pw.Config("partitions=2", **fields).to_string() == pw.Config(partitions=2, **fields).to_string()

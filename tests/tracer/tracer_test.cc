@@ -63,6 +63,15 @@ TEST(ShapeRules, LeaveNoRealWorkInTheReferenceModels) {
   EXPECT_EQ(real_runs(*stock, [&](int64_t n) { return stock(at::zeros({n, 2, 8}), at::ones({n, 2, 8})).mean(); }), 0);
 }
 
+TEST(Recorder, EndsALoopThatWouldNot) {
+  torch::nn::Linear layer(1, 1);
+  const auto for_ever = [&]() -> at::Tensor {
+    for (at::Tensor x = layer(at::ones({1}));;) x = x.neg();
+  };
+  EXPECT_THAT([&] { Tracer(*layer).record(for_ever); },
+              testing::ThrowsMessage<std::exception>(testing::HasSubstr("up to 1000000 operators")));
+}
+
 // `forward` gives the same shapes when recorded as for real, and no kernel runs to find them.
 template <class Module, class Forward>
 void expect_true_shapes(Module module, Forward forward) {

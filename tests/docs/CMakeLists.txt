@@ -1,0 +1,1 @@
+pipewright_program(docs_snippets TORCH SOURCES snippets.cc LINKS pipewright pipewright_models)
