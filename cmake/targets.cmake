@@ -16,31 +16,40 @@ target_compile_options(pipewright_options INTERFACE
 target_compile_options(pipewright_options INTERFACE $<$<CONFIG:>:-O2>)
 target_include_directories(pipewright_options INTERFACE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_include_directories(pipewright_options SYSTEM INTERFACE ${PROJECT_BINARY_DIR}/generated)
-target_link_libraries(pipewright_options INTERFACE pipewright_abseil)
+target_link_libraries(pipewright_options INTERFACE pipewright_abseil protobuf::libprotobuf)
 
+# pipewright_pch(<name> [<target>...]): precompiles cmake/pch/<name>.h. Whatever uses it also links those targets.
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/pch.cc CONTENT "")
-add_library(pipewright_pch OBJECT ${PROJECT_BINARY_DIR}/generated/pch.cc)
-target_link_libraries(pipewright_pch PRIVATE pipewright_options torch)
-target_precompile_headers(pipewright_pch PRIVATE ${PROJECT_SOURCE_DIR}/cmake/pch.h)
+function(pipewright_pch name)
+  add_library(pipewright_pch_${name} OBJECT EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/generated/pch.cc)
+  target_link_libraries(pipewright_pch_${name} PRIVATE pipewright_options PUBLIC ${ARGN})
+  target_precompile_headers(pipewright_pch_${name} PRIVATE ${PROJECT_SOURCE_DIR}/cmake/pch/${name}.h)
+  set_target_properties(pipewright_pch_${name} PROPERTIES LIBRARIES "${ARGN}")
+endfunction()
 
-# Gives `target` the project's flags, and with TORCH also LibTorch and its precompiled header.
+pipewright_pch(base)
+pipewright_pch(torch torch)
+pipewright_pch(nn torch)
+
+# Gives `target` the project's flags, and a precompiled header with its libraries.
 function(pipewright_configure target)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "TORCH" "" "SOURCES;LINKS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "PCH" "SOURCES;LINKS")
   target_sources(${target} PRIVATE ${arg_SOURCES})
   target_link_libraries(${target} PRIVATE pipewright_options PUBLIC ${arg_LINKS})
-  if(arg_TORCH)
-    target_link_libraries(${target} PUBLIC torch)
-    target_precompile_headers(${target} REUSE_FROM pipewright_pch)
+  if(arg_PCH)
+    get_target_property(libraries pipewright_pch_${arg_PCH} LIBRARIES)
+    target_link_libraries(${target} PUBLIC ${libraries})
+    target_precompile_headers(${target} REUSE_FROM pipewright_pch_${arg_PCH})
   endif()
 endfunction()
 
-# pipewright_program(<target> [TORCH] SOURCES <file>... [LINKS <target>...])
+# pipewright_program(<target> [PCH <name>] SOURCES <file>... [LINKS <target>...])
 function(pipewright_program target)
   add_executable(${target})
   pipewright_configure(${target} ${ARGN})
 endfunction()
 
-# pipewright_folder([TORCH] SOURCES <file>... [USES <folder>...] [LINKS <target>...])
+# pipewright_folder([PCH <name>] SOURCES <file>... [USES <folder>...] [LINKS <target>...])
 #
 # Makes the current folder a static library: engine/batch becomes pipewright_engine_batch. Configuring fails if one of
 # its files includes a header from a folder that USES does not name.

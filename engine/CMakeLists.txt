@@ -4,7 +4,7 @@ foreach(subfolder IN LISTS subfolders)
 endforeach()
 list(TRANSFORM subfolders PREPEND engine/)
 
-pipewright_folder(TORCH
+pipewright_folder(PCH torch
   SOURCES
     config.cc distributed_model.cc gathers.cc gradient_sum.cc launch.cc model_core.cc plan.cc planning.cc rates.cc
     recorded_step.cc relocation.cc reporter.cc resuming.cc saving.cc step_result.cc step_totals.cc stepper.cc

@@ -1,4 +1,4 @@
-pipewright_folder(
+pipewright_folder(PCH base
   SOURCES
     chain.cc cuts.cc estimate.cc expectations.cc first_cuts.cc layout.cc names.cc pins.cc placement.cc plan_message.cc
     planner.cc saved_plan.cc search.cc shortage.cc table.cc

@@ -1,4 +1,4 @@
-pipewright_folder(
+pipewright_folder(PCH base
   SOURCES checkpoint.proto config.proto failure.proto plan.proto run.proto step.proto trace.proto
     config.cc encoding.cc fields.cc nearest.cc ranges.cc resolve.cc settings.cc settings_json.cc settings_text_format.cc
     files.cc soundness.cc units.cc vocabulary.cc

@@ -3,7 +3,7 @@ find_package(pybind11 CONFIG REQUIRED)
 find_library(TORCH_PYTHON_LIBRARY torch_python HINTS ${TORCH_INSTALL_PREFIX}/lib REQUIRED)
 
 Python_add_library(pipewright_python MODULE WITH_SOABI)
-pipewright_configure(pipewright_python TORCH
+pipewright_configure(pipewright_python PCH torch
   SOURCES bindings/calls.cc bindings/job.cc bindings/model.cc bindings/module.cc bindings/optimizer.cc
   LINKS pipewright pybind11::headers protobuf::libprotobuf ${TORCH_PYTHON_LIBRARY})
 

@@ -1,2 +1,2 @@
-pipewright_folder(
+pipewright_folder(PCH base
   SOURCES generators.cc list_scheduler.cc markup.cc messages.cc picture.cc picture_svg.cc schedule.cc simulator.cc workload.cc)

@@ -1,10 +1,17 @@
-# pipewright_test(<name> [TORCH] SOURCES <file>... [LINKS <target>...]): one GoogleTest program, run in one process.
+# pipewright_test(<name> PCH <name> SOURCES <file>... [LINKS <target>...]): one GoogleTest program, run in one process.
 function(pipewright_test name)
   pipewright_program(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE GTest::gmock_main)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 120)
 endfunction()
+
+# What tests spend their time in is optimised elsewhere, and they compile much faster so.
+add_library(pipewright_testing INTERFACE)
+target_compile_options(pipewright_testing INTERFACE -O0)
+target_link_libraries(pipewright_testing INTERFACE GTest::gmock nlohmann_json::nlohmann_json)
+pipewright_pch(test pipewright_testing)
+pipewright_pch(nn_test pipewright_testing torch)
 
 set(formats ${CMAKE_CURRENT_SOURCE_DIR}/formats)
 

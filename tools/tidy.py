@@ -20,6 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pipewright" / "clang-tidy"
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
+PCH = re.compile(r"pipewright_pch_(\w+)\.dir")
 SEARCH_FOLDER = re.compile(r"(?:-I|-isystem )(\S+)")
 
 
@@ -41,7 +42,7 @@ class Unit:
         """The source and what it includes, directly or not. An #if is taken to be true."""
         folders = [Path(folder) for folder in SEARCH_FOLDER.findall(self.command)]
         folders = [folder for folder in folders if not folder.is_relative_to(ROOT / ".deps")]
-        pending = [self.source, *([ROOT / "cmake/pch.h"] if "-include-pch" in self.command else [])]
+        pending = [self.source, *(ROOT / f"cmake/pch/{name}.h" for name in PCH.findall(self.command))]
         found = set()
         while pending:
             file = pending.pop().resolve()

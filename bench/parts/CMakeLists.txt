@@ -1,4 +1,4 @@
-pipewright_program(bench_parts TORCH
+pipewright_program(bench_parts PCH nn
   SOURCES kernels.cc parts.cc
   LINKS pipewright pipewright_models benchmark::benchmark protobuf::libprotobuf)
-pipewright_program(bench_overhead TORCH SOURCES overhead.cc LINKS pipewright pipewright_models)
+pipewright_program(bench_overhead PCH nn SOURCES overhead.cc LINKS pipewright pipewright_models)

@@ -1,1 +1,1 @@
-pipewright_folder(TORCH SOURCES slice.cc)
+pipewright_folder(PCH torch SOURCES slice.cc)

@@ -1,4 +1,4 @@
-pipewright_folder(TORCH
+pipewright_folder(PCH torch
   SOURCES file.cc folder.cc optimizer_options.cc safetensors.cc safetensors_header.cc weight_files.cc
   USES engine/update proto tracer
   LINKS absl::crc32c nlohmann_json::nlohmann_json)

@@ -1,4 +1,4 @@
-pipewright_folder(TORCH
+pipewright_folder(PCH torch
   SOURCES accelerator.cc meters.cc rank_device.cc $<IF:$<BOOL:${PIPEWRIGHT_CUDA}>,cuda.cc,no_cuda.cc>
   USES engine/launch engine/memory engine/transport kernels/tasks proto tracer)
 if(PIPEWRIGHT_CUDA)

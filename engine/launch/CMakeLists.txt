@@ -1,4 +1,4 @@
-pipewright_folder(TORCH
+pipewright_folder(PCH torch
   SOURCES
     board.cc children.cc environment.cc failure.cc launcher.cc libtorch_version.cc membership.cc network.cc relay.cc
     rendezvous.cc signal_queue.cc stop_signal.cc supervisor.cc watch.cc

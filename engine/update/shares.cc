@@ -1,6 +1,7 @@
 #include "engine/update/shares.h"
 
 #include <ATen/ATen.h>
+#include <ATen/Parallel.h>
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
 #include <c10/util/Type.h>

@@ -1,1 +1,1 @@
-pipewright_folder(TORCH SOURCES checks.cc fusions.cc launcher.cc USES kernels/cpu)
+pipewright_folder(PCH torch SOURCES checks.cc fusions.cc launcher.cc USES kernels/cpu)

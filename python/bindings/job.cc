@@ -9,7 +9,7 @@
 namespace pipewright::python {
 
 void bind_job(py::module_& module) {
-  using namespace py::literals;
+  using py::literals::operator""_a;
   const py::call_guard<EngineCall> engine;
 
   py::class_<Config>(module, "Config")

@@ -52,7 +52,7 @@ struct Adapted {
 };
 
 void bind_values(py::module_& module) {
-  using namespace py::literals;
+  using py::literals::operator""_a;
   py::class_<Slice>(module, "Slice")
       .def(py::init<int, int>(), "index"_a, "count"_a)
       .def("index", &Slice::index)

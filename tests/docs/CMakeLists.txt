@@ -1,1 +1,1 @@
-pipewright_program(docs_snippets TORCH SOURCES snippets.cc LINKS pipewright pipewright_models)
+pipewright_program(docs_snippets PCH nn_test SOURCES snippets.cc LINKS pipewright pipewright_models)

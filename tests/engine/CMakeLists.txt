@@ -1,4 +1,4 @@
-pipewright_program(engine_test TORCH
+pipewright_program(engine_test PCH nn_test
   SOURCES
     agreement_test.cc batch_test.cc checkpoint_test.cc deferred_test.cc ending_test.cc equality_test.cc formats_test.cc
     function_test.cc gpu_test.cc loss_test.cc main.cc planning_test.cc precision_test.cc property_test.cc

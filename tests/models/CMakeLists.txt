@@ -1,1 +1,1 @@
-pipewright_test(models_test TORCH SOURCES models_test.cc LINKS pipewright_models)
+pipewright_test(models_test PCH nn_test SOURCES models_test.cc LINKS pipewright_models)

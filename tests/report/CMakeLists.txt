@@ -1,1 +1,1 @@
-pipewright_test(report_test SOURCES picture_test.cc report_test.cc LINKS pipewright_report)
+pipewright_test(report_test PCH test SOURCES picture_test.cc report_test.cc LINKS pipewright_report)

@@ -1,0 +1,4 @@
+#pragma once
+
+#include "cmake/pch/nn.h"
+#include "cmake/pch/test.h"

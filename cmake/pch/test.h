@@ -1,0 +1,6 @@
+#pragma once
+
+#include <gmock/gmock.h>
+#include <nlohmann/json.hpp>
+
+#include "cmake/pch/base.h"
