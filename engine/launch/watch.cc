@@ -150,8 +150,8 @@ std::optional<Failure> Watch::find_cause(bool timed_out) {
                  "has exited while others wait for it. Every rank must make the same collective calls.");
   }
   if (!timed_out) return std::nullopt;
-  const auto busiest =
-      std::ranges::max_element(before, {}, [](const std::string& pulse) { return std::strtoll(pulse.c_str(), nullptr, 10); });
+  const auto busiest = std::ranges::max_element(
+      before, {}, [](const std::string& pulse) { return std::strtoll(pulse.c_str(), nullptr, 10); });
   const auto slow = static_cast<int>(busiest - before.begin());
   if (slow == member_.index) return std::nullopt;
   return blame(
