@@ -55,10 +55,10 @@ class ScriptedMatchTest(unittest.TestCase):
             planner_report.speed_table({"toy": self.match}), r"timed .* 1\.250 .*zero_bubble.*assign=h\.1:1 \|"
         )
 
-    def test_errors_are_relative_to_the_heats_median_and_each_ranks_peak(self):
+    def test_errors_are_relative_to_the_measured_median_and_each_ranks_peak(self):
         self.assertRegex(planner_report.prediction_table({"toy": self.match}), r"\+10\.0%.*-10\.0%, \+20\.0%")
         saved = json.loads(json.dumps(planner_report.to_json({"toy": self.match}, {"toy": TOY})))
-        self.assertAlmostEqual(saved["matches"]["toy"]["autos"]["timed"]["step_error_percent"], 10)
+        self.assertAlmostEqual(saved["matches"]["toy"]["step_error_percent"], 10)
 
 
 class InputTest(unittest.TestCase):
