@@ -125,7 +125,7 @@ void ModelCore::adopt(proto::Plan plan, const Optimizers& optimizers) {
     return absl::StrCat("parameter '", tensors_->parameters()[index].name(), "' lives on rank ",
                         layout_.rank_of(next.holders(index).front(), replica()), ", and this is rank ", job_->rank(),
                         ". Use the module inside its own model's train_step, eval_step or run; read parameters "
-                        "with local_parameters() or gather_state().");
+                        "with local_parameters() or gather_state(), and save them with save_weights().");
   });
   placement_ = std::move(next);
   plan_ = std::move(plan);

@@ -8,6 +8,7 @@
 
 #include "engine/call_scope.h"
 #include "engine/launch/environment.h"
+#include "engine/launch/membership.h"
 #include "engine/memory/allocator.h"
 #include "engine/transport/agreement.h"
 #include "engine/transport/exchange.h"
@@ -25,6 +26,7 @@ void share_cores(int local_ranks) {
 }
 
 std::shared_ptr<Job> start_job() {
+  Membership::report_uncaught_exceptions();
   const std::optional<RankEnvironment> environment = read_rank_environment();
   install_allocator();
   environment ? share_cores(environment->local_size) : mention_inherited_tasks();

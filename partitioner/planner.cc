@@ -143,7 +143,7 @@ class Planner {
     found = search(estimator, *std::move(found), unlimited, effort_);
     if (!goal_.fits(found->estimate)) {
       if (best_ && goal_.fits(best_->estimate) && !found->beats(*best_, unlimited)) return;
-      found = make_fit(estimator, shape, *std::move(found));
+      found = make_fit(estimator, shape, *found);
     }
     if (best_ && !found->beats(*best_, goal_, kGainForIntricacy)) return;
     best_ = std::move(found);
@@ -152,7 +152,7 @@ class Planner {
 
   // Recomputation and a lower cap are used only here. The leanest candidate does not depend on the limit, so the limit
   // that an error suggests does fit.
-  Found make_fit(const Estimator& estimator, Shape shape, Found fastest) const {
+  Found make_fit(const Estimator& estimator, Shape shape, const Found& fastest) const {
     Goal goal{.memory_weight = 1,
               .cuts = goal_.cuts,
               .recompute = cluster_.training && config_.recompute() == Config::Recompute::AUTO,
@@ -169,7 +169,7 @@ class Planner {
     goal.memory_weight = 0;
     goal.memory_limit = goal_.memory_limit;
     if (!goal.fits(leanest.estimate)) return fastest.beats(leanest, goal) ? fastest : leanest;
-    const Found squeezed = squeeze(estimator, std::move(fastest), goal);
+    const Found squeezed = squeeze(estimator, fastest, goal);
     return search(estimator, squeezed.beats(leanest, goal) ? squeezed : leanest, goal, effort_);
   }
 

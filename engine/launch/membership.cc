@@ -63,9 +63,6 @@ Membership::Membership(const RankEnvironment& environment, std::function<void()>
     : environment_(environment),
       member_{"rank", environment.rank, environment.size},
       close_connections_(std::move(close_connections)) {
-  static std::once_flag installed;
-  std::call_once(installed, [] { earlier_handler = std::set_terminate(on_uncaught_exception); });
-
   const LaunchSettings settings = read_launch_settings();
   const Rendezvous rendezvous(member_, settings.rendezvous_timeout);
   const absl::Cleanup withdraw_address = [&] {
@@ -198,6 +195,11 @@ bool Membership::report(const std::exception_ptr& cause) {
   membership->say_last_words(membership->fail(cause));
   if (membership->serves()) absl::SleepFor(kTimeToRead);
   return true;
+}
+
+void Membership::report_uncaught_exceptions() {
+  static std::once_flag installed;
+  std::call_once(installed, [] { earlier_handler = std::set_terminate(on_uncaught_exception); });
 }
 
 }  // namespace pipewright

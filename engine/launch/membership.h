@@ -28,6 +28,8 @@ class Membership {
   // For a process that is about to exit because of `cause`. Publishes it, and sees to it that the first failure is
   // printed. False if this process is not a member of a job; the cause is then the caller's to print.
   static bool report(const std::exception_ptr& cause);
+  // From now on an exception that nothing catches is reported so, or else printed, and the process exits with 1.
+  static void report_uncaught_exceptions();
 
  private:
   Board find_board(const Rendezvous& rendezvous, const LaunchSettings& settings);

@@ -177,6 +177,9 @@ class DistributedModel:
         self._model.save_weights(file)
 
     def save_checkpoint(self, folder: Path, /, optimizers: Optimizers, *, user_data: str = "", keep: int = 2) -> None:
+        """Adds a checkpoint to `folder`, and keeps the newest `keep`. `user_data` is this replica's own text."""
+        if not isinstance(user_data, str):
+            raise Error(f"user_data is a {type(user_data).__name__}. Pass a str, such as json.dumps of it.")
         self._check_loaded()
         self._check_same_tensors()
         self._model.save_checkpoint(folder, self._adapt(optimizers), user_data.encode(errors="surrogateescape"), keep)

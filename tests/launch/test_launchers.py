@@ -29,6 +29,12 @@ def test_a_program_that_has_used_threads_and_tensors_starts_ranks(same_losses):
     assert succeed(TRAINER, "--spawn=4").losses == same_losses
 
 
+def test_alone_an_uncaught_error_is_one_line():
+    outcome = run(TRAINER, "--config=partitions=2")
+    assert outcome.status == 1
+    assert re.fullmatch(r"pipewright: .*partitions=2.*\n", outcome.err)
+
+
 def test_another_libtorch_is_named_with_both_versions():
     outcome = run(TRAINER, LD_PRELOAD=BUILD / "tests/launch/liblaunch_other_libtorch.so")
     assert outcome.status == 1

@@ -252,6 +252,8 @@ def test_groups_resume_with_their_own_options_or_not_at_all():
     with shared_folder() as folder:
         with pytest.raises(RuntimeError, match="keeps a set"):
             twins.model.save_checkpoint(folder, optimizer((0,), odd={1}))
+        with pytest.raises(pw.Error, match="user_data is a dict"):
+            twins.model.save_checkpoint(folder, saved, user_data={"step": 1})
         twins.model.save_checkpoint(folder, saved)
         with pytest.raises(pw.Error, match="Make the same groups"):
             twins.model.resume(folder, optimizer((2, 0)))
