@@ -21,8 +21,8 @@ class FileTensor final : public Source {
   const std::filesystem::path& path() const { return file_->path(); }
   // As it is stored.
   TensorType type() const;
-  // `type` has the stored sizes, and any dtype and dense strides.
-  at::Tensor read(const TensorType& type) const override;
+  // `wanted` has the stored sizes, and any dtype and dense strides.
+  at::Tensor read(const TensorType& wanted) const override;
 
  private:
   std::shared_ptr<const InputFile> file_;

@@ -38,8 +38,8 @@ class Evaluator {
     absl::flat_hash_map<ValueId, Held> values;
   };
 
-  void advance(size_t frame, std::span<const ValueId> keep);
-  void inherit_state(size_t frame, ValueId value);
+  void advance(size_t index, std::span<const ValueId> keep);
+  void inherit_state(size_t index, ValueId value);
   void run(Frame& frame, const Node& node, std::span<const ValueId> last_uses);
   // Undefined on other partitions.
   at::Tensor bring(Frame& frame, ValueId value, int partition);

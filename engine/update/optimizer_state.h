@@ -19,7 +19,7 @@ struct ParameterState {
 // Nothing if the optimizer has no state for it. Throws an Error if that is of a type that LibTorch does not define.
 std::optional<ParameterState> read_state(const torch::optim::Optimizer& optimizer, const at::Tensor& parameter);
 // Takes the tensors as they are. Throws an Error for an unknown kind.
-void write_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter, const ParameterState& state);
+void write_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter, const ParameterState& given);
 
 bool has_state(const torch::optim::Optimizer& optimizer, const at::Tensor& parameter);
 void erase_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter);

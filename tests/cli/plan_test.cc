@@ -28,11 +28,11 @@ class Plan : public testing::Test {
                     forward_seconds: 0.01 backward_input_seconds: 0.01 backward_weight_seconds: 0.01 })",
                             i, i > 0 ? absl::StrCat(i - 1) : "");
     }
-    scratch.write("trace.txtpb", trace);
+    scratch_.write("trace.txtpb", trace);
   }
 
   Outcome plan(std::vector<std::string> flags) {
-    flags.insert(flags.begin(), {"plan", scratch.path("trace.txtpb")});
+    flags.insert(flags.begin(), {"plan", scratch_.path("trace.txtpb")});
     return pipewright(flags);
   }
 
@@ -49,7 +49,7 @@ class Plan : public testing::Test {
     return counts;
   }
 
-  Scratch scratch;
+  Scratch scratch_;
 };
 
 TEST_F(Plan, RanksEverySplitForTheTracesMicrobatches) {
@@ -79,15 +79,15 @@ TEST_F(Plan, AMemoryLimitRulesOutSmallPipelines) {
 
 TEST_F(Plan, WritesThePlanAndTheReport) {
   const Outcome outcome =
-      plan({"--config=partitions=2", "--html", scratch.path("a.html"), "--output", scratch.path("a.txtpb")});
+      plan({"--config=partitions=2", "--html", scratch_.path("a.html"), "--output", scratch_.path("a.txtpb")});
   EXPECT_THAT(outcome.out, AllOf(HasSubstr("* partitions=2,microbatches=12"), HasSubstr("layer0")));
-  EXPECT_THAT(scratch.read("a.html"), HasSubstr("<code>layer3</code>"));
-  EXPECT_THAT(scratch.read("a.txtpb"), HasSubstr("partitions: 2"));
+  EXPECT_THAT(scratch_.read("a.html"), HasSubstr("<code>layer3</code>"));
+  EXPECT_THAT(scratch_.read("a.txtpb"), HasSubstr("partitions: 2"));
 }
 
 TEST_F(Plan, SaysWhatIsMissing) {
   EXPECT_THAT(pipewright({"plan", "-n", "2"}).err, HasSubstr("needs one trace"));
-  EXPECT_THAT(pipewright({"plan", "-n", "2", scratch.path("absent")}).err, HasSubstr("cannot read the trace"));
+  EXPECT_THAT(pipewright({"plan", "-n", "2", scratch_.path("absent")}).err, HasSubstr("cannot read the trace"));
   EXPECT_THAT(plan({}).err, HasSubstr("Give -n"));
   EXPECT_THAT(plan({"-n", "0"}).err, HasSubstr("-n must be 1 or more"));
   EXPECT_THAT(plan({"-n", "4", "--config", "partitions=3"}).err, HasSubstr("does not divide"));

@@ -20,7 +20,7 @@ namespace optim = torch::optim;
 using MakeOptimizer = std::function<std::unique_ptr<optim::Optimizer>(const std::vector<at::Tensor>&)>;
 
 template <class Optimizer, class Options>
-MakeOptimizer maker(Options options) {
+MakeOptimizer maker(const Options& options) {
   return [=](const std::vector<at::Tensor>& parameters) { return std::make_unique<Optimizer>(parameters, options); };
 }
 
@@ -108,7 +108,7 @@ void expect_any_layout_resumes(const MakeOptimizer& make) {
     first.train(2);
     first.save(folder / "run");
     for (const std::string& resuming : all_layouts()) {
-      SCOPED_TRACE(saving + " to " + resuming);
+      SCOPED_TRACE(absl::StrCat(saving, " to ", resuming));
       Start second(resuming, 2, make);
       second.resume(folder / "run");
       second.train(3);

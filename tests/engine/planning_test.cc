@@ -33,7 +33,7 @@ Batch lopsided_batch(int heavy, int seed) {
 std::vector<int> holders(const DistributedModel& model) { return model.plan().partitions_of("l2.weight"); }
 
 template <class Optimizer, class Options>
-void expect_state_moves(Options options) {
+void expect_state_moves(const Options& options) {
   for (const std::string& config : layouts("microbatches=4,pipeline=interleaved")) {
     SCOPED_TRACE(config);
     Twins twins(toy(lopsided_loss), config);

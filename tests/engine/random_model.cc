@@ -103,7 +103,10 @@ RandomCase RandomCase::from_seed(uint64_t seed, int ranks) {
     result.statements.push_back(
         {below(below(3) == 0 ? kKindsWithParameter : std::size(kKinds)), below(3), below(12), below(kLayers)});
   }
-  result.frozen = below(2) == 0 ? 0 : below(1 << (2 * kLayers)) & below(1 << (2 * kLayers));
+  if (below(2) != 0) {
+    result.frozen = below(1 << (2 * kLayers));
+    result.frozen &= below(1 << (2 * kLayers));
+  }
   result.rows = {1 + below(9), 1 + below(9)};
   result.partitions = std::max(1, ranks >> (below(5) / 2));
   result.microbatches = 1 + below(5);

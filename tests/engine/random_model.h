@@ -30,7 +30,7 @@ struct RandomCase {
 
   uint64_t seed;
   std::vector<Statement> statements;
-  uint32_t frozen;        // a bit for each parameter
+  uint32_t frozen = 0;    // a bit for each parameter
   std::vector<int> rows;  // of each step
   int partitions;
   int microbatches;

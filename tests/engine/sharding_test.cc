@@ -22,7 +22,7 @@ std::string two_replicas(bool sharded) {
 }
 
 template <class Optimizer, class Options>
-void expect_no_change(Options options) {
+void expect_no_change(const Options& options) {
   Twins sharded(mlp, two_replicas(true));
   Twins whole(mlp, two_replicas(false));
   Optimizer ours(sharded.spread.module->parameters(), options);

@@ -9,7 +9,7 @@ using Parameters = std::vector<at::Tensor>;
 using MakeOptimizer = std::function<std::unique_ptr<torch::optim::Optimizer>(const Parameters&)>;
 
 template <class Optimizer, class Options>
-MakeOptimizer optimizer_with(Options options) {
+MakeOptimizer optimizer_with(const Options& options) {
   return [=](const Parameters& parameters) { return std::make_unique<Optimizer>(parameters, options); };
 }
 

@@ -43,7 +43,7 @@ void strike() {
   if (fault == "kill" || fault == "freeze") {
     kill(getpid(), fault == "kill" ? SIGKILL : SIGSTOP);
   } else {
-    ABSL_CHECK_EQ(std::system(fault.c_str()), 0);
+    ABSL_CHECK_EQ(std::system(fault.c_str()), 0);  // NOLINT(bugprone-command-processor)
   }
 }
 

@@ -23,13 +23,13 @@ using testing::IsEmpty;
 using testing::ThrowsMessage;
 
 template <class... Parts>
-auto FailsWith(Parts... parts) {
+auto fails_with(Parts... parts) {
   return ThrowsMessage<Error>(AllOf(HasSubstr(parts)...));
 }
-auto parsing(std::string text) {
+auto parsing(const std::string& text) {
   return [text] { parse_config(text); };
 }
-auto resolving(std::string text, int ranks) {
+auto resolving(const std::string& text, int ranks) {
   return [=] { resolve(parse_config(text), ranks); };
 }
 std::string canonical(std::string_view text) { return to_string(parse_config(text)); }
@@ -50,8 +50,8 @@ TEST(ConfigSpelling, AllTextSpellingsGiveTheSameMessage) {
   for (const char* text : {
            kSample,
            "partitions=4,ddp=true,pipeline=simple,memory_weight=0.25,assign=blocks.0:1",
-           "# it's a job\nPartitions = 4\nDDP = yes # why\npipeline='Simple'; "
-           "memory-weight=.25,\nassign=\"blocks.0:1\"",
+           ("# it's a job\nPartitions = 4\nDDP = yes # why\npipeline='Simple'; "
+            "memory-weight=.25,\nassign=\"blocks.0:1\""),
            R"({"partitions": 4, "ddp": true, "pipeline": "simple", "memory_weight": 0.25,
                "assign": [{"module": "blocks.0", "partition": 1}]})",
            R"(// a job
@@ -95,24 +95,24 @@ TEST(ConfigSpelling, SageMakersWrappersAreTakenOff) {
   EXPECT_EQ(canonical(R"({'smdistributed': {'modelparallel': {'enabled': True, 'parameters': {'partitions': 2}}},
                           'mpi': {'enabled': True, 'processes_per_host': 8}})"),
             "partitions: 2");
-  EXPECT_THAT(parsing("{\n'enabled': False, 'parameters': {}}"), FailsWith("config:2: enabled", "partitions=1"));
-  EXPECT_THAT(parsing("{'parameters': {\n'partitons': 2}}"), FailsWith("config:2: ", "partitions?"));
-  EXPECT_THAT(parsing("{'mpi': {'enabled': True}}"), FailsWith("unknown key \"mpi\""));
+  EXPECT_THAT(parsing("{\n'enabled': False, 'parameters': {}}"), fails_with("config:2: enabled", "partitions=1"));
+  EXPECT_THAT(parsing("{'parameters': {\n'partitons': 2}}"), fails_with("config:2: ", "partitions?"));
+  EXPECT_THAT(parsing("{'mpi': {'enabled': True}}"), fails_with("unknown key \"mpi\""));
 }
 
 TEST(ConfigLimits, WhatIsPastOneIsRefused) {
   EXPECT_EQ(parse_config("microbatches=65536").microbatches(), 65536);
-  EXPECT_THAT(parsing("microbatches=65537"), FailsWith("microbatches must be at most 65536"));
-  EXPECT_THAT(parsing("virtual_stages=65"), FailsWith("virtual_stages must be at most 64"));
-  EXPECT_THAT(parsing("partitions=2147483647"), FailsWith("partitions must be at most 1048576"));
-  EXPECT_THAT(parsing(std::string(2 << 20, ' ')), FailsWith("too large"));
+  EXPECT_THAT(parsing("microbatches=65537"), fails_with("microbatches must be at most 65536"));
+  EXPECT_THAT(parsing("virtual_stages=65"), fails_with("virtual_stages must be at most 64"));
+  EXPECT_THAT(parsing("partitions=2147483647"), fails_with("partitions must be at most 1048576"));
+  EXPECT_THAT(parsing(std::string(2 << 20, ' ')), fails_with("too large"));
 }
 
 TEST(ConfigLimits, AConfigMayBeFullOfPins) {
   std::string text;
   for (int i = 0; i < 60'000; ++i) text += "assign=h" + std::to_string(i) + ":0\n";
   EXPECT_EQ(parse_config(text).assign_size(), 60'000);
-  EXPECT_THAT(parsing(text + "assign=h7:1"), FailsWith("config:60001: ", "given twice"));
+  EXPECT_THAT(parsing(text + "assign=h7:1"), fails_with("config:60001: ", "given twice"));
 }
 
 TEST(ConfigFile, HasAnyName) {
@@ -135,55 +135,56 @@ TEST(ConfigFile, TellsTextFromBinaryWhateverTheName) {
 }
 
 TEST(ConfigFile, ErrorsNameTheFileAndLine) {
-  EXPECT_THAT([] { load("a.txtpb", "# one\npartitions: 2\nmicrobatches: 0\n"); }, FailsWith("a.txtpb:3: microbatches"));
+  EXPECT_THAT([] { load("a.txtpb", "# one\npartitions: 2\nmicrobatches: 0\n"); },
+              fails_with("a.txtpb:3: microbatches"));
   EXPECT_THAT([] { load("a.txtpb", "assign {\n module: 'a'\n partiton: 1\n}"); },
-              FailsWith("a.txtpb:3: ", "partition?"));
-  EXPECT_THAT([] { load("a.json", "{\n\"ddp\": true,\n\"seed\": -1\n}"); }, FailsWith("a.json:3: seed"));
-  EXPECT_THAT([] { load("a.json", "{\n\"ddp\": true,\n\"seed\" 1\n}"); }, FailsWith("a.json:3: ", "JSON"));
-  EXPECT_THAT([] { load("a.conf", "ddp=true\r\nseed\r\n"); }, FailsWith("a.conf:2: ", "key=value"));
+              fails_with("a.txtpb:3: ", "partition?"));
+  EXPECT_THAT([] { load("a.json", "{\n\"ddp\": true,\n\"seed\": -1\n}"); }, fails_with("a.json:3: seed"));
+  EXPECT_THAT([] { load("a.json", "{\n\"ddp\": true,\n\"seed\" 1\n}"); }, fails_with("a.json:3: ", "JSON"));
+  EXPECT_THAT([] { load("a.conf", "ddp=true\r\nseed\r\n"); }, fails_with("a.conf:2: ", "key=value"));
 }
 
 TEST(ConfigFile, RefusesWhatIsNotAConfig) {
-  EXPECT_THAT([] { load_config("no-such.json"); }, FailsWith("no-such.json", "No such file"));
-  EXPECT_THAT([] { load_config(testing::TempDir()); }, FailsWith("directory"));
-  EXPECT_THAT([] { load("a.json", std::string(2 << 20, ' ')); }, FailsWith("too large"));
-  EXPECT_THAT([] { load("a.json", ""); }, FailsWith("a.json", "empty"));
-  EXPECT_THAT([] { load("cut.pb", "\x08"); }, FailsWith("cut.pb", "whole binary config"));
-  EXPECT_THAT([] { load("new.pb", "\xA0\x06\x01"); }, FailsWith("field number 100"));
-  EXPECT_THAT([] { load("new.pb", "\x20\x1F"); }, FailsWith("pipeline has no value number 31"));
+  EXPECT_THAT([] { load_config("no-such.json"); }, fails_with("no-such.json", "No such file"));
+  EXPECT_THAT([] { load_config(testing::TempDir()); }, fails_with("directory"));
+  EXPECT_THAT([] { load("a.json", std::string(2 << 20, ' ')); }, fails_with("too large"));
+  EXPECT_THAT([] { load("a.json", ""); }, fails_with("a.json", "empty"));
+  EXPECT_THAT([] { load("cut.pb", "\x08"); }, fails_with("cut.pb", "whole binary config"));
+  EXPECT_THAT([] { load("new.pb", "\xA0\x06\x01"); }, fails_with("field number 100"));
+  EXPECT_THAT([] { load("new.pb", "\x20\x1F"); }, fails_with("pipeline has no value number 31"));
 }
 
 TEST(ConfigErrors, AnUnknownKeySuggestsTheNearest) {
-  EXPECT_THAT(parsing("microbatchs=2"), FailsWith("\"microbatchs\"", "Did you mean microbatches?"));
-  EXPECT_THAT(parsing("timeout=2"), FailsWith("Did you mean timeout_seconds?"));
-  EXPECT_THAT(parsing("pipeline_paralel_degree=2"), FailsWith("Did you mean pipeline_parallel_degree?"));
-  EXPECT_THAT(parsing("zzz=2"), FailsWith("The keys are partitions, ddp"));
+  EXPECT_THAT(parsing("microbatchs=2"), fails_with("\"microbatchs\"", "Did you mean microbatches?"));
+  EXPECT_THAT(parsing("timeout=2"), fails_with("Did you mean timeout_seconds?"));
+  EXPECT_THAT(parsing("pipeline_paralel_degree=2"), fails_with("Did you mean pipeline_parallel_degree?"));
+  EXPECT_THAT(parsing("zzz=2"), fails_with("The keys are partitions, ddp"));
 }
 
 TEST(ConfigErrors, MissingFeaturesAreRefusedByName) {
-  EXPECT_THAT(parsing("tensor_parallel_degree=2"), FailsWith("no tensor parallelism", "set it to 1"));
-  EXPECT_THAT(parsing(R"({"fp16_params": true})"), FailsWith("fp16_params", "not supported"));
-  EXPECT_THAT(parsing("ddp_port=80"), FailsWith("ddp_port", "Remove it."));
+  EXPECT_THAT(parsing("tensor_parallel_degree=2"), fails_with("no tensor parallelism", "set it to 1"));
+  EXPECT_THAT(parsing(R"({"fp16_params": true})"), fails_with("fp16_params", "not supported"));
+  EXPECT_THAT(parsing("ddp_port=80"), fails_with("ddp_port", "Remove it."));
   EXPECT_EQ(canonical("device=CUDA"), canonical("device=gpu"));
 }
 
 TEST(ConfigErrors, BadValuesNameTheFieldAndWhatItTakes) {
-  EXPECT_THAT(parsing("partitions=2.5"), FailsWith("partitions must be a whole number"));
-  EXPECT_THAT(parsing("partitions="), FailsWith("partitions must be a whole number"));
-  EXPECT_THAT(parsing("partitions=4294967298"), FailsWith("at most 2147483647"));
-  EXPECT_THAT(parsing("partitions: -1"), FailsWith("partitions must be 1 or more"));
-  EXPECT_THAT(parsing("partitions { }"), FailsWith("takes one value"));
-  EXPECT_THAT(parsing("ddp=maybe"), FailsWith("true or false"));
-  EXPECT_THAT(parsing("optimize=both"), FailsWith("speed or memory"));
-  EXPECT_THAT(parsing("memory_weight=nan"), FailsWith("memory_weight must be from 0"));
-  EXPECT_THAT(parsing("memory_weight=0,5"), FailsWith("expected key=value"));
-  EXPECT_THAT(parsing("timeout_seconds=inf"), FailsWith("timeout_seconds must be above 0"));
-  EXPECT_THAT(parsing("partitions=2,pipeline_parallel_degree=4"), FailsWith("given twice, as 2 and as 4"));
-  EXPECT_THAT(parsing(R"({"seed": 1, "seed": 2})"), FailsWith("given twice"));
-  EXPECT_THAT(parsing("assign=head"), FailsWith("MODULE:PARTITION"));
-  EXPECT_THAT(parsing("assign=:1"), FailsWith("needs a module"));
-  EXPECT_THAT(parsing("assign { module: 'head' }"), FailsWith("needs a partition"));
-  EXPECT_THAT(parsing("assign=head:0,assign=head:1"), FailsWith("\"head\" is given twice"));
+  EXPECT_THAT(parsing("partitions=2.5"), fails_with("partitions must be a whole number"));
+  EXPECT_THAT(parsing("partitions="), fails_with("partitions must be a whole number"));
+  EXPECT_THAT(parsing("partitions=4294967298"), fails_with("at most 2147483647"));
+  EXPECT_THAT(parsing("partitions: -1"), fails_with("partitions must be 1 or more"));
+  EXPECT_THAT(parsing("partitions { }"), fails_with("takes one value"));
+  EXPECT_THAT(parsing("ddp=maybe"), fails_with("true or false"));
+  EXPECT_THAT(parsing("optimize=both"), fails_with("speed or memory"));
+  EXPECT_THAT(parsing("memory_weight=nan"), fails_with("memory_weight must be from 0"));
+  EXPECT_THAT(parsing("memory_weight=0,5"), fails_with("expected key=value"));
+  EXPECT_THAT(parsing("timeout_seconds=inf"), fails_with("timeout_seconds must be above 0"));
+  EXPECT_THAT(parsing("partitions=2,pipeline_parallel_degree=4"), fails_with("given twice, as 2 and as 4"));
+  EXPECT_THAT(parsing(R"({"seed": 1, "seed": 2})"), fails_with("given twice"));
+  EXPECT_THAT(parsing("assign=head"), fails_with("MODULE:PARTITION"));
+  EXPECT_THAT(parsing("assign=:1"), fails_with("needs a module"));
+  EXPECT_THAT(parsing("assign { module: 'head' }"), fails_with("needs a partition"));
+  EXPECT_THAT(parsing("assign=head:0,assign=head:1"), fails_with("\"head\" is given twice"));
 }
 
 TEST(ConfigErrors, DamagedTextIsReadOrRefusedButNeverCrashes) {
@@ -205,8 +206,8 @@ TEST(ConfigErrors, DamagedTextIsReadOrRefusedButNeverCrashes) {
   EXPECT_GT(refused, 3000);
   std::string deep;
   for (int i = 0; i < 100'000; ++i) deep += "\"a\":{";
-  EXPECT_THAT(parsing(deep), FailsWith("nested too deeply"));
-  EXPECT_THAT(parsing("{" + deep), FailsWith("nested too deeply"));
+  EXPECT_THAT(parsing(deep), fails_with("nested too deeply"));
+  EXPECT_THAT(parsing("{" + deep), fails_with("nested too deeply"));
 }
 
 TEST(SetField, ReplacesValuesAddsPinsAndChangesNothingOnError) {
@@ -214,8 +215,8 @@ TEST(SetField, ReplacesValuesAddsPinsAndChangesNothingOnError) {
   set_field(config, "pipeline_parallel_degree", "4");
   set_field(config, "ddp", "False");
   set_field(config, "assign", "b:3");
-  EXPECT_THAT([&] { set_field(config, "assign", "a:1"); }, FailsWith("given twice"));
-  EXPECT_THAT([&] { set_field(config, "partitions", "0"); }, FailsWith("1 or more"));
+  EXPECT_THAT([&] { set_field(config, "assign", "a:1"); }, fails_with("given twice"));
+  EXPECT_THAT([&] { set_field(config, "partitions", "0"); }, fails_with("1 or more"));
   EXPECT_EQ(to_string(config), canonical("partitions=4,ddp=false,assign=a:0,assign=b:3"));
 }
 
@@ -225,12 +226,12 @@ TEST(Config, AMemoryLimitIsASizeInAnyUsualSpelling) {
   EXPECT_EQ(parse_bytes("800M"), 800 << 20);
   EXPECT_EQ(parse_bytes("4096"), 4096);
   for (const char* text : {"GiB", "0", "-1G", "12i", "nan", "1e30", "12 apples"}) {
-    EXPECT_THAT(parsing(std::string("memory_limit=") + text), FailsWith("memory_limit", "such as 12GiB"));
+    EXPECT_THAT(parsing(std::string("memory_limit=") + text), fails_with("memory_limit", "such as 12GiB"));
   }
 }
 
 TEST(Resolve, RefusesTwoPrecisions) {
-  EXPECT_THAT([] { resolve(parse_config("fp16=true,bf16=true"), 1); }, FailsWith("fp16 and bf16", "Keep one"));
+  EXPECT_THAT([] { resolve(parse_config("fp16=true,bf16=true"), 1); }, fails_with("fp16 and bf16", "Keep one"));
 }
 
 TEST(Resolve, SetsEveryFieldThatHasAFixedDefault) {
@@ -255,11 +256,11 @@ TEST(Resolve, DefaultsFollowTheFieldsThatWereGiven) {
 }
 
 TEST(Resolve, RefusesAConfigThatDoesNotFitTheJob) {
-  EXPECT_THAT(resolving("partitions=4", 2), FailsWith("needs 4 ranks", "-n 4"));
-  EXPECT_THAT(resolving("partitions=4,ddp=true", 6), FailsWith("does not divide", "1, 2, 3, 6"));
-  EXPECT_THAT(resolving("partitions=2", 6), FailsWith("ddp=true to train 3 replicas"));
-  EXPECT_THAT(resolving("assign=head:2", 2), FailsWith("\"head\" names partition 2", "the last is 1"));
-  EXPECT_THAT(resolving("default_partition=2", 2), FailsWith("default_partition"));
+  EXPECT_THAT(resolving("partitions=4", 2), fails_with("needs 4 ranks", "-n 4"));
+  EXPECT_THAT(resolving("partitions=4,ddp=true", 6), fails_with("does not divide", "1, 2, 3, 6"));
+  EXPECT_THAT(resolving("partitions=2", 6), fails_with("ddp=true to train 3 replicas"));
+  EXPECT_THAT(resolving("assign=head:2", 2), fails_with("\"head\" names partition 2", "the last is 1"));
+  EXPECT_THAT(resolving("default_partition=2", 2), fails_with("default_partition"));
 }
 
 TEST(Warnings, AnIdlePipelineEarnsOneWithABetterNumber) {

@@ -47,29 +47,29 @@ class Files : public testing::Test {
   template <class Load>
   void expect_refusals(Load load, std::string_view text, std::initializer_list<Edit> edits) {
     for (const auto& [from, to, complaint] : edits) {
-      expect_refusal(load, scratch.write("edited", absl::StrReplaceAll(text, {{from, to}})), complaint);
+      expect_refusal(load, scratch_.write("edited", absl::StrReplaceAll(text, {{from, to}})), complaint);
     }
   }
 
-  cli::Scratch scratch;
-  Plan plan = load_plan(scratch.write("plan", kPlan));
-  Trace trace = load_trace(scratch.write("trace", kTrace));
+  cli::Scratch scratch_;
+  Plan plan_ = load_plan(scratch_.write("plan", kPlan));
+  Trace trace_ = load_trace(scratch_.write("trace", kTrace));
 };
 
 TEST_F(Files, ReadsBackEveryFormat) {
   for (const char* name : {"a.pb", "a.json", "a.txtpb"}) {
-    save(plan, scratch.path(name));
-    EXPECT_TRUE(MessageDifferencer::Equals(load_plan(scratch.path(name)), plan)) << name;
-    save(trace, scratch.path(name));
-    EXPECT_TRUE(MessageDifferencer::Equals(load_trace(scratch.path(name)), trace)) << name;
+    save(plan_, scratch_.path(name));
+    EXPECT_TRUE(MessageDifferencer::Equals(load_plan(scratch_.path(name)), plan_)) << name;
+    save(trace_, scratch_.path(name));
+    EXPECT_TRUE(MessageDifferencer::Equals(load_trace(scratch_.path(name)), trace_)) << name;
   }
-  EXPECT_EQ(scratch.read("a.pb"), trace.SerializeAsString());
-  EXPECT_EQ(scratch.read("a.json").front(), '{');
+  EXPECT_EQ(scratch_.read("a.pb"), trace_.SerializeAsString());
+  EXPECT_EQ(scratch_.read("a.json").front(), '{');
 }
 
 TEST_F(Files, ReadsWhatWindowsEditorsSave) {
   const std::string text = "\uFEFF" + absl::StrReplaceAll(kPlan, {{"\n", "\r\n"}});
-  EXPECT_TRUE(MessageDifferencer::Equals(load_plan(scratch.write("windows", text)), plan));
+  EXPECT_TRUE(MessageDifferencer::Equals(load_plan(scratch_.write("windows", text)), plan_));
 }
 
 TEST_F(Files, NamesTheFaultInAPlan) {
@@ -109,23 +109,23 @@ TEST_F(Files, NamesTheFaultInATrace) {
 }
 
 TEST_F(Files, RefusesTheWrongFile) {
-  expect_refusal(load_trace, scratch.path("absent"), "No such file");
-  expect_refusal(load_trace, scratch.path(""), "Is a directory");
-  expect_refusal(load_trace, scratch.write("empty", ""), "not a trace");
-  expect_refusal(load_trace, scratch.path("plan"), "Is it a trace?");
-  expect_refusal(load_trace, scratch.write("plan.pb", plan.SerializeAsString()), "a trace");
-  expect_refusal(load_plan, scratch.write("trace.pb", trace.SerializeAsString()), "a plan");
-  expect_refusal(load_trace, scratch.write("cut.pb", trace.SerializeAsString().substr(0, 9)), "whole");
+  expect_refusal(load_trace, scratch_.path("absent"), "No such file");
+  expect_refusal(load_trace, scratch_.path(""), "Is a directory");
+  expect_refusal(load_trace, scratch_.write("empty", ""), "not a trace");
+  expect_refusal(load_trace, scratch_.path("plan"), "Is it a trace?");
+  expect_refusal(load_trace, scratch_.write("plan.pb", plan_.SerializeAsString()), "a trace");
+  expect_refusal(load_plan, scratch_.write("trace.pb", trace_.SerializeAsString()), "a plan");
+  expect_refusal(load_trace, scratch_.write("cut.pb", trace_.SerializeAsString().substr(0, 9)), "whole");
 }
 
 TEST_F(Files, ReplacesAFileButNotALink) {
-  std::filesystem::create_symlink(scratch.path("plan"), scratch.path("link"));
-  write_file(scratch.path("link"), "through");
-  write_file(scratch.path("trace"), "over");
-  EXPECT_EQ(scratch.read("plan"), "through");
-  EXPECT_EQ(scratch.read("trace"), "over");
-  EXPECT_EQ(std::ranges::distance(std::filesystem::directory_iterator(scratch.path(""))), 3);
-  expect_refusal([](const std::string& file) { write_file(file, ""); }, scratch.path("absent/file"), "cannot write");
+  std::filesystem::create_symlink(scratch_.path("plan"), scratch_.path("link"));
+  write_file(scratch_.path("link"), "through");
+  write_file(scratch_.path("trace"), "over");
+  EXPECT_EQ(scratch_.read("plan"), "through");
+  EXPECT_EQ(scratch_.read("trace"), "over");
+  EXPECT_EQ(std::ranges::distance(std::filesystem::directory_iterator(scratch_.path(""))), 3);
+  expect_refusal([](const std::string& file) { write_file(file, ""); }, scratch_.path("absent/file"), "cannot write");
 }
 
 }  // namespace
