@@ -164,7 +164,7 @@ class Planner {
       all.estimate = estimator.estimate(all.candidate);
       if (all.beats(leanest, goal)) leanest = std::move(all);
     }
-    leanest = search(estimator, std::move(leanest), goal, effort_ / 2);
+    leanest = search(estimator, leanest, goal, effort_ / 2);
 
     goal.memory_weight = 0;
     goal.memory_limit = goal_.memory_limit;
