@@ -20,7 +20,10 @@ constexpr int kRoundsInVain = 12;
 class Walk {
  public:
   Walk(const Estimator& estimator, const Goal& goal, Found start)
-      : estimator_(estimator), goal_(goal), best_(std::move(start)) {}
+      : estimator_(estimator), goal_(goal), best_(std::move(start)) {
+    seen_[best_.candidate] = {height(best_.candidate, best_.estimate), true};
+    spent_ = effort_to_generate(best_.estimate.workload, best_.estimate.options);
+  }
 
   Found run(int64_t effort) {
     const int variables = best_.candidate.stages() * (goal_.cuts + goal_.recompute) + (goal_.highest_cap > 0);

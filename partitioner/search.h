@@ -35,7 +35,7 @@ struct Found {
   bool beats(const Found& other, const Goal& goal, double margin = 0) const;
 };
 
-// `effort` counts simulated actions, of about 25 ns each.
+// `effort` counts simulated actions, of about 25 ns each. The estimate of `start` is a refined one.
 Found search(const Estimator& estimator, const Found& start, const Goal& goal, int64_t effort);
 
 // A start that may fit the limit: it recomputes on the ranks that are too full, under lower and lower caps.

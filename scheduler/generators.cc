@@ -1,6 +1,7 @@
 #include "scheduler/generators.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <span>
 #include <utility>
@@ -143,7 +144,9 @@ Schedule generate(const Workload& workload, ScheduleOptions options) {
 
 int64_t effort_to_generate(const Workload& workload, ScheduleOptions options) {
   const size_t one_try = workload.cells() + workload.transfers().size() * workload.microbatches() / 2 + 20;
-  return static_cast<int64_t>(one_try * (2 + recipes(workload, options.order).size()));
+  // An action costs more among many ranks, since the queue of their alarms is deeper.
+  const size_t depth = std::max<size_t>(std::bit_width(static_cast<size_t>(workload.ranks())), 4) - 3;
+  return static_cast<int64_t>(one_try * depth * (2 + recipes(workload, options.order).size()));
 }
 
 }  // namespace pipewright
