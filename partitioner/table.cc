@@ -18,10 +18,6 @@ namespace {
 
 constexpr int kMostTiedLines = 8;
 
-std::string count(int number, std::string_view one, std::string_view many) {
-  return absl::StrCat(number, " ", number == 1 ? one : many);
-}
-
 double seconds(const proto::Plan::Stage& stage) {
   return stage.forward_seconds() + stage.backward_input_seconds() + stage.backward_weight_seconds();
 }
@@ -54,7 +50,7 @@ void append_stages(const proto::Plan& plan, std::string& text) {
 
 void append_expectations(const proto::Plan& plan, std::string& text) {
   absl::StrAppend(&text, "Schedule: ", pipeline_name(plan), ", ",
-                  count(plan.microbatches(), "microbatch", "microbatches"));
+                  counted(plan.microbatches(), "microbatch", "microbatches"));
   if (plan.pipeline() != proto::Config::SIMPLE && plan.active_microbatches() < plan.microbatches()) {
     absl::StrAppend(&text, ", at most ", plan.active_microbatches(), " active");
   }
@@ -78,13 +74,17 @@ void append_tied(const proto::Plan& plan, std::string& text) {
 
 }  // namespace
 
+std::string counted(int count, std::string_view one, std::string_view many) {
+  return absl::StrCat(count, " ", count == 1 ? one : many);
+}
+
 std::string pipeline_name(const proto::Plan& plan) {
   return absl::AsciiStrToLower(proto::Config::Pipeline_Name(plan.pipeline()));
 }
 
 std::string to_string(const proto::Plan& plan) {
-  std::string text = absl::StrCat("Plan: ", count(plan.partitions(), "partition", "partitions"), " x ",
-                                  count(plan.replicas(), "replica", "replicas"), "\n");
+  std::string text = absl::StrCat("Plan: ", counted(plan.partitions(), "partition", "partitions"), " x ",
+                                  counted(plan.replicas(), "replica", "replicas"), "\n");
   append_stages(plan, text);
   append_tied(plan, text);
   append_expectations(plan, text);

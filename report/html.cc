@@ -16,10 +16,6 @@ namespace {
 
 using Span = proto::Run::Span;
 
-std::string counted(int count, std::string_view one, std::string_view many) {
-  return absl::StrCat(count, " ", count == 1 ? one : many);
-}
-
 std::string introduction(const proto::Plan& plan, const proto::Run* measured) {
   return absl::StrFormat(
       "<p>%s × %s, %s, %s, pipeline %s%s. %s</p>\n", counted(plan.partitions(), "partition", "partitions"),

@@ -5,6 +5,7 @@
 #include <csignal>
 #include <fstream>
 
+#include "tests/engine/optimizers.h"
 #include "tests/engine/shared_folder.h"
 #include "tests/engine/toy.h"
 
@@ -17,14 +18,7 @@ using ::testing::HasSubstr;
 namespace fs = std::filesystem;
 namespace optim = torch::optim;
 
-using MakeOptimizer = std::function<std::unique_ptr<optim::Optimizer>(const std::vector<at::Tensor>&)>;
-
-template <class Optimizer, class Options>
-MakeOptimizer maker(const Options& options) {
-  return [=](const std::vector<at::Tensor>& parameters) { return std::make_unique<Optimizer>(parameters, options); };
-}
-
-MakeOptimizer adamw(double rate = 0.01) { return maker<optim::AdamW>(optim::AdamWOptions(rate).eps(1e-4)); }
+MakeOptimizer adamw(double rate = 0.01) { return optimizer_with<optim::AdamW>(optim::AdamWOptions(rate).eps(1e-4)); }
 
 // One start of a program. Its layers are wide enough for each replica to have a share of them.
 struct Start {
@@ -118,11 +112,12 @@ void expect_any_layout_resumes(const MakeOptimizer& make) {
 }
 
 TEST(Checkpoint, AnyLayoutResumesAnyOtherWithEveryStockOptimizer) {
-  expect_any_layout_resumes(maker<optim::AdamW>(optim::AdamWOptions(0.01).eps(1e-4).amsgrad(true)));
-  expect_any_layout_resumes(maker<optim::Adam>(optim::AdamOptions(0.01).eps(1e-4)));
-  expect_any_layout_resumes(maker<optim::SGD>(optim::SGDOptions(0.1).momentum(0.9)));
-  expect_any_layout_resumes(maker<optim::RMSprop>(optim::RMSpropOptions(0.01).eps(1e-4).momentum(0.5).centered(true)));
-  expect_any_layout_resumes(maker<optim::Adagrad>(optim::AdagradOptions(0.01).eps(1e-4)));
+  expect_any_layout_resumes(optimizer_with<optim::AdamW>(optim::AdamWOptions(0.01).eps(1e-4).amsgrad(true)));
+  expect_any_layout_resumes(optimizer_with<optim::Adam>(optim::AdamOptions(0.01).eps(1e-4)));
+  expect_any_layout_resumes(optimizer_with<optim::SGD>(optim::SGDOptions(0.1).momentum(0.9)));
+  expect_any_layout_resumes(
+      optimizer_with<optim::RMSprop>(optim::RMSpropOptions(0.01).eps(1e-4).momentum(0.5).centered(true)));
+  expect_any_layout_resumes(optimizer_with<optim::Adagrad>(optim::AdagradOptions(0.01).eps(1e-4)));
 }
 
 TEST(Checkpoint, ResumesInMidRunAndCanBeSavedAgainBeforeAStep) {
@@ -239,7 +234,7 @@ TEST(Checkpoint, WhatDoesNotFitIsRefusedAndChangesNothing) {
   EXPECT_THAT(error_of([&] { saved.save(folder / "run", 0); }), HasSubstr("keep must be 1 or more"));
   EXPECT_THAT(error_of([&] { saved.save(folder / "run/checkpoint-000001"); }), HasSubstr("is itself a checkpoint"));
 
-  Start other(pipeline(""), 2, maker<optim::SGD>(optim::SGDOptions(0.1)));
+  Start other(pipeline(""), 2, optimizer_with<optim::SGD>(optim::SGDOptions(0.1)));
   const NamedTensors before = other.model.gather_state();
   EXPECT_THAT(error_of([&] { other.resume(folder / "run"); }),
               HasSubstr("is adamw with 1 group, but resume was given sgd"));

@@ -1,4 +1,5 @@
 // Gradients between a step and its update: clipping, optimizers, freezing.
+#include "tests/engine/optimizers.h"
 #include "tests/engine/toy.h"
 
 namespace pipewright::testing {
@@ -6,12 +7,6 @@ namespace {
 
 using ::testing::HasSubstr;
 using Parameters = std::vector<at::Tensor>;
-using MakeOptimizer = std::function<std::unique_ptr<torch::optim::Optimizer>(const Parameters&)>;
-
-template <class Optimizer, class Options>
-MakeOptimizer optimizer_with(const Options& options) {
-  return [=](const Parameters& parameters) { return std::make_unique<Optimizer>(parameters, options); };
-}
 
 struct HalvingAdam : torch::optim::Adam {
   using Adam::Adam;
