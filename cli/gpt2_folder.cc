@@ -7,7 +7,7 @@
 
 #include "engine/checkpoint/file.h"
 #include "pipewright/error.h"
-#include "proto/files.h"
+#include "proto/file_bytes.h"
 
 namespace pipewright::cli {
 namespace {

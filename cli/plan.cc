@@ -12,6 +12,7 @@
 #include "partitioner/table.h"
 #include "pipewright/error.h"
 #include "proto/config.h"
+#include "proto/file_bytes.h"
 #include "proto/files.h"
 #include "proto/limits.h"
 #include "proto/units.h"

@@ -10,7 +10,7 @@
 #include "cli/command.h"
 #include "cli/flags.h"
 #include "pipewright/error.h"
-#include "proto/files.h"
+#include "proto/file_bytes.h"
 #include "proto/limits.h"
 #include "scheduler/generators.h"
 #include "scheduler/picture.h"
@@ -32,7 +32,6 @@ ABSL_FLAG(std::string, svg, "", "file to draw the timeline in");
 namespace pipewright::cli {
 namespace {
 
-constexpr int kMostAutoVirtualStages = 4;
 constexpr int kTerminalColumns = 120;
 
 struct NamedOrder {
@@ -99,7 +98,7 @@ Result shortest_step(int ranks) {
   const std::optional<int> given_cap = absl::GetFlag(FLAGS_active_microbatches);
   const int cap = within("--active-microbatches", given_cap.value_or(ranks + 2), kMost);
   const int fewest = within("--virtual-stages", given_stages.value_or(1), proto::kMostStagesOnARank);
-  const int most = given_stages.value_or(is_auto ? kMostAutoVirtualStages : 1);
+  const int most = given_stages.value_or(is_auto ? proto::kMostAutoStagesOnARank : 1);
   const int microbatches =
       within("--microbatches", absl::GetFlag(FLAGS_microbatches), kMost / (ranks * most), " for so many stages");
 

@@ -26,6 +26,10 @@ target_link_options(pipewright PRIVATE LINKER:-z,lazy)
 if(NOT CMAKE_CXX_FLAGS_RELEASE MATCHES -fsanitize)
   target_link_options(pipewright PRIVATE LINKER:--no-undefined)
 endif()
+# The ABI is not stable, so a program must not load another release. A wheel holds no links, and has its own copy.
+if(NOT SKBUILD)
+  set_target_properties(pipewright PROPERTIES SOVERSION ${PROJECT_VERSION})
+endif()
 target_compile_features(pipewright PUBLIC cxx_std_20)
 target_include_directories(pipewright PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

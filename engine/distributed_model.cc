@@ -10,7 +10,6 @@
 #include "engine/gathers.h"
 #include "engine/model_core.h"
 #include "engine/stepper.h"
-#include "engine/update/clipping.h"
 #include "engine/update/optimizer_step.h"
 #include "engine/weights.h"
 #include "tracer/placeholder.h"
@@ -73,15 +72,13 @@ NamedTensors DistributedModel::run(const std::function<NamedTensors()>& code) { 
 
 double DistributedModel::clip_grad_norm(double max_norm) {
   const CallScope scope;
-  const ModelCore& core = impl_->core;
   Claim claim = impl_->claim_outside_sum(Call::kClipGradNorm);
   agree_after(impl_->core.job(), claim, [&] {
     if (!(max_norm >= 0)) throw Error(absl::StrCat("clip_grad_norm was given ", max_norm, ". A norm is 0 or more."));
     claim.arguments = std::bit_cast<uint64_t>(max_norm);
     claim.describe = [=] { return absl::StrCat("max_norm ", max_norm); };
   });
-  return core.job().or_end(
-      [&] { return clip_gradients(*core.tensors(), core.placement(), core.pipeline(), core.device(), max_norm); });
+  return impl_->core.job().or_end([&] { return impl_->stepper.clip(max_norm); });
 }
 
 bool DistributedModel::update(torch::optim::Optimizer& optimizer) {

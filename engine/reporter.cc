@@ -7,6 +7,7 @@
 
 #include "engine/transport/exchange.h"
 #include "pipewright/error.h"
+#include "proto/file_bytes.h"
 #include "proto/files.h"
 #include "report/chrome_trace.h"
 #include "report/html.h"

@@ -9,6 +9,7 @@
 
 #include "engine/relocation.h"
 #include "engine/transport/exchange.h"
+#include "engine/update/clipping.h"
 #include "engine/update/optimizer_state.h"
 #include "engine/update/optimizer_step.h"
 #include "partitioner/expectations.h"
@@ -18,6 +19,8 @@ namespace pipewright {
 namespace {
 
 constexpr size_t kMostSchedules = 64;
+// Reading a sample of the gradients waits for the device, so only a run's first steps are watched.
+constexpr uint64_t kWatchedSteps = 256;
 
 Pass prepare_pass(const ModelCore& core, std::vector<Microbatch> microbatches, const std::set<int>& states) {
   std::vector<Program*> programs;
@@ -50,6 +53,8 @@ StepResult Stepper::train(const Binder& bind, StepOptions options) {
                              return train_pass(pass, totals, trainable, !options.accumulate);
                            });
   ++progress_.train_steps;
+  if (!options.accumulate && core_.layout().partitions() > 1 && progress_.train_steps <= kWatchedSteps)
+    sample_.emplace(*core_.tensors());
   return result;
 }
 
@@ -95,8 +100,14 @@ void Stepper::prepare(const Binder& bind, const Optimizers& optimizers) {
   replan({Call::kPrepare, recorded, totals, optimizers});
 }
 
+double Stepper::clip(double max_norm) {
+  sample_.reset();
+  return clip_gradients(*core_.tensors(), core_.placement(), core_.pipeline(), core_.device(), max_norm);
+}
+
 bool Stepper::update(torch::optim::Optimizer& optimizer) {
   if (log_) log_->begin_update();
+  if (const auto sample = std::exchange(sample_, std::nullopt); sample && sample->has_shrunk()) clipped_alone_ = true;
   move_state_to_parameters(optimizer);
   if (!overflowed_) core_.shares() ? core_.shares()->step(optimizer) : step_optimizer(optimizer);
   for (auto& group : optimizer.param_groups()) {
@@ -113,6 +124,7 @@ void Stepper::replan(const PlanRequest& request) {
 }
 
 void Stepper::adopt(proto::Plan plan, const Optimizers& optimizers) {
+  sample_.reset();
   buckets_.reset();
   schedules_.clear();
   log_.reset();
@@ -218,6 +230,7 @@ void Stepper::check(const StepTotals& totals, bool training) const {
 
 StepProducts Stepper::train_pass(const Pass& pass, const StepTotals& totals, std::vector<bool> trainable,
                                  bool closing) {
+  sample_.reset();
   if (!sum_) {
     // A step function may unfreeze a parameter for a while.
     for (size_t i = 0; i < trainable.size(); ++i) trainable[i] = trainable[i] || totals.trained[i];
@@ -283,7 +296,8 @@ void Stepper::share(const Pass& pass, StepProducts products, const StepTotals& t
 
   std::vector<double> sums(totals.weights.size());
   for (const auto& [pool, factor, value] : products.losses) sums[pool] += factor * value.item<double>();
-  // With this last element there is always a sum, so no rank leaves a step that has failed on another.
+  // With these last elements there is always a sum, so no rank leaves a step that has failed on another.
+  sums.push_back(clipped_alone_ ? 1 : 0);
   sums.push_back(stop_signal_ && stop_signal_->came() ? 1 : 0);
   core_.job().world().sum(at::from_blob(sums.data(), {std::ssize(sums)}, at::kDouble))();
   for (size_t pool = 0; pool < totals.weights.size(); ++pool) {
@@ -292,6 +306,11 @@ void Stepper::share(const Pass& pass, StepProducts products, const StepTotals& t
   }
   result.stop_requested_ = sums.back() > 0;
   result.has_rows_ = !pass.microbatches.empty();
+  if (sums[totals.weights.size()] > 0) {
+    core_.warn_once("clipping",
+                    "the program scaled the gradients down before an update. If that was LibTorch's clip_grad_norm_, "
+                    "each rank clipped by the norm of its own part, which is wrong. Call model.clip_grad_norm.");
+  }
 }
 
 void Stepper::advise(const RecordedStep& step, const StepTotals& totals) {

@@ -11,6 +11,7 @@
 #include "engine/recorded_step.h"
 #include "engine/reporter.h"
 #include "engine/update/gradient_buckets.h"
+#include "engine/update/gradient_sample.h"
 #include "engine/update/loss_scale.h"
 #include "pipewright/step.h"
 #include "tracer/shape_inference.h"
@@ -36,7 +37,8 @@ class Stepper {
   StepResult evaluate(const Binder& bind);
   NamedTensors run(const std::function<NamedTensors()>& code);
   void prepare(const Binder& bind, const Optimizers& optimizers);
-  // The ranks have agreed on these two.
+  // The ranks have agreed on these three.
+  double clip(double max_norm);
   bool update(torch::optim::Optimizer& optimizer);
   void adopt(proto::Plan plan, const Optimizers& optimizers);
   // Drops the optimizer's state for parameters that live elsewhere, and counts the rest.
@@ -74,6 +76,8 @@ class Stepper {
   std::optional<StepLog> log_;
   std::optional<StopSignal> stop_signal_;
   Progress progress_;
+  std::optional<GradientSample> sample_;
+  bool clipped_alone_ = false;
   bool overflowed_ = false;  // in the latest sum of gradients
   uint64_t closed_steps_ = 0;
 };

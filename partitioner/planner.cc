@@ -25,7 +25,6 @@ namespace {
 
 using proto::Config;
 
-constexpr int kMostVirtualStages = 4;
 // What a more intricate schedule must gain, since it has costs that the model does not see.
 constexpr double kGainForIntricacy = 0.004;
 
@@ -39,7 +38,7 @@ std::vector<Shape> shapes_to_try(const Config& config, int anchors) {
   const bool is_free = config.pipeline() == Config::AUTO && !config.has_virtual_stages() && config.assign().empty() &&
                        config.auto_partition() && config.partitions() > 1;
   const int fewest = std::max(config.virtual_stages(), 1);
-  const int most = is_free ? std::min(kMostVirtualStages, anchors / config.partitions()) : fewest;
+  const int most = is_free ? std::min(proto::kMostAutoStagesOnARank, anchors / config.partitions()) : fewest;
   std::vector<Shape> shapes;
   for (int count = fewest; count <= most; ++count) {
     for (const Config::Pipeline pipeline : {Config::INTERLEAVED, Config::ZERO_BUBBLE, Config::SIMPLE}) {

@@ -6,13 +6,10 @@
 #include <absl/strings/str_cat.h>
 #include <google/protobuf/text_format.h>
 
-#include <cerrno>
-#include <fstream>
-#include <system_error>
-
 #include "pipewright/error.h"
 #include "proto/encoding.h"
 #include "proto/fields.h"
+#include "proto/file_bytes.h"
 #include "proto/ranges.h"
 #include "proto/settings.h"
 #include "proto/vocabulary.h"
@@ -44,20 +41,6 @@ Config from_text(std::string_view text, std::string_view source) {
   return config;
 }
 
-std::string read_file(const std::filesystem::path& file) {
-  std::string bytes(kLargestConfig + 1, '\0');
-  std::ifstream stream(file, std::ios::binary);
-  stream.read(bytes.data(), static_cast<std::streamsize>(bytes.size()));
-  if (!stream.is_open() || stream.bad()) {
-    const std::string reason = std::generic_category().message(errno);
-    throw Error(absl::StrCat("cannot read the config file ", file.string(), ": ", reason, "."));
-  }
-  bytes.resize(stream.gcount());
-  if (bytes.size() > kLargestConfig)
-    throw Error(file.string() + ": over 1 MiB is too large for a config. Is this the right file?");
-  return bytes;
-}
-
 }  // namespace
 
 Config parse_config(std::string_view text) {
@@ -69,7 +52,7 @@ Config parse_config(std::string_view text) {
 }
 
 Config load_config(const std::filesystem::path& file) {
-  const std::string bytes = read_file(file);
+  const std::string bytes = read_file(file, kLargestConfig >> 20, "config file", "Is this the right path?");
   const std::optional<std::string> text = decode_text(bytes);
   // A short binary message can consist of printable bytes, and text is often saved as .pb.
   const std::string extension = absl::AsciiStrToLower(file.extension().string());

@@ -7,17 +7,13 @@
 #include <google/protobuf/io/tokenizer.h>
 #include <google/protobuf/json/json.h>
 #include <google/protobuf/text_format.h>
-#include <unistd.h>
 
-#include <cerrno>
-#include <cstdio>
-#include <fstream>
 #include <optional>
 #include <string>
-#include <system_error>
 
 #include "pipewright/error.h"
 #include "proto/encoding.h"
+#include "proto/file_bytes.h"
 #include "proto/soundness.h"
 
 namespace pipewright::proto {
@@ -35,24 +31,7 @@ struct Kind {
 constexpr Kind kPlan = {"plan", kPlanFormat, "A run with report_dir set writes one, as plan.txtpb."};
 constexpr Kind kTrace = {"trace", kTraceFormat, "A run with report_dir set writes one, as trace.pb."};
 
-std::string last_error() { return std::generic_category().message(errno); }
-
-std::string read_file(const fs::path& file, const Kind& kind) {
-  constexpr size_t kLargest = size_t{512} << 20;
-  std::ifstream stream(file, std::ios::binary);
-  std::string bytes;
-  for (std::string block(1 << 16, '\0'); stream && bytes.size() <= kLargest;) {
-    stream.read(block.data(), std::ssize(block));
-    bytes.append(block, 0, stream.gcount());
-  }
-  if (!stream.is_open() || stream.bad()) {
-    throw Error(absl::StrFormat("cannot read the %s %s: %s. %s", kind.noun, file.string(), last_error(), kind.remedy));
-  }
-  if (bytes.size() > kLargest) {
-    throw Error(absl::StrFormat("%s: over 512 MiB is too large for a %s. %s", file.string(), kind.noun, kind.remedy));
-  }
-  return bytes;
-}
+constexpr size_t kMostMib = 512;
 
 struct FirstError : google::protobuf::io::ErrorCollector {
   void RecordError(int line, int /*column*/, absl::string_view message) override {
@@ -85,7 +64,7 @@ std::optional<std::string> parse(const std::string& bytes, Message& message, boo
 
 template <class T>
 T load(const fs::path& file, const Kind& kind) {
-  const std::string bytes = read_file(file, kind);
+  const std::string bytes = read_file(file, kMostMib, kind.noun, kind.remedy);
   T message;
   const std::optional<std::string> fault = parse(bytes, message, false);
   // A later format explains any field that is unknown here.
@@ -130,22 +109,6 @@ void save(const Message& message, const fs::path& file) {
   }
   if (!encoded) throw Error(absl::StrCat("cannot encode ", file.string(), ". Save it as .txtpb instead."));
   write_file(file, bytes);
-}
-
-void write_file(const fs::path& file, std::string_view contents) {
-  std::error_code error;
-  // A link, a pipe or a device such as /dev/stdout is written through, since renaming would replace it.
-  const fs::file_status status = fs::symlink_status(file, error);
-  const bool in_place = fs::exists(status) && !fs::is_regular_file(status);
-  const fs::path draft = in_place ? file : fs::path(absl::StrCat(file.string(), ".", getpid(), ".tmp"));
-  std::ofstream stream(draft, std::ios::binary);
-  stream << contents;
-  stream.close();
-  if (stream && (in_place || std::rename(draft.c_str(), file.c_str()) == 0)) return;
-  const std::string reason = last_error();
-  if (!in_place) fs::remove(draft, error);
-  throw Error(absl::StrFormat("cannot write %s: %s. Name a file in a folder that exists, is writable and has room.",
-                              file.string(), reason));
 }
 
 }  // namespace pipewright::proto

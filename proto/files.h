@@ -2,7 +2,6 @@
 #pragma once
 
 #include <filesystem>
-#include <string_view>
 
 #include "proto/plan.pb.h"
 #include "proto/trace.pb.h"
@@ -18,8 +17,5 @@ Trace load_trace(const std::filesystem::path& file);
 
 // Binary if the file is called .pb or .binpb, JSON if .json, and otherwise in the text format.
 void save(const google::protobuf::Message& message, const std::filesystem::path& file);
-
-// Replaces the file at once, so that a reader never sees half of it.
-void write_file(const std::filesystem::path& file, std::string_view contents);
 
 }  // namespace pipewright::proto

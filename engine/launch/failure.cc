@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
-#include "proto/files.h"
+#include "proto/file_bytes.h"
 
 namespace pipewright {
 

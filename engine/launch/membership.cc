@@ -11,7 +11,7 @@
 #include <fstream>
 #include <iostream>
 
-#include "proto/files.h"
+#include "proto/file_bytes.h"
 
 namespace pipewright {
 namespace {

@@ -4,6 +4,7 @@
 #include "engine/launch/launcher.h"
 #include "engine/launch/membership.h"
 #include "pipewright/pipewright.h"
+#include "proto/config.pb.h"
 #include "python/bindings/calls.h"
 
 namespace pipewright::python {
@@ -16,6 +17,7 @@ void bind_job(py::module_& module) {
       .def(py::init(&parse_config), "text"_a)
       .def("set", &Config::set, "key"_a, "value"_a)
       .def("to_string", &Config::to_string);
+  module.def("shards_optimizer_state", [](const Config& config) { return config.message().shard_optimizer_state(); });
   module.def("load_config", [](const std::filesystem::path& file) { return load_config(file).to_string(); });
 
   py::class_<World>(module, "World")

@@ -92,7 +92,7 @@ class DistributedModel:
         self._model = _C.Model(world, module, config)
         self._module = module
         self._tensors = _stored_tensors(module)
-        self._sharded = "shard_optimizer_state: true" in config.to_string() and self.replicas() > 1
+        self._sharded = _C.shards_optimizer_state(config) and self.replicas() > 1
 
     def train_step(self, batch: object, step: Step, *, accumulate: bool = False) -> _C.StepResult:
         """Computes the loss and its gradients. A batch of None means that this replica has run out of data."""

@@ -5,6 +5,7 @@
 #include <google/protobuf/util/message_differencer.h>
 
 #include "pipewright/error.h"
+#include "proto/file_bytes.h"
 #include "tests/cli/scratch.h"
 
 namespace pipewright::proto {
