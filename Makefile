@@ -6,6 +6,7 @@ BUILD := build/default
 export PATH := $(CURDIR)/.deps/env/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/$(BUILD)/python
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+export CTEST_PARALLEL_LEVEL := 2
 
 .PHONY: all demo python test test-bench test-hub test-root test-spark test-sanitized fuzz lint
 .PHONY: install package test-packages test-gcc
@@ -23,7 +24,6 @@ demo: $(BUILD)/build.ninja
 
 test: python all
 	ctest --preset default
-	pytest tests/docs tests/launch tests/python
 
 # The Python package, in $(BUILD)/python. To install it, use pip.
 python: .deps/environment-dev.done $(BUILD)/build.ninja

@@ -5,7 +5,6 @@
 #include <absl/strings/str_cat.h>
 
 #include <algorithm>
-#include <bit>
 
 #include "engine/relocation.h"
 #include "engine/transport/exchange.h"
@@ -19,8 +18,6 @@ namespace pipewright {
 namespace {
 
 constexpr size_t kMostSchedules = 64;
-// Reading a sample of the gradients waits for the device, so only a run's first steps are watched.
-constexpr uint64_t kWatchedSteps = 256;
 
 Pass prepare_pass(const ModelCore& core, std::vector<Microbatch> microbatches, const std::set<int>& states) {
   std::vector<Program*> programs;
@@ -53,8 +50,7 @@ StepResult Stepper::train(const Binder& bind, StepOptions options) {
                              return train_pass(pass, totals, trainable, !options.accumulate);
                            });
   ++progress_.train_steps;
-  if (!options.accumulate && core_.layout().partitions() > 1 && progress_.train_steps <= kWatchedSteps)
-    sample_.emplace(*core_.tensors());
+  if (!options.accumulate && core_.layout().partitions() > 1 && is_watched()) sample_.emplace(*core_.tensors());
   return result;
 }
 
@@ -107,7 +103,7 @@ double Stepper::clip(double max_norm) {
 
 bool Stepper::update(torch::optim::Optimizer& optimizer) {
   if (log_) log_->begin_update();
-  if (const auto sample = std::exchange(sample_, std::nullopt); sample && sample->has_shrunk()) clipped_alone_ = true;
+  if (const auto sample = std::exchange(sample_, std::nullopt)) shrunk_ = sample->has_shrunk();
   move_state_to_parameters(optimizer);
   if (!overflowed_) core_.shares() ? core_.shares()->step(optimizer) : step_optimizer(optimizer);
   for (auto& group : optimizer.param_groups()) {
@@ -190,10 +186,9 @@ StepResult Stepper::step(const CallScope& scope, const Claim& claim, RandomKey r
   job.or_end([&] {
     const Pass pass = prepare_pass(core_, std::move(recorded.microbatches), context.buffers.states());
     result.overhead_seconds_ = watch.seconds();
-    // Ever rarer, so that reports cost next to nothing and still follow a long run.
     log_.reset();
-    if (claim.call == Call::kTrainStep && !core_.config().report_dir().empty() &&
-        std::has_single_bit(++closed_steps_)) {
+    if (claim.call == Call::kTrainStep) ++closed_steps_;
+    if (claim.call == Call::kTrainStep && is_watched() && !core_.config().report_dir().empty()) {
       log_.emplace(closed_steps_, result.overhead_seconds_, resident_bytes(pass), core_.device().get());
     }
     const GeneratorGuard generator;
@@ -297,7 +292,7 @@ void Stepper::share(const Pass& pass, StepProducts products, const StepTotals& t
   std::vector<double> sums(totals.weights.size());
   for (const auto& [pool, factor, value] : products.losses) sums[pool] += factor * value.item<double>();
   // With these last elements there is always a sum, so no rank leaves a step that has failed on another.
-  sums.push_back(clipped_alone_ ? 1 : 0);
+  sums.push_back(shrunk_.defined() ? std::exchange(shrunk_, {}).item<double>() : 0);
   sums.push_back(stop_signal_ && stop_signal_->came() ? 1 : 0);
   core_.job().world().sum(at::from_blob(sums.data(), {std::ssize(sums)}, at::kDouble))();
   for (size_t pool = 0; pool < totals.weights.size(); ++pool) {

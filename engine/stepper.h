@@ -1,6 +1,7 @@
 // One step, from a batch to its result: record, agree, plan if need be, run, reduce, share.
 #pragma once
 
+#include <bit>
 #include <functional>
 #include <optional>
 
@@ -63,6 +64,8 @@ class Stepper {
   StepProducts run_pass(const Pass& pass, const Backward* backward);
   void share(const Pass& pass, StepProducts products, const StepTotals& totals, StepResult& result);
   void advise(const RecordedStep& step, const StepTotals& totals);
+  // Ever fewer steps are timed and sampled, so that it costs next to nothing and still follows a long run.
+  bool is_watched() const { return std::has_single_bit(closed_steps_); }
   RandomKey key_for(Call call, uint64_t count) const;
 
   ModelCore& core_;
@@ -77,7 +80,7 @@ class Stepper {
   std::optional<StopSignal> stop_signal_;
   Progress progress_;
   std::optional<GradientSample> sample_;
-  bool clipped_alone_ = false;
+  at::Tensor shrunk_;        // what an update found of the sample; read at the end of the next step
   bool overflowed_ = false;  // in the latest sum of gradients
   uint64_t closed_steps_ = 0;
 };

@@ -35,3 +35,15 @@ foreach(example carried_state custom_slice)
   add_test(NAME example_${example} COMMAND pipewright_command launch -n 2 -- $<TARGET_FILE:example_${example}>)
   set_tests_properties(example_${example} PROPERTIES TIMEOUT 120 PASS_REGULAR_EXPRESSION "step 40: loss 0\\.0")
 endforeach()
+
+# The tests that are written in Python. Those with bounds on how soon a fault is noticed get the machine to themselves.
+if(PIPEWRIGHT_PYTHON)
+  file(GLOB files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
+    docs/test_*.py launch/test_*.py python/test_*.py)
+  foreach(file IN LISTS files)
+    add_test(NAME ${file} COMMAND pytest tests/${file} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+    set_tests_properties(${file} PROPERTIES
+      TIMEOUT 900 ENVIRONMENT "PIPEWRIGHT_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_BINARY_DIR}/python")
+  endforeach()
+  set_tests_properties(launch/test_faults.py PROPERTIES RUN_SERIAL ON)
+endif()

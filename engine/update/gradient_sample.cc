@@ -16,13 +16,13 @@ GradientSample::GradientSample(const ModelTensors& model) {
   if (!views_.empty()) before_ = magnitudes();
 }
 
-at::Tensor GradientSample::magnitudes() const { return at::cat(views_).cpu().abs().to(at::kDouble); }
+at::Tensor GradientSample::magnitudes() const { return at::cat(views_).abs().to(at::kFloat); }
 
-bool GradientSample::has_shrunk() const {
-  if (views_.empty()) return false;
+at::Tensor GradientSample::has_shrunk() const {
+  if (views_.empty()) return at::scalar_tensor(false, at::kBool);
   const at::Tensor now = magnitudes();
-  const double factor = (now.sum() / before_.sum()).item<double>();
-  return factor > 0 && factor < 1 && at::allclose(now, before_ * factor, /*rtol=*/1e-2);
+  const at::Tensor factor = now.sum() / before_.sum();
+  return (factor > 0) & (factor < 1) & ((now - before_ * factor).abs() <= now * 0.01).all();
 }
 
 }  // namespace pipewright

@@ -12,8 +12,8 @@ class GradientSample {
  public:
   explicit GradientSample(const ModelTensors& model);
 
-  // Whether all have been multiplied by one factor between 0 and 1.
-  bool has_shrunk() const;
+  // Whether all have been multiplied by one factor between 0 and 1. A tensor, so that the host need not wait for it.
+  at::Tensor has_shrunk() const;
 
  private:
   at::Tensor magnitudes() const;

@@ -70,25 +70,29 @@ Subject lstm() {
           }};
 }
 
+// The two placements differ only with several partitions and several replicas.
+std::vector<std::string> placed_layouts(const std::string& more) {
+  std::vector<std::string> configs = layouts(more);
+  if (World::join().size() >= 4) configs.push_back(configs.back() + ",placement_strategy=spread");
+  return configs;
+}
+
 void expect_three_equal_steps(Subject (*make)()) {
   for (const std::string& schedule : schedules(2)) {
-    for (const char* placement : {"cluster", "spread"}) {
-      for (const std::string& config :
-           layouts(absl::StrCat("microbatches=3,bucket_cap_mb=0.002,", schedule, ",placement_strategy=", placement))) {
-        SCOPED_TRACE(config);
-        Twins twins(make, config);
-        // Adam divides by a gradient's size, so with the usual epsilon it would magnify the rounding of one that is
-        // zero.
-        const auto options = torch::optim::AdamWOptions(0.01).eps(1e-4);
-        torch::optim::AdamW ours(twins.spread.module->parameters(), options);
-        torch::optim::AdamW theirs(twins.plain.module->parameters(), options);
-        for (int step = 0; step < 3; ++step) {
-          twins.expect_same_step(token_batch(8, 5 + step, step));
-          twins.model.update(ours);
-          theirs.step();
-          theirs.zero_grad();
-          twins.expect_same_state();
-        }
+    for (const std::string& config : placed_layouts("microbatches=3,bucket_cap_mb=0.002," + schedule)) {
+      SCOPED_TRACE(config);
+      Twins twins(make, config);
+      // Adam divides by a gradient's size, so with the usual epsilon it would magnify the rounding of one that is
+      // zero.
+      const auto options = torch::optim::AdamWOptions(0.01).eps(1e-4);
+      torch::optim::AdamW ours(twins.spread.module->parameters(), options);
+      torch::optim::AdamW theirs(twins.plain.module->parameters(), options);
+      for (int step = 0; step < 3; ++step) {
+        twins.expect_same_step(token_batch(8, 5 + step, step));
+        twins.model.update(ours);
+        theirs.step();
+        theirs.zero_grad();
+        twins.expect_same_state();
       }
     }
   }

@@ -127,7 +127,7 @@ TEST_F(Gpu, TheHostWaitsOnlyForTheLossesAtTheEndOfAStep) {
                        [&](const at::Tensor& ids) { return models::token_loss(net(ids), ids); });
       model.update(optimizer);
     };
-    step();
+    for (int i = 0; i < 3; ++i) step();  // The first two are followed by a look at their gradients.
     const int64_t before = waits_for_simulated_gpu();
     step();
     EXPECT_THAT(waits_for_simulated_gpu() - before, ::testing::AnyOf(0, 4));

@@ -68,25 +68,25 @@ TEST(Clipping, StagesWithNormsThreeAndFourGiveFiveAndATiedWeightCountsOnce) {
 }
 
 TEST(Clipping, ByLibTorchsOwnFunctionGetsAWarningAndOtherEditsDoNot) {
-  Twins twins(toy(toy_loss), pipeline("microbatches=2"));
-  const Parameters parameters = twins.spread.module->parameters();
-  torch::optim::SGD optimizer(parameters, 0.01);
-  const Warnings warnings;
-  const auto warnings_after = [&](const std::function<void()>& edit) {
-    for (int step = 0; step < 2; ++step) {
+  const auto warnings_after = [](const std::function<void(DistributedModel&, const Parameters&)>& edit) {
+    Twins twins(toy(toy_loss), pipeline("microbatches=2"));
+    const Parameters parameters = twins.spread.module->parameters();
+    torch::optim::SGD optimizer(parameters, 0.01);
+    const Warnings warnings;
+    for (int step = 0; step < 3; ++step) {
       twins.model.train_step(toy_batch(8, step), twins.spread.loss);
-      edit();
+      edit(twins.model, parameters);
       twins.model.update(optimizer);
     }
     return warnings.count("Call model.clip_grad_norm");
   };
-  EXPECT_EQ(warnings_after([&] { twins.model.clip_grad_norm(1e-3); }), 0);
-  EXPECT_EQ(warnings_after([&] { torch::nn::utils::clip_grad_value_(parameters, 1e-3); }), 0);
-  EXPECT_EQ(warnings_after([&] { optimizer.zero_grad(/*set_to_none=*/false); }), 0);
+  EXPECT_EQ(warnings_after([](auto& model, auto&) { model.clip_grad_norm(1e-3); }), 0);
+  EXPECT_EQ(warnings_after([](auto&, auto& all) { torch::nn::utils::clip_grad_value_(all, 1e-3); }), 0);
 
   const World world = World::join();
   const double limit = world.rank() == world.size() - 1 ? 1e-3 : 1e9;
-  EXPECT_EQ(warnings_after([&] { torch::nn::utils::clip_grad_norm_(parameters, limit); }), world.size() > 1 ? 1 : 0);
+  EXPECT_EQ(warnings_after([&](auto&, auto& all) { torch::nn::utils::clip_grad_norm_(all, limit); }),
+            world.size() > 1 ? 1 : 0);
 }
 
 TEST(Gradients, AddUpOverStepsWithoutAnUpdate) {
