@@ -8,6 +8,7 @@ option(PIPEWRIGHT_PYTHON "Build the Python package" ${SKBUILD})
 include(GNUInstallDirs)
 include(third_party/dependencies.cmake)
 include(cmake/targets.cmake)
+include(cmake/sanitizers.cmake)
 
 # From the bottom up: a folder may use only folders above it in this list, and only those that it names.
 add_subdirectory(proto)

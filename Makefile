@@ -35,7 +35,6 @@ test-sanitized: .deps/environment-dev.done
 	cmake --preset sanitized
 	cmake --build --preset sanitized
 	ctest --preset sanitized
-	PIPEWRIGHT_BUILD=build/sanitized ASAN_OPTIONS=detect_leaks=0:verify_asan_link_order=0 pytest tests/launch
 
 # The C++ tests, built by GCC with warnings as errors.
 test-gcc: .deps/environment.done

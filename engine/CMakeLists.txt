@@ -23,7 +23,7 @@ add_library(pipewright::pipewright ALIAS pipewright)
 target_link_libraries(pipewright PUBLIC torch PRIVATE pipewright_abseil absl::crc32c absl::synchronization protobuf::libprotobuf hwy::hwy DNNL::dnnl)
 # Bound lazily, it gets far enough under the wrong LibTorch to say so.
 target_link_options(pipewright PRIVATE LINKER:-z,lazy)
-if(NOT CMAKE_CXX_FLAGS_RELEASE MATCHES -fsanitize)
+if(NOT PIPEWRIGHT_SANITIZED)
   target_link_options(pipewright PRIVATE LINKER:--no-undefined)
 endif()
 # The ABI is not stable, so a program must not load another release. A wheel holds no links, and has its own copy.

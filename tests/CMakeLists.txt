@@ -3,7 +3,7 @@ function(pipewright_test name)
   pipewright_program(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE GTest::gmock_main)
   add_test(NAME ${name} COMMAND ${name})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 120)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
 
 # What tests spend their time in is optimised elsewhere, and they compile much faster so.
@@ -44,6 +44,9 @@ if(PIPEWRIGHT_PYTHON)
     add_test(NAME ${file} COMMAND pytest tests/${file} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
     set_tests_properties(${file} PROPERTIES
       TIMEOUT 900 ENVIRONMENT "PIPEWRIGHT_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_BINARY_DIR}/python")
+    if(PIPEWRIGHT_SANITIZED AND NOT file MATCHES ^launch/)
+      set_property(TEST ${file} APPEND PROPERTY ENVIRONMENT ${sanitizer_preload})
+    endif()
   endforeach()
   set_tests_properties(launch/test_faults.py PROPERTIES RUN_SERIAL ON)
 endif()

@@ -62,9 +62,11 @@ TEST_F(Checkpoints, KilledAtFiftyMomentsWhileSavingItAlwaysResumes) {
     ASSERT_LT(tries, 200);
     RunningCommand job(saving(100000, 1));
     ASSERT_TRUE(eventually([&] { return absl::StrContains(job.out(), "loss"); })) << job.finish().err;
+    const std::vector<pid_t> ranks = job.children();
     for (const absl::Time deadline = absl::Now() + absl::Seconds(60); drafts().empty();)
       ASSERT_LT(absl::Now(), deadline);
     absl::SleepFor(absl::Microseconds(random() % 4000));
+    for (const pid_t rank : ranks) kill(rank, SIGKILL);
     job.send(SIGKILL);
     const Outcome outcome = job.finish();
     EXPECT_THAT(outcome.err, Not(HasSubstr("older checkpoint")));

@@ -1,5 +1,7 @@
 #include "tests/cli/running_command.h"
 
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_cat.h>
 #include <absl/time/clock.h>
 #include <fcntl.h>
 #include <spawn.h>
@@ -41,6 +43,19 @@ RunningCommand::~RunningCommand() {
 void RunningCommand::send(int signal) const {
   ABSL_CHECK_NE(id_, 0);
   kill(id_, signal);
+}
+
+std::vector<pid_t> RunningCommand::children() const {
+  std::vector<pid_t> found;
+  for (const std::filesystem::path& process : std::filesystem::directory_iterator("/proc")) {
+    pid_t id = 0;
+    if (!absl::SimpleAtoi(process.filename().string(), &id)) continue;
+    std::ifstream status(process / "status");
+    for (std::string line; std::getline(status, line);) {
+      if (line == absl::StrCat("PPid:\t", id_)) found.push_back(id);
+    }
+  }
+  return found;
 }
 
 Outcome RunningCommand::finish() {

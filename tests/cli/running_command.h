@@ -29,6 +29,8 @@ class RunningCommand {
   ~RunningCommand();
 
   void send(int signal) const;
+  // The processes that it has started.
+  std::vector<pid_t> children() const;
   std::string out() const { return scratch_.read("out"); }
   Outcome finish();
 

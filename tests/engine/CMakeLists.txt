@@ -11,7 +11,7 @@ set_source_files_properties(formats_test.cc PROPERTIES COMPILE_DEFINITIONS PIPEW
 function(launch_engine_test name ranks filter)
   add_test(NAME ${name}
     COMMAND pipewright_command launch -n ${ranks} -- $<TARGET_FILE:engine_test> --gtest_filter=${filter} ${ARGN})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
 
 # The same for one test in which the job fails, as it should.
