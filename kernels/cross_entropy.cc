@@ -25,7 +25,7 @@ void LinearCrossEntropy::take_losses(int64_t first, const at::Tensor& logits) {
   const int64_t classes = w_.size(1);
   for_rows(logits.size(0), classes, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      const int64_t label = labels_.const_data_ptr<int64_t>()[first + row];
+      const int64_t label = labels_.data_ptr<int64_t>()[first + row];
       float& loss = *floats(losses_, first + row);
       if (label == ignored_label_) {
         loss = 0;

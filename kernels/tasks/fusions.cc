@@ -100,7 +100,7 @@ void cross_entropy(const at::Tensor& logits, const at::Tensor& labels, int64_t i
   launch(CrossEntropy{{logits.numel(), logits.size(1)},
                       floats(logits),
                       floats(losses),
-                      labels.const_data_ptr<int64_t>(),
+                      labels.data_ptr<int64_t>(),
                       ignored_label},
          logits.device());
 }

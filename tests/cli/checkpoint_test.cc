@@ -71,7 +71,8 @@ TEST_F(Checkpoints, KilledAtFiftyMomentsWhileSavingItAlwaysResumes) {
     const Outcome outcome = job.finish();
     EXPECT_THAT(outcome.err, Not(HasSubstr("older checkpoint")));
     int resumed = 0;
-    ASSERT_EQ(std::sscanf(outcome.out.c_str(), "resumed after step %d", &resumed), 1);
+    const std::string line = outcome.out.substr(outcome.out.find("resumed"));
+    ASSERT_EQ(std::sscanf(line.c_str(), "resumed after step %d", &resumed), 1);
     EXPECT_GE(resumed, std::exchange(done, resumed + 1));
     absl::SleepFor(absl::Milliseconds(50));
     hits += drafts().empty() ? 0 : 1;

@@ -32,7 +32,8 @@ using Activation = const at::Tensor&;
 TEST(Refusal, OfRawAccess) {
   const auto expected = AllOf(HasSubstr("raw access"), HasSubstr("'l1'"), HasSubstr("custom operator"));
   EXPECT_THAT(refusal([](Toy&, Activation h) { return h * h.data_ptr<double>()[0]; }), expected);
-  EXPECT_THAT(refusal([](Toy&, Activation h) { return h * *h.const_data_ptr<double>(); }), expected);
+  EXPECT_THAT(refusal([](Toy&, Activation h) { return h * *static_cast<const double*>(h.const_data_ptr()); }),
+              expected);
   EXPECT_THAT(refusal([](Toy&, Activation h) { return h * h.accessor<double, 2>()[0][0]; }), expected);
   EXPECT_THAT(refusal([](Toy&, Activation h) { return h + std::ssize(c10::str(h)); }), expected);
 }
