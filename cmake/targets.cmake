@@ -12,6 +12,8 @@ set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 add_library(pipewright_options INTERFACE)
 target_compile_options(pipewright_options INTERFACE
   -fPIC -Wall -Wextra -Wno-missing-field-initializers "$<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang -fno-pch-timestamp>")
+# GCC sees uninitialised values in the small vectors of Abseil and LibTorch, where there are none.
+target_compile_options(pipewright_options INTERFACE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 # The kernels are of no use unoptimised, which a project that names no build type would leave them.
 target_compile_options(pipewright_options INTERFACE $<$<CONFIG:>:-O2>)
 target_include_directories(pipewright_options INTERFACE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)

@@ -26,7 +26,7 @@ struct Pass {
                                                 settings.padding, settings.dilation}) {
       key.insert(key.end(), part.begin(), part.end());
     }
-    const Pass& pass = onednn::remembered(key, [&] { return make(settings, kind, source, w, target, bias); });
+    const Pass& pass = *onednn::remembered(key, [&] { return make(settings, kind, source, w, target, bias); });
     const at::Tensor blocked = at::empty({static_cast<int64_t>(pass.weight_layout.get_size())}, at::kByte);
     if (kind >= kToWeight) {
       pass.routine.run({{DNNL_ARG_SRC, source}, {DNNL_ARG_DIFF_DST, target}, {DNNL_ARG_DIFF_WEIGHTS, blocked}});

@@ -72,14 +72,14 @@ using Key = absl::InlinedVector<int64_t, 32>;
 // What `make` returned for this key on this thread, unless that has been dropped to make room. Valid until the next
 // call. The one to drop is picked at random, which still keeps most of a cycle of keys that is slightly too long.
 template <class Make>
-const auto& remembered(Key key, Make make) {
+const auto* remembered(Key key, Make make) {
   constexpr size_t kMostKeys = 256;
   thread_local absl::flat_hash_map<Key, decltype(make())> made;
   thread_local std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed)
   key.push_back(at::get_num_threads());
-  if (const auto found = made.find(key); found != made.end()) return found->second;
+  if (const auto found = made.find(key); found != made.end()) return &found->second;
   if (made.size() == kMostKeys) made.erase(std::next(made.begin(), random() % kMostKeys));
-  return made.emplace(std::move(key), make()).first->second;
+  return &made.emplace(std::move(key), make()).first->second;
 }
 
 }  // namespace pipewright::kernels::onednn

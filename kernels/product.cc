@@ -22,7 +22,7 @@ at::Tensor without_gaps(const at::Tensor& matrix) {
 // `out` is contiguous.
 void multiply(const at::Tensor& out, bool add, const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias) {
   const onednn::Key key{a.size(0), a.size(1), b.size(1), a.stride(0), b.stride(0), add, bias.defined()};
-  const onednn::Routine& routine = onednn::remembered(key, [&] {
+  const onednn::Routine& routine = *onednn::remembered(key, [&] {
     const dnnl::memory::desc row = bias.defined() ? onednn::describe(bias.view({1, -1})) : dnnl::memory::desc();
     return onednn::Routine(dnnl::matmul::primitive_desc(onednn::engine(), onednn::describe(a), onednn::describe(b), row,
                                                         onednn::describe(out), onednn::attributes(add)),

@@ -1,5 +1,6 @@
 """Spark's TorchDistributor, in local mode."""
 
+import re
 import sys
 
 import pytest
@@ -34,8 +35,8 @@ def test_it_gives_the_loss_of_one_process(distributor, train):
     assert distributor.run(train) == pytest.approx(succeed(sys.executable, PROGRAM).losses[-1], abs=1e-5)
 
 
-def test_a_failure_on_rank_zero_shows_its_own_message(distributor, train):
-    with pytest.raises(
-        RuntimeError, match=r"(?s)Root Cause.*rank 0 on \S+ failed first: LookupError: the logger is out of ink"
-    ):
+def test_a_failure_on_rank_zero_shows_its_own_message(distributor, train, capsys):
+    with pytest.raises(RuntimeError, match="View stdout logs"):
         distributor.run(train, 3, 0)
+    root_cause = capsys.readouterr().out.partition("Root Cause")[2]
+    assert re.search(r"rank 0 on \S+ failed first: LookupError: the logger is out of ink", root_cause)
