@@ -8,7 +8,7 @@
 #include "pipewright/error.h"
 #include "proto/config.h"
 
-ABSL_FLAG(std::optional<int>, n, std::nullopt, "number of ranks, one process each; for launch, on this machine");
+ABSL_FLAG(std::optional<int>, n, std::nullopt, "number of ranks, one process each");
 ABSL_FLAG(std::string, config, "", "config file, or settings such as partitions=2,ddp=true");
 ABSL_FLAG(std::string, output, "", "place to save the result in");
 ABSL_FLAG(bool, json, false, "switch that prints JSON instead of text");
@@ -19,8 +19,13 @@ proto::Config read_config() {
   const std::string given = absl::GetFlag(FLAGS_config);
   const bool has_settings = given.empty() || given.find_first_of("=:{") != std::string::npos;
   std::error_code error;
-  return std::filesystem::exists(given, error) || !has_settings ? proto::load_config(given)
-                                                                : proto::parse_config(given);
+  if (std::filesystem::exists(given, error) || !has_settings) return proto::load_config(given);
+  try {
+    return proto::parse_config(given);
+  } catch (const Error& fault) {
+    if (!std::filesystem::path(given).has_parent_path()) throw;
+    throw Error(absl::StrCat(fault.what(), " If --config names a file, that does not exist."));
+  }
 }
 
 int64_t within(std::string_view flag, int64_t value, int64_t most, std::string_view why) {

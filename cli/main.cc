@@ -15,7 +15,8 @@ void print_help(std::span<const Command> commands, std::FILE* stream) {
   absl::FPrintF(stream, "Trains LibTorch models across pipeline stages and replicas.\n\n");
   absl::FPrintF(stream, "Usage: pipewright COMMAND [FLAGS]\n\nCommands:\n");
   for (const Command& command : commands) absl::FPrintF(stream, "  %-12s%s\n", command.name, command.summary);
-  absl::FPrintF(stream, "\n`pipewright COMMAND --help` lists a command's flags.\n");
+  absl::FPrintF(stream,
+                "\n`pipewright COMMAND --help` lists a command's flags; `pipewright --version` prints the version.\n");
 }
 
 int dispatch(std::vector<std::string> words) {

@@ -34,15 +34,7 @@ std::optional<std::string> decode_text(std::string_view bytes) {
   std::optional<std::string> text(bytes);
   if (absl::StartsWith(bytes, "\xFF\xFE") || absl::StartsWith(bytes, "\xFE\xFF")) text = from_utf16(bytes);
   if (!text || std::ranges::any_of(*text, is_binary)) return std::nullopt;
-  return absl::StrReplaceAll(*text, {{"\r\n", "\n"},
-                                     {"\r", "\n"},
-                                     {"\uFEFF", ""},
-                                     {"\u200B", ""},
-                                     {"\u00A0", " "},
-                                     {"\u2018", "'"},
-                                     {"\u2019", "'"},
-                                     {"\u201C", "\""},
-                                     {"\u201D", "\""}});
+  return absl::StrReplaceAll(*text, {{"\r\n", "\n"}, {"\r", "\n"}, {"\uFEFF", ""}});
 }
 
 }  // namespace pipewright::proto

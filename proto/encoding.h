@@ -7,8 +7,8 @@
 
 namespace pipewright::proto {
 
-// `bytes` as UTF-8 with plain quotes, spaces and line ends, and no byte-order mark. Reads UTF-16 that starts with such
-// a mark. Nothing if the bytes are not text.
+// `bytes` as UTF-8 with plain line ends and no byte-order mark. Reads UTF-16 that starts with such a mark.
+// Nothing if the bytes are not text.
 std::optional<std::string> decode_text(std::string_view bytes);
 
 }  // namespace pipewright::proto

@@ -69,9 +69,8 @@ int to_enum(const Field& field, std::string_view value) {
   const auto& type = *field.enum_type();
   std::vector<std::string> names;
   for (int i = 0; i < type.value_count(); ++i) {
-    const int number = type.value(i)->number();
     names.push_back(absl::AsciiStrToLower(type.value(i)->name()));
-    if (same_name(names.back(), unalias_value(field.name(), value)) || value == absl::StrCat(number)) return number;
+    if (same_name(names.back(), unalias_value(field.name(), value))) return type.value(i)->number();
   }
   refuse_value(field, absl::StrJoin(names, " or "), value);
 }
@@ -144,6 +143,8 @@ void apply_unlocated(const Setting& setting, Message& message) {
 
   if (setting.is_group) throw Error(absl::StrCat(field->name(), " takes one value, not a group in braces."));
   const bool was_set = reflection.HasField(message, field);
+  if (was_set && field->name() == "skip_rewrites")  // A list, kept as one string.
+    return reflection.SetString(&message, field, absl::StrCat(reflection.GetString(message, field), "+", value));
   const std::string before = printed(message, *field);
   set_scalar(message, *field, value);
   if (const std::string after = printed(message, *field); was_set && after != before) {

@@ -29,6 +29,11 @@ void check_amount(std::string_view field, double value) {
   throw Error(absl::StrCat(field, " must be above 0 and at most ", kLargest, ", not ", value, "."));
 }
 
+void check_path(std::string_view field, std::string_view path) {
+  if (path != "~" && !path.starts_with("~/")) return;
+  throw Error(absl::StrCat(field, " starts with ~, which only a shell expands. Write the home folder out."));
+}
+
 // The binary form keeps numbers that it has no name for.
 void check_names(const google::protobuf::Message& message) {
   constexpr std::string_view kRemedy = ". Was the config written for another version of Pipewright?";
@@ -63,6 +68,8 @@ void check_pins(const Config& config) {
 void check_ranges(const Config& config) {
   check_names(config);
   check_pins(config);
+  check_path("plan_file", config.plan_file());
+  check_path("report_dir", config.report_dir());
   if (config.has_partitions()) check_count("partitions", config.partitions(), kLargestJob);
   if (config.has_microbatches()) check_count("microbatches", config.microbatches(), kMostMicrobatches);
   if (config.has_active_microbatches()) check_at_least("active_microbatches", config.active_microbatches(), 1);

@@ -1,3 +1,4 @@
+#include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
 #include <google/protobuf/io/tokenizer.h>
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
@@ -76,6 +77,8 @@ class Reader : io::ErrorCollector {
     uint64_t number = 0;
     if (at(Tokenizer::TYPE_STRING)) {
       Tokenizer::ParseString(token(), &text);
+    } else if (token().size() > 1 && token()[0] == '0' && absl::ascii_isdigit(token()[1])) {
+      throw SettingError(line(), absl::StrCat(quote(token()), " would be read as octal. Leave out the leading 0."));
     } else if (at(Tokenizer::TYPE_INTEGER) &&
                Tokenizer::ParseInteger(token(), std::numeric_limits<uint64_t>::max(), &number)) {
       text = absl::StrCat(number);

@@ -112,8 +112,8 @@ Settings unwrap(Settings settings) {
   Settings inner;
   for (Setting& setting : settings) {
     const auto is = [&](std::string_view name) { return same_name(setting.key, name); };
-    if (is_distribution && is("mpi")) continue;  // It says how to start the ranks, which are running by now.
-    if (setting.is_group && (is("smdistributed") || is("modelparallel") || is("parameters"))) {
+    if (is_distribution && (is("mpi") || is("torch_distributed"))) continue;  // The ranks have started by now.
+    if (setting.is_group && (is("distribution") || is("smdistributed") || is("modelparallel") || is("parameters"))) {
       std::ranges::move(unwrap(std::move(setting.members)), std::back_inserter(inner));
     } else if (!is("enabled")) {
       inner.push_back(std::move(setting));

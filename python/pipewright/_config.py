@@ -9,19 +9,21 @@ class Config(_C.Config):
     """How a model is spread over the ranks of a job: from text in any spelling, or from a mapping; then keywords."""
 
     def __init__(self, fields: "Config | Mapping[str, object] | str" = "", /, **more: object) -> None:
+        if isinstance(fields, os.PathLike):
+            raise TypeError(f"{fields} is a path. Read a config file with load_config.")
         if isinstance(fields, Mapping):
-            more = {**fields, **more}
-            fields = ""
-        text = fields if isinstance(fields, str) else fields.to_string()
-        super().__init__(text or json.dumps(more, default=os.fspath))
-        for key, value in more.items() if text else ():
+            fields = json.dumps(dict(fields), default=str, ensure_ascii=False)
+        super().__init__(fields if isinstance(fields, str) else fields.to_string())
+        for key, value in more.items():
             self.set(key, value)
 
     def set(self, key: str, value: object) -> "Config":
         """Replaces a value, or adds pins. None changes nothing."""
-        if isinstance(value, list | tuple):
-            for item in value:
-                self.set(key, item)
+        if isinstance(value, list | tuple) and key.lower() == "assign":
+            for pin in value:
+                self.set(key, pin)
+        elif isinstance(value, list | tuple):
+            super().set(key, "+".join(map(str, value)))
         elif isinstance(value, Mapping):
             super().set(key, f"{value.get('module', '')}:{value.get('partition', '')}")
         elif value is not None:

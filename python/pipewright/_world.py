@@ -11,11 +11,15 @@ from pipewright._error import Error
 class World(_C.World):
     """The processes of one job."""
 
+    def __init__(self) -> None:
+        raise TypeError("a World is not constructed. Call World.join().")
+
     @staticmethod
     @functools.cache
     def join() -> "World":
         """A world of one unless a launcher started this process. Every call gives the same world."""
-        world = World()
+        world = World.__new__(World)
+        _C.World.__init__(world)
         sys.excepthook = functools.partial(_on_uncaught, world.rank(), sys.excepthook)
         return world
 

@@ -225,8 +225,9 @@ TEST(Outputs, ComeBackOnEveryRankAndJoinOverReplicas) {
       for (const char* name : {"early", "class", "label"}) all[name] = twins.model.gather_replicas(result.concat(name));
       EXPECT_EQ(difference(all, outputs(twins.plain, toy_batch(rows))), "");
       EXPECT_FALSE(all["early"].requires_grad());
-      if (twins.model.replica() == 0)
+      if (twins.model.replica() == 0) {
         EXPECT_THAT(error_of([&] { result.each("logits"); }), HasSubstr("class, early, label"));
+      }
     }
   }
 }

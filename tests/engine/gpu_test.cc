@@ -89,7 +89,9 @@ TEST_F(Gpu, RewritesGiveThePlainGradientsAndTheSameMasksInEveryLayout) {
     twins.model.clip_grad_norm(1e9);
     gradients.push_back(twins.model.gather_gradients());
     // Rank 0 has tried them all.
-    if (World::join().rank() == 0) EXPECT_EQ(Spy::seen.size(), std::variant_size_v<tasks::Task>);
+    if (World::join().rank() == 0) {
+      EXPECT_EQ(Spy::seen.size(), std::variant_size_v<tasks::Task>);
+    }
   }
   EXPECT_EQ(difference(gradients[0], gradients[1], 1e-6), "");
 }

@@ -165,7 +165,9 @@ TEST(Refusal, OfAParameterThatLivesOnAnotherRank) {
   const bool here = World::join().rank() == 0;
   EXPECT_EQ(twins.model.local_parameters().contains("l0.weight"), here);
   EXPECT_THAT(error_of([&] { first.sum(); }), HasSubstr(here ? "no error" : "parameter 'l0.weight' lives on rank 0"));
-  if (!here) EXPECT_THROW(first.data_ptr(), c10::Error);
+  if (!here) {
+    EXPECT_THROW(first.data_ptr(), c10::Error);
+  }
 }
 
 TEST(Refusal, OfMorePartitionsThanTheModelCanFill) {

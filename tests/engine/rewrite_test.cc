@@ -124,7 +124,9 @@ TEST_F(Rewrites, DropoutHasOneMaskForwardBackwardAndWhenRead) {
       const at::Tensor kept = result.concat("kept").to(at::kFloat);
       EXPECT_NEAR(kept.mean().item<double>(), 0.5, 0.12);
       EXPECT_TRUE(at::allclose(twins.model.gather_gradients().at("l3.bias"), kept.mean(0) * 2 / kWidth));
-      if (reads) EXPECT_NEAR(read, result.loss(), 1e-6);
+      if (reads) {
+        EXPECT_NEAR(read, result.loss(), 1e-6);
+      }
     }
   }
 }

@@ -118,7 +118,9 @@ TEST(Pins, OnRandomGraphsAllHoldOrAreRefused) {
     const proto::Plan plan = plan_of(trace, partitions, config);
     for (int i = 0; i < std::ssize(layers); ++i) {
       const int stage = plan.parameters(i).stages(0);
-      if (pins[i] >= 0) ASSERT_EQ(stage, pins[i]) << config;
+      if (pins[i] >= 0) {
+        ASSERT_EQ(stage, pins[i]) << config;
+      }
       for (const int input : layers[i].inputs) ASSERT_LE(plan.parameters(input).stages(0), stage) << config;
     }
     for (const proto::Plan::Stage& stage : plan.stages()) ASSERT_GT(stage.forward_seconds(), 0) << config;

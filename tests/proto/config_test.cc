@@ -55,8 +55,8 @@ TEST(ConfigSpelling, AllTextSpellingsGiveTheSameMessage) {
            R"({"partitions": 4, "ddp": true, "pipeline": "simple", "memory_weight": 0.25,
                "assign": [{"module": "blocks.0", "partition": 1}]})",
            R"(// a job
-              {"pipeline_parallel_degree": 4.0, "ddp": "True", /* why */ "pipeline": 1, "memoryWeight": "0.25",
-               "seed": null, "assign": ["blocks.0:1"]})",
+              {"pipeline_parallel_degree": 4.0, "ddp": "True", /* why */ "pipeline": "SIMPLE",
+               "memoryWeight": "0.25", "seed": null, "assign": ["blocks.0:1"]})",
            R"({'partitions': 4, 'ddp': True, 'pipeline': 'simple', 'memory_weight': 0.25, 'seed': None,
                'assign': [{'module': 'blocks.0', 'partition': 1},],})",
            R"(partitions: "4"; ddp: True, pipeline: simple memory_weight: 0.25f
@@ -81,6 +81,37 @@ TEST(ConfigSpelling, ReadsEveryFieldAsProtobufWritesIt) {
   EXPECT_EQ(parse_config(to_string(config)).SerializeAsString(), binary);
 }
 
+TEST(ConfigSpelling, APathIsKeptAsItIs) {
+  for (const std::string path : {"l'\u00E9t\u00E9", "l\u2019\u00E9t\u00E9", "Bob's run", "lr=0.1/a b", "a#b"}) {
+    for (const std::string& text :
+         {"report_dir=" + path + ",seed=1 # note", R"({"report_dir": ")" + path + R"(", "seed": 1})",
+          "report_dir: \u201C" + path + "\u201D seed: 1"}) {
+      const Config config = parse_config(text);
+      EXPECT_EQ(config.report_dir(), path) << text;
+      EXPECT_EQ(config.seed(), 1) << text;
+    }
+  }
+  EXPECT_EQ(parse_config("report_dir: \"\u201Ca\u00A0b\u201D\"").report_dir(), "\u201Ca\u00A0b\u201D");
+  EXPECT_EQ(parse_config("report_dir='a b=c'").report_dir(), "a b=c");
+}
+
+TEST(ConfigSpelling, ALineThatStartsWithASemicolonIsAComment) {
+  EXPECT_EQ(canonical("; microbatches=8\nseed=1 ; ddp=true\n  ;partitions=2"), "ddp: true seed: 1");
+}
+
+TEST(ConfigSpelling, SkippedRewritesMayBeAList) {
+  EXPECT_EQ(parse_config(R"({"skip_rewrites": ["attention", "dropout"]})").skip_rewrites(), "attention+dropout");
+}
+
+TEST(ConfigErrors, WhatCouldBeReadInTwoWaysIsRefused) {
+  EXPECT_THAT(parsing("recompute=1"), fails_with("auto or never or always"));
+  EXPECT_THAT(parsing("device=0"), fails_with("cpu or gpu"));
+  EXPECT_THAT(parsing(R"({"microbatches": 010})"), fails_with("config: "));
+  EXPECT_THAT(parsing("microbatches: 010"), fails_with("octal"));
+  EXPECT_THAT(parsing("report_dir=out microbatches=6"), fails_with("two settings"));
+  EXPECT_THAT(parsing("report_dir=~/out"), fails_with("only a shell expands"));
+}
+
 TEST(ConfigSpelling, SageMakerSettingsWorkAsTheyStand) {
   EXPECT_EQ(
       canonical("ddp=True,microbatches=1,optimize=speed,partitions=4,pipeline=interleaved,placement_strategy=spread"),
@@ -94,6 +125,9 @@ TEST(ConfigSpelling, SageMakersWrappersAreTakenOff) {
   EXPECT_EQ(canonical(R"({"enabled": true, "parameters": {"partitions": 2}})"), "partitions: 2");
   EXPECT_EQ(canonical(R"({'smdistributed': {'modelparallel': {'enabled': True, 'parameters': {'partitions': 2}}},
                           'mpi': {'enabled': True, 'processes_per_host': 8}})"),
+            "partitions: 2");
+  EXPECT_EQ(canonical(R"({"distribution": {"smdistributed": {"modelparallel": {"parameters": {"partitions": 2}}},
+                                           "torch_distributed": {"enabled": true}}})"),
             "partitions: 2");
   EXPECT_THAT(parsing("{\n'enabled': False, 'parameters': {}}"), fails_with("config:2: enabled", "partitions=1"));
   EXPECT_THAT(parsing("{'parameters': {\n'partitons': 2}}"), fails_with("config:2: ", "partitions?"));

@@ -1,7 +1,9 @@
 import signal
 import sys
 
+import numpy as np
 import pytest
+import torch
 from jupyter_client.manager import start_new_kernel
 
 import pipewright as pw
@@ -59,3 +61,13 @@ def test_from_a_jupyter_kernel_that_has_used_tensors(losses):
 def test_keywords_mean_the_same_after_text():
     fields = {"report_dir": None, "ddp": True, "assign": [{"module": "a", "partition": 0}, "b:1"]}
     assert pw.Config("partitions=2", **fields).to_string() == pw.Config(partitions=2, **fields).to_string()
+
+
+def test_a_config_takes_pythons_own_values():
+    wrapped = {"enabled": True, "parameters": {"microbatches": 4, "device": torch.device("cpu")}}
+    config = pw.Config(wrapped, microbatches=np.int64(8), skip_rewrites=["attention", "dropout"])
+    assert config.to_string() == 'microbatches: 8 skip_rewrites: "attention+dropout" device: CPU'
+    with pytest.raises(TypeError, match="load_config"):
+        pw.Config(ROOT / "job.json")
+    with pytest.raises(TypeError, match="join"):
+        pw.World()
