@@ -97,12 +97,10 @@ std::array<at::Tensor, 4> ResidualNorm::backward(const at::Tensor& dy) const {
 
 void cross_entropy(const at::Tensor& logits, const at::Tensor& labels, int64_t ignored_label,
                    const at::Tensor& losses) {
-  launch(CrossEntropy{{logits.numel(), logits.size(1)},
-                      floats(logits),
-                      floats(losses),
-                      labels.data_ptr<int64_t>(),
-                      ignored_label},
-         logits.device());
+  launch(
+      CrossEntropy{
+          {logits.numel(), logits.size(1)}, floats(logits), floats(losses), labels.data_ptr<int64_t>(), ignored_label},
+      logits.device());
 }
 
 at::Tensor scale_and_square(const at::Tensor& gradient, double factor) {
