@@ -2,8 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(pipewright VERSION 0.1.0 LANGUAGES CXX)
 
 option(PIPEWRIGHT_BUILD_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
-
-option(PIPEWRIGHT_PYTHON "Build the Python package" ${SKBUILD})
+option(PIPEWRIGHT_PYTHON "Build the Python package" OFF)
 
 include(GNUInstallDirs)
 include(third_party/dependencies.cmake)
