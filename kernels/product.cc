@@ -9,9 +9,17 @@ namespace {
 
 constexpr int64_t kFewestMultiplications = 1 << 19;
 
+bool has_avx512() {
+  constexpr auto kAvx512 = static_cast<unsigned>(dnnl::cpu_isa::avx512_core);
+  static const bool has = (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & kAvx512) == kAvx512;
+  return has;
+}
+
+// Without AVX-512, oneDNN keeps up with LibTorch's BLAS only where both factors are packed along the summed axis.
+// dnnl_sgemm is no remedy: fast in a program of its own, it falls back to a reference loop in ours.
 bool suits_onednn(const at::Tensor& a, const at::Tensor& b) {
   return a.is_cpu() && a.scalar_type() == at::kFloat && a.numel() * b.size(1) >= kFewestMultiplications &&
-         std::min({a.size(0), a.size(1), b.size(1)}) > 1;
+         std::min({a.size(0), a.size(1), b.size(1)}) > 1 && (has_avx512() || (a.stride(1) == 1 && b.stride(0) == 1));
 }
 
 // Its fast kernels want a matrix that is packed by rows or by columns.
