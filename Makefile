@@ -8,7 +8,7 @@ export PYTHONPATH := $(CURDIR)/$(BUILD)/python
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export CTEST_PARALLEL_LEVEL := 2
 
-.PHONY: all demo python test test-bench test-hub test-root test-spark test-sanitized fuzz lint
+.PHONY: all demo python test test-bench test-hub test-root test-spark test-sanitized fuzz lint lint-all
 .PHONY: install package test-packages test-gcc
 .PHONY: cuda cuda-sources test-gpu bench bench-ablation bench-large bench-planner bench-parts
 .NOTPARALLEL:
@@ -106,13 +106,14 @@ race-programs: python
 
 sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard -- $(1)))
 
-lint: python
+# clang-tidy skips what tools/tidy-passed.txt records as clean, and updates that record. lint-all skips nothing.
+lint lint-all: python
 	@git rev-parse --is-inside-work-tree >/dev/null
 	@echo clang-format; clang-format --dry-run --Werror $(call sources,'*.h' '*.cc' '*.cuh' '*.cu')
 	ruff format --check
 	ruff check
 	mypy $(call sources,'*.py' '*.pyi' ':!tests')
-	python tools/tidy.py --jobs $(JOBS)
+	python tools/tidy.py --jobs $(JOBS) $(if $(filter lint-all,$@),--all)
 
 install: $(BUILD)/build.ninja
 	cmake --build --preset default --target pipewright_command

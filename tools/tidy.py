@@ -1,13 +1,13 @@
-"""Runs clang-tidy on the project's sources, and skips those that have passed before.
+"""Runs clang-tidy on the sources that have changed since they last passed.
 
-A pass is remembered under a digest of all that decides it: the source, the project's headers that it includes, its
-flags, the config and the installed packages. Paths count from the checkout's root, so another clone finds it too.
+tidy-passed.txt records each pass as a digest of all that decides it: the source, the project's headers that it
+includes, its flags, the config, and the versions that the environment files pin. The record is committed, so that a
+fresh clone checks only what is new.
 """
 
 import argparse
 import concurrent.futures
 import dataclasses
-import functools
 import hashlib
 import json
 import os
@@ -18,18 +18,11 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pipewright" / "clang-tidy"
-INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
+RECORD = ROOT / "tools/tidy-passed.txt"
+INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]|^import "([^"]+)";', re.MULTILINE)
 PCH = re.compile(r"pipewright_pch_(\w+)\.dir")
-SEARCH_FOLDER = re.compile(r"(?:-I|-isystem )(\S+)")
-
-
-@functools.cache
-def toolchain() -> str:
-    """Stands for clang-tidy and for every header from outside the project."""
-    packages = sorted(file.name for file in (ROOT / ".deps/env/conda-meta").glob("*.json"))
-    version = subprocess.run(["clang-tidy", "--version"], capture_output=True, text=True, check=True).stdout
-    return "\n".join([*re.findall(r"version \S+", version), *packages])
+FLAG = re.compile(r"(?<= )-(?:D|W|f|std=)\S+")
+PIN = re.compile(r"(?:libtorch|clang-tools)=\S+")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,42 +31,45 @@ class Unit:
     command: str
     build: Path
 
+    @property
+    def name(self) -> str:
+        return str(self.source.relative_to(ROOT))
+
     def project_files(self) -> set[Path]:
-        """The source and what it includes, directly or not. An #if is taken to be true."""
-        folders = [Path(folder) for folder in SEARCH_FOLDER.findall(self.command)]
-        folders = [folder for folder in folders if not folder.is_relative_to(ROOT / ".deps")]
+        """The source and what it includes, directly or not. An #if is taken to be true.
+
+        A generated header counts as its .proto file, so the version of protoc does not matter.
+        """
         pending = [self.source, *(ROOT / f"cmake/pch/{name}.h" for name in PCH.findall(self.command))]
         found = set()
         while pending:
             file = pending.pop().resolve()
             if file not in found and file.is_file():
                 found.add(file)
-                names = INCLUDE.findall(file.read_text())
-                pending += [folder / name for name in names for folder in (file.parent, *folders)]
+                names = ["".join(match).replace(".pb.h", ".proto") for match in INCLUDE.findall(file.read_text())]
+                folders = (file.parent, ROOT, ROOT / "include", ROOT / "third_party/gloo")
+                pending += [folder / name for name in names for folder in folders]
         return found
 
-    def stamp(self) -> Path:
-        """The file whose existence says that this unit, as it is now, has passed."""
+    def digest(self) -> str:
+        """Is the same in every clone."""
         configs = [folder / ".clang-tidy" for folder in self.source.parents if folder.is_relative_to(ROOT)]
         files = self.project_files() | {config for config in configs if config.exists()}
-        parts = [toolchain(), self.command, *(f"{file}\n{file.read_text()}" for file in files)]
-        portable = sorted(part.replace(str(self.build), "$BUILD").replace(str(ROOT), "$ROOT") for part in parts)
-        return CACHE / hashlib.sha256("\0".join(portable).encode()).hexdigest()
+        flags = FLAG.findall(self.command.replace(str(self.build), "$BUILD").replace(str(ROOT), "$ROOT"))
+        pins = PIN.findall((ROOT / "third_party/environment-dev.yml").read_text())
+        parts = [*pins, *flags, *(f"{file.relative_to(ROOT)}\n{file.read_text()}" for file in files)]
+        return hashlib.sha256("\0".join(sorted(parts)).encode()).hexdigest()[:16]
 
     def check(self) -> bool:
-        stamp = self.stamp()
         begin = time.monotonic()
         run = subprocess.run(["clang-tidy", "--quiet", "-p", self.build, self.source], capture_output=True, text=True)
-        passed = run.returncode == 0
-        if passed and stamp == self.stamp():  # or else it was edited meanwhile
-            stamp.touch()
-        findings = "" if passed else f"\n{run.stdout}{run.stderr}"
-        print(f"{self.source.relative_to(ROOT)}: {time.monotonic() - begin:.0f} s{findings}", flush=True)
-        return passed
+        findings = f"\n{run.stdout}{run.stderr}" if run.returncode != 0 else ""
+        print(f"{self.name}: {time.monotonic() - begin:.0f} s{findings}", flush=True)
+        return run.returncode == 0
 
 
 def read_units(build: Path) -> list[Unit]:
-    """All that the build compiles, but for what it generates."""
+    """Returns all that the build compiles, but for what it generates."""
     commands = {
         Path(item["file"]): item["command"] for item in json.loads((build / "compile_commands.json").read_text())
     }
@@ -83,6 +79,7 @@ def read_units(build: Path) -> list[Unit]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("paths", nargs="*", type=Path, default=[ROOT], help="files or folders (default: all)")
+    parser.add_argument("--all", action="store_true", help="also check what has passed as it is")
     parser.add_argument("--build", type=Path, default=ROOT / "build/default", help="the CMake build folder")
     parser.add_argument("--jobs", type=int, default=os.process_cpu_count())
     args = parser.parse_args()
@@ -94,10 +91,19 @@ def main() -> int:
     if not units:
         parser.error(f"the build compiles nothing in {', '.join(map(str, paths))}")
 
-    CACHE.mkdir(parents=True, exist_ok=True)
-    stale = [unit for unit in units if not unit.stamp().exists()]
+    lines = map(str.split, RECORD.read_text().splitlines())
+    passed = {name: digest for name, digest in lines if (ROOT / name).exists()}
+    digests = {unit: unit.digest() for unit in units}
+    stale = [unit for unit in units if args.all or passed.get(unit.name) != digests[unit]]
+    failures = 0
     with concurrent.futures.ThreadPoolExecutor(args.jobs) as pool:
-        failures = list(pool.map(Unit.check, stale)).count(False)
+        for unit, is_clean in zip(stale, pool.map(Unit.check, stale), strict=True):
+            failures += not is_clean
+            passed.pop(unit.name, None)
+            # A file that was edited meanwhile may have been checked in either form.
+            if is_clean and unit.digest() == digests[unit]:
+                passed[unit.name] = digests[unit]
+            RECORD.write_text("".join(f"{name} {digest}\n" for name, digest in sorted(passed.items())))
     print(f"clang-tidy: {len(units)} files, {len(units) - len(stale)} unchanged since they passed, {failures} failed")
     return 1 if failures else 0
 
