@@ -1,6 +1,6 @@
 # What `train` reads and prints. It needs no LibTorch, and is tested on its own.
 add_library(pipewright_cli_io STATIC)
-pipewright_configure(pipewright_cli_io PCH base SOURCES npy.cc progress.cc token_file.cc)
+pipewright_configure(pipewright_cli_io PCH base SOURCES npy.cc progress.cc token_file.cc token_formats.cc)
 
 # The reading of arguments, and the commands that need no LibTorch.
 add_library(pipewright_cli_planning STATIC)

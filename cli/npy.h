@@ -16,6 +16,7 @@ struct IntegerArray {
   int width = 1;  // In bytes.
   bool is_signed = false;
   bool is_big_endian = false;
+  bool is_text = false;  // Nothing says that its bytes are ids.
 };
 
 // An array of several dimensions is taken row after row. An Error unless the file holds exactly one array of integers.

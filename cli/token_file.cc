@@ -1,7 +1,6 @@
 #include "cli/token_file.h"
 
 #include <absl/log/absl_check.h>
-#include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
 
 #include <algorithm>
@@ -15,27 +14,6 @@
 namespace pipewright::cli {
 namespace {
 
-// Zip (which .npz and .pt are), gzip, xz, Zstandard and Parquet.
-constexpr std::string_view kPackedMagics[] = {"PK\x03\x04", "\x1F\x8B\x08", "\xFD\x37zXZ", "\x28\xB5\x2F\xFD",
-                                              "PAR1\x15"};
-
-// Whether every second uint16 is zero, as when small ids were written with 32 or 64 bits.
-bool looks_wider(std::string_view head) {
-  constexpr size_t kEnoughToTell = 256;
-  for (size_t i = 2; i + 1 < head.size(); i += 4) {
-    if (head[i] != 0 || head[i + 1] != 0) return false;
-  }
-  return head.size() >= kEnoughToTell && head.find_first_not_of('\0') != head.npos;
-}
-
-IntegerArray uint16_array(std::string_view head, int64_t file_size) {
-  constexpr std::string_view kRemedy =
-      " Write it with astype(\"uint16\").tofile(), or use .npy, which records the type.";
-  if (file_size % 2 != 0) throw Error(absl::StrCat("a .bin file holds uint16 ids, but its size is odd.", kRemedy));
-  if (looks_wider(head)) throw Error(absl::StrCat("a .bin file holds uint16 ids, but these look wider.", kRemedy));
-  return {.count = file_size / 2, .width = 2};
-}
-
 int64_t decode(const char* bytes, const IntegerArray& array) {
   uint64_t bits = 0;
   for (int i = 0; i < array.width; ++i) {
@@ -47,10 +25,11 @@ int64_t decode(const char* bytes, const IntegerArray& array) {
 
 }  // namespace
 
-TokenFile::TokenFile(std::filesystem::path path, int64_t vocabulary, int64_t sequence_length)
+TokenFile::TokenFile(std::filesystem::path path, int64_t vocabulary, int64_t sequence_length, std::string_view dtype)
     : path_(std::move(path)), vocabulary_(vocabulary) {
   try {
-    array_ = find_array();
+    const int64_t bytes = open();
+    array_ = find_ids(path_, file_, bytes, vocabulary, dtype);
   } catch (const Error& error) {
     refuse(error.what());
   }
@@ -60,7 +39,8 @@ TokenFile::TokenFile(std::filesystem::path path, int64_t vocabulary, int64_t seq
   }
 }
 
-IntegerArray TokenFile::find_array() {
+// Returns its size.
+int64_t TokenFile::open() {
   std::error_code error;
   const bool is_file = std::filesystem::is_regular_file(path_, error);
   if (error) throw Error(error.message() + ".");
@@ -69,17 +49,7 @@ IntegerArray TokenFile::find_array() {
   if (!file_) throw Error(std::generic_category().message(errno) + ".");
   const auto file_size = static_cast<int64_t>(std::filesystem::file_size(path_));
   if (file_size == 0) throw Error("it is empty.");
-
-  std::string head(std::min<int64_t>(file_size, 1 << 16), '\0');
-  file_.read(head.data(), std::ssize(head));
-  const std::string extension = absl::AsciiStrToLower(path_.extension().string());
-  if (head.starts_with(kNpyMagic)) return read_npy_header(file_, file_size);
-  if (std::ranges::any_of(kPackedMagics, [&](std::string_view magic) { return head.starts_with(magic); })) {
-    throw Error("it is compressed or an archive. Unpack it into text, or save its ids with numpy.save.");
-  }
-  if (extension == ".npy") throw Error("it does not start as a .npy file does. Write it with numpy.save.");
-  if (extension == ".bin") return uint16_array(head, file_size);
-  return {.count = file_size};
+  return file_size;
 }
 
 void TokenFile::read(int64_t first, std::span<int64_t> ids) {

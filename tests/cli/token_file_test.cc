@@ -11,11 +11,12 @@ namespace {
 using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
+using testing::ThrowsMessage;
 
 class TokenFileTest : public testing::Test {
  protected:
-  std::vector<int64_t> ids(std::string_view name, std::string_view bytes) {
-    TokenFile file(scratch_.write(name, bytes), 1 << 20, 1);
+  std::vector<int64_t> ids(std::string_view name, std::string_view bytes, std::string_view dtype = "") {
+    TokenFile file(scratch_.write(name, bytes), 100'278, 1, dtype);
     std::vector<int64_t> all(file.size());
     file.read(0, all);
     return all;
@@ -48,6 +49,49 @@ TEST_F(TokenFileTest, NpyIsReadInEveryIntegerType) {
   EXPECT_THAT(ids("a.npy", npy(">i2", "(2,)", "\1\2\2\1")), ElementsAre(258, 513));
   EXPECT_THAT(ids("a.npy", npy("<i4", "(2, 2)", bytes_of<int32_t>({70000, 1, 2, 3}))), ElementsAre(70000, 1, 2, 3));
   EXPECT_THAT(ids("misnamed.bin", npy("<i8", "(1, 2)", bytes_of<int64_t>({70000, 1}), true)), ElementsAre(70000, 1));
+}
+
+TEST_F(TokenFileTest, WideIdsAreReadOnlyIfSomethingSaysTheirType) {
+  std::vector<int32_t> wide(300, 11);
+  wide[0] = 100'277;
+  for (const size_t count : {3, 300}) {
+    const std::string bytes = bytes_of(wide).substr(0, 4 * count);
+    EXPECT_THAT([&] { ids("a.bin", bytes); }, ThrowsMessage<Error>(HasSubstr("--dtype int32")));
+  }
+  EXPECT_THAT(refusal("a.bin", bytes_of(wide)), HasSubstr("wider"));
+  EXPECT_THAT(refusal("a.tokens", bytes_of(wide)), HasSubstr("--dtype"));
+  for (const char* name : {"a.bin", "a.tokens"})
+    EXPECT_THAT(ids(name, bytes_of(wide), "int32"), testing::ElementsAreArray(wide));
+  EXPECT_THAT([&] { ids("a.bin", "abcdef", "int32"); }, ThrowsMessage<Error>(HasSubstr("no multiple of 4")));
+  EXPECT_THAT([&] { ids("a.bin", "abcd", "float32"); }, ThrowsMessage<Error>(HasSubstr("--dtype must be one of")));
+}
+
+TEST_F(TokenFileTest, ATinyVocabularyIsNotTakenForWideIds) {
+  std::vector<uint16_t> bases(400);
+  for (size_t i = 0; i < bases.size(); ++i) bases[i] = i % 7 % 4;
+  EXPECT_EQ(refusal("a.bin", bytes_of(bases)), "accepted");
+}
+
+TEST_F(TokenFileTest, AMegatronIndexSaysTheType) {
+  const std::string index =
+      absl::StrCat(std::string_view("MMIDIDX\0\0", 9), bytes_of<int64_t>({1}), "\4", bytes_of<int64_t>({2, 3}),
+                   bytes_of<int32_t>({1, 2}), bytes_of<int64_t>({0, 4, 0, 1, 2}));
+  const std::string bin = bytes_of<int32_t>({100'277, 1, 2});
+  EXPECT_THAT(refusal("a.idx", index), HasSubstr("Name the .bin file"));
+  EXPECT_THAT(ids("a.bin", bin), ElementsAre(100'277, 1, 2));
+  EXPECT_THAT(refusal("a.bin", bin.substr(0, 8)), HasSubstr("describes 12 bytes, but it has 8"));
+  EXPECT_THAT([&] { ids("a.bin", bin, "uint16"); }, ThrowsMessage<Error>(HasSubstr("its ids are int32")));
+}
+
+TEST_F(TokenFileTest, AShardOfLlmCIsReadPastItsHeader) {
+  const auto header = [](std::vector<int32_t> numbers) {
+    numbers.resize(256);
+    return bytes_of(numbers);
+  };
+  EXPECT_THAT(ids("a.bin", header({20240520, 1, 2}) + bytes_of<uint16_t>({50256, 1})), ElementsAre(50256, 1));
+  EXPECT_THAT(ids("a.bin", header({20240801, 7, 2}) + bytes_of<uint32_t>({100'000, 1})), ElementsAre(100'000, 1));
+  EXPECT_THAT(refusal("a.bin", header({20240520, 1, 9}) + "abcd"), HasSubstr("promises 9 ids"));
+  EXPECT_THAT(refusal("a.bin", header({20240326, 3}) + "abcd"), HasSubstr("not a shard of tokens"));
 }
 
 TEST_F(TokenFileTest, ReadsFromAnyPosition) {
@@ -85,6 +129,8 @@ TEST_F(TokenFileTest, RefusesWhatWouldBeMisread) {
   EXPECT_THAT(refusal("a.npy", "1 2 3 4"), HasSubstr("numpy.save"));
   EXPECT_THAT(refusal("a.bin", "abcdefg"), HasSubstr("odd"));
   EXPECT_THAT(refusal("a.bin", bytes_of(std::vector<int32_t>(100, 7))), HasSubstr("wider"));
+  EXPECT_THAT(refusal("a.bin", std::string(300, 'a')), HasSubstr("holds text"));
+  EXPECT_THAT(refusal("a.txt", bytes_of(std::vector<char16_t>(300, u'a'))), HasSubstr("UTF-16"));
   EXPECT_THAT(refusal("a.npz", "PK\3\4 and so on"), HasSubstr("archive"));
 }
 
