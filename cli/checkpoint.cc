@@ -20,7 +20,7 @@ struct Verified {
 
 Verified verify(const fs::path& checkpoint) {
   proto::Checkpoint manifest = read_manifest(checkpoint);
-  for (int part = 0; part < manifest.parts_size(); ++part) verify_part(checkpoint, manifest, part);
+  for (int part = 0; part < manifest.parts_size(); ++part) verify_part(checkpoint, part, manifest.parts(part));
   FileTensors weights = weights_among(open_parts(checkpoint, manifest));
   for (const std::string& name : manifest.transient_buffers()) weights.erase(name);
   return {std::move(manifest), std::move(weights)};
@@ -88,7 +88,8 @@ int run_checkpoint(const Arguments& arguments) {
     throw Error("inspect writes no file. Leave --output out, or use export.");
   const std::vector<fs::path> checkpoints = checkpoints_at(words[1]);
   if (checkpoints.empty())
-    throw Error(absl::StrCat("there is no checkpoint in ", words[1], ". Name the folder that the job saves into."));
+    throw Error(absl::StrCat("there is no checkpoint of Pipewright's in ", words[1], ".",
+                             describe_foreign_checkpoints(words[1]), " Name the folder that the job saves into."));
   return words[0] == "inspect" ? inspect(checkpoints, is_checkpoint(words[1]))
                                : export_newest(checkpoints, absl::GetFlag(FLAGS_output));
 }

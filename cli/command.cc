@@ -23,7 +23,7 @@ void print_help(const Command& command) {
                command.details, command.flags.empty() ? "" : "\nFlags:\n");
   for (const auto& [flag, placeholder] : command.flags) {
     const std::string fallback = flag->IsOfType<bool>() ? "" : flag->DefaultValue();
-    absl::PrintF("  %-25s%s%s\n", absl::StrCat(spelling(flag->Name()), " ", placeholder), flag->Help(),
+    absl::PrintF("  %-28s%s%s\n", absl::StrCat(spelling(flag->Name()), " ", placeholder), flag->Help(),
                  fallback.empty() ? "" : absl::StrCat(" (default: ", fallback, ")"));
   }
 }

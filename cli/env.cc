@@ -40,11 +40,11 @@ int run_env(const Arguments& arguments) {
     print("this process", "runs alone");
     return 0;
   }
-  print("this process", absl::StrFormat("rank %d of %d; on this machine, %d of %d", rank->rank, rank->size,
-                                        rank->local_rank, rank->local_size));
+  print("this process",
+        absl::StrFormat("rank %d of %d; on this machine, %d of %s", rank->rank, rank->size, rank->local_rank,
+                        rank->local_size ? absl::StrCat(*rank->local_size) : "those that come"));
   print("rendezvous", rank->rendezvous ? rank->rendezvous->to_string() : "a free port that rank 0 picks");
-  print("listens on",
-        rank->local_size == rank->size ? kLoopback : own_address(rank->rendezvous.value(), settings.interface));
+  print("listens on", listening_address(*rank, settings.interface));
   return 0;
 }
 

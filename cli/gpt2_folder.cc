@@ -16,6 +16,7 @@ namespace fs = std::filesystem;
 using nlohmann::json;
 
 constexpr const char* kFile = "config.json";
+constexpr const char* kLearntBytes = "pipewright_ids_are_bytes";
 
 // The only values that models::Gpt2 has. They are also what transformers assumes for a key that is left out.
 json fixed_settings() {
@@ -73,11 +74,18 @@ std::optional<models::Gpt2Options> read_gpt2_config(const fs::path& weights_file
   return options;
 }
 
-void write_gpt2_config(const fs::path& folder, const models::Gpt2Options& options, const fs::path& first_weights) {
+bool has_learnt_bytes(const fs::path& weights_file_or_folder) {
+  const fs::path file = config_beside(weights_file_or_folder);
+  return !file.empty() && read_json(file).value(kLearntBytes, json()) == true;
+}
+
+void write_gpt2_config(const fs::path& folder, const models::Gpt2Options& options, const fs::path& first_weights,
+                       bool learnt_bytes) {
   const fs::path first = config_beside(first_weights);
   json config = first.empty() ? json::object() : read_json(first);
   // The weights are saved in fp32, whatever they came in.
   for (const char* key : {"dtype", "torch_dtype"}) config.erase(key);
+  config[kLearntBytes] = learnt_bytes;
   config.update(fixed_settings());
   config.update({{"architectures", {"GPT2LMHeadModel"}},
                  {"vocab_size", options.vocabulary},
@@ -91,7 +99,8 @@ void write_gpt2_config(const fs::path& folder, const models::Gpt2Options& option
 
 std::string gpt2_name(const std::string& name_in_file) {
   const std::string_view name = absl::StripPrefix(name_in_file, "transformer.");
-  const bool unused = name == "lm_head.weight" || name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
+  if (name == "lm_head.weight") return "wte.weight";
+  const bool unused = name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
   return unused ? "" : std::string(name);
 }
 

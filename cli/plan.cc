@@ -31,10 +31,11 @@ Cluster cluster_for(const proto::Config& config) {
     throw Error("plan needs the size of the cluster. Give -n RANKS, or set partitions in --config.");
   }
   const int ranks = within("-n", absl::GetFlag(FLAGS_n).value_or(config.partitions()), proto::kLargestJob);
-  const std::optional<int> per_machine = absl::GetFlag(FLAGS_ranks_per_machine);
-  return {.ranks = ranks,
-          .ranks_per_machine =
-              per_machine ? static_cast<int>(within("--ranks-per-machine", *per_machine, proto::kLargestJob)) : 0};
+  const int per_machine =
+      within("--ranks-per-machine", absl::GetFlag(FLAGS_ranks_per_machine).value_or(ranks), proto::kLargestJob);
+  Cluster cluster{.ranks = ranks};
+  for (int rank = 0; rank < ranks; ++rank) cluster.machines.push_back(rank / per_machine);
+  return cluster;
 }
 
 // Over all replicas. Here, ranks beyond the config's partitions are replicas even without ddp=true.

@@ -20,7 +20,8 @@
 #include "pipewright/world.h"
 #include "proto/config.h"
 
-ABSL_FLAG(std::string, data, "", "file to train on: text, or token ids as .npy or as uint16 in .bin");
+ABSL_FLAG(std::string, data, "", "file to train on: text, or token ids in .npy or .bin");
+ABSL_FLAG(std::string, dtype, "", "type of the ids in files that do not say, such as int32 (default: uint16 in .bin)");
 ABSL_FLAG(std::string, model, "", "name of the model (default: that of --weights, or gpt2-tiny)");
 ABSL_FLAG(std::string, weights, "", "safetensors file or Hugging Face folder of a GPT-2 to start from");
 ABSL_FLAG(int, steps, 300, "number of optimizer steps");
@@ -36,6 +37,7 @@ ABSL_FLAG(std::string, eval_data, "", "file of held-out data to report the loss 
 ABSL_FLAG(int, eval_every, 100, "number of steps between evaluations");
 ABSL_FLAG(std::string, checkpoint_dir, "", "folder to save checkpoints in, and to resume from");
 ABSL_FLAG(int, checkpoint_every, 100, "number of steps between checkpoints");
+ABSL_FLAG(bool, checkpoint_in_background, false, "switch that trains on while a copy of the state is written");
 
 namespace pipewright::cli {
 namespace {
@@ -89,6 +91,15 @@ Training training_from_flags(int ranks) {
   if (data.empty())
     throw Error("train needs a file of text or token ids, as in `pipewright train -n 2 --data book.txt`.");
   const std::string held_out = absl::GetFlag(FLAGS_eval_data);
+  const auto open = [&](const std::string& path) {
+    TokenFile file(path, model.vocabulary, length, absl::GetFlag(FLAGS_dtype));
+    if (file.is_text() && !weights.empty() && model.vocabulary > 256 && !has_learnt_bytes(weights)) {
+      file.refuse(
+          "text is read as bytes, and those are not the tokens that the --weights have learnt. Tokenize it first, in "
+          "Python: numpy.save(\"ids.npy\", transformers.AutoTokenizer.from_pretrained(MODEL)(text).input_ids).");
+    }
+    return file;
+  };
   return {
       .model = model,
       .weights = weights,
@@ -100,11 +111,12 @@ Training training_from_flags(int ranks) {
       .sequence_length = length,
       .learning_rate = rate,
       .seed = absl::GetFlag(FLAGS_seed),
-      .data = TokenFile(data, model.vocabulary, length),
-      .held_out = held_out.empty() ? std::nullopt : std::optional(TokenFile(held_out, model.vocabulary, length)),
+      .data = open(data),
+      .held_out = held_out.empty() ? std::nullopt : std::optional(open(held_out)),
       .eval_every = within("--eval-every", absl::GetFlag(FLAGS_eval_every), kMostSteps),
       .checkpoint_dir = absl::GetFlag(FLAGS_checkpoint_dir),
       .checkpoint_every = within("--checkpoint-every", absl::GetFlag(FLAGS_checkpoint_every), kMostSteps),
+      .checkpoint_in_background = absl::GetFlag(FLAGS_checkpoint_in_background),
       .output = absl::GetFlag(FLAGS_output),
   };
 }
@@ -144,12 +156,6 @@ int run_rank() {
   }
   Training training = training_from_flags(world.size());
   make_folders(training);
-  if (world.rank() == 0 && !training.weights.empty() && training.data.holds_bytes() &&
-      training.model.vocabulary > 256) {
-    absl::FPrintF(stderr,
-                  "pipewright: warning: text is read as bytes, which are not the tokens that a published GPT-2 has "
-                  "learnt. Give --data its tokenizer's ids, as a .npy file.\n");
-  }
   train(std::move(training));
   return 0;
 }
@@ -178,6 +184,7 @@ Command train_command() {
           absl::StrJoin(models::gpt2_preset_names(), ", ")),
       .flags = {{FLAGS_n, "N"},
                 {FLAGS_data, "FILE"},
+                {FLAGS_dtype, "TYPE"},
                 {FLAGS_model, "NAME"},
                 {FLAGS_weights, "DIR"},
                 {FLAGS_output, "DIR"},
@@ -192,7 +199,8 @@ Command train_command() {
                 {FLAGS_eval_data, "FILE"},
                 {FLAGS_eval_every, "N"},
                 {FLAGS_checkpoint_dir, "DIR"},
-                {FLAGS_checkpoint_every, "N"}},
+                {FLAGS_checkpoint_every, "N"},
+                {FLAGS_checkpoint_in_background}},
       .run = run_train,
   };
 }

@@ -67,7 +67,10 @@ class Run {
       if (step++ == first) out_ << absl::StripTrailingAsciiWhitespace(model_.plan().to_string()) << "\n\n";
       const auto due = [&](int64_t every) { return step % every == 0 || step == training_.steps; };
       if (!training_.checkpoint_dir.empty() && (stop || due(training_.checkpoint_every))) {
-        model_.save_checkpoint(training_.checkpoint_dir, {optimizer_}, {.user_data = absl::StrCat(step)});
+        const bool goes_on = !stop && step < training_.steps;
+        model_.save_checkpoint(
+            training_.checkpoint_dir, {optimizer_},
+            {.user_data = absl::StrCat(step), .background = goes_on && training_.checkpoint_in_background});
       }
       if (stop && step < training_.steps) {
         return progress.say(absl::StrCat("stopped by a signal after step ", step,
@@ -152,7 +155,8 @@ class Run {
     const std::filesystem::path& output = training_.output;
     const bool is_folder = output.extension() != ".safetensors";
     model_.save_weights(is_folder ? output / "model.safetensors" : output);
-    if (is_folder && world_.rank() == 0) write_gpt2_config(output, training_.model, training_.weights);
+    if (is_folder && world_.rank() == 0)
+      write_gpt2_config(output, training_.model, training_.weights, training_.data.holds_bytes());
   }
 
   World world_ = World::join();

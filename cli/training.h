@@ -28,6 +28,7 @@ struct Training {
   int64_t eval_every;
   std::filesystem::path checkpoint_dir;
   int64_t checkpoint_every;
+  bool checkpoint_in_background;
   std::filesystem::path output;
 };
 

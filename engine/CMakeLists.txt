@@ -6,9 +6,9 @@ list(TRANSFORM subfolders PREPEND engine/)
 
 pipewright_folder(PCH torch
   SOURCES
-    config.cc distributed_model.cc gathers.cc gradient_sum.cc launch.cc model_core.cc plan.cc planning.cc rates.cc
-    recorded_step.cc relocation.cc reporter.cc resuming.cc saving.cc step_result.cc step_totals.cc stepper.cc
-    weights.cc world.cc
+    checkpoint_writer.cc config.cc distributed_model.cc gathers.cc gradient_sum.cc launch.cc model_core.cc plan.cc
+    planning.cc rates.cc recorded_step.cc relocation.cc reporter.cc resuming.cc same_module.cc saved_optimizer.cc
+    saving.cc step_result.cc step_totals.cc stepper.cc weights.cc world.cc
   USES ${subfolders} partitioner proto report scheduler tracer)
 
 # Users link one shared library, so Protobuf and Abseil stay out of their builds.

@@ -8,8 +8,10 @@
 #include "engine/call_scope.h"
 #include "engine/checkpoints.h"
 #include "engine/gathers.h"
+#include "engine/launch/background_task.h"
 #include "engine/model_core.h"
 #include "engine/stepper.h"
+#include "engine/update/optimizer_state.h"
 #include "engine/update/optimizer_step.h"
 #include "engine/weights.h"
 #include "tracer/placeholder.h"
@@ -18,11 +20,12 @@ namespace pipewright {
 
 struct DistributedModel::Impl {
   explicit Impl(ModelCore created) : core(std::move(created)), stepper(core) {}
+  ~Impl() { await_background_task(); }
 
   // For a call that cannot come between accumulated batches.
   Claim claim_outside_sum(Call call) const {
     Claim claim = core.claim(call);
-    if (stepper.accumulating()) {
+    if (!claim.failure && stepper.accumulating()) {
       claim.failure = std::make_exception_ptr(
           Error("the gradients are not finished: the last train_step had `accumulate`. Call it once without."));
     }
@@ -32,9 +35,7 @@ struct DistributedModel::Impl {
   // An optimizer that was made from local_parameters() would never see what a later plan brought here.
   void check_follows_plan(const torch::optim::Optimizer& optimizer) const {
     std::set<const c10::TensorImpl*> held;
-    for (const auto& group : optimizer.param_groups()) {
-      for (const at::Tensor& parameter : group.params()) held.insert(parameter.unsafeGetTensorImpl());
-    }
+    for (const at::Tensor& parameter : parameters_of(optimizer)) held.insert(parameter.unsafeGetTensorImpl());
     if (!handed_out.contains(held)) return;
     for (const ModelTensors::Entry& parameter : core.tensors()->parameters()) {
       if (!parameter.tensor.grad().defined() || held.contains(parameter.tensor.unsafeGetTensorImpl())) continue;
@@ -85,6 +86,7 @@ bool DistributedModel::update(torch::optim::Optimizer& optimizer) {
   const CallScope scope;
   Claim claim = impl_->claim_outside_sum(Call::kUpdate);
   agree_after(impl_->core.job(), claim, [&] {
+    impl_->core.tensors()->check_not_resized();
     check_optimizer(optimizer);
     if (impl_->core.shares()) Shares::check(optimizer);
     impl_->check_follows_plan(optimizer);
@@ -150,12 +152,20 @@ void DistributedModel::save_weights(const std::filesystem::path& safetensors_fil
 void DistributedModel::save_checkpoint(const std::filesystem::path& dir, const Optimizers& optimizers,
                                        const CheckpointOptions& options) {
   const CallScope scope;
+  await_background_task();
   pipewright::save_checkpoint(impl_->core, impl_->stepper, impl_->claim_outside_sum(Call::kSaveCheckpoint), dir,
                               optimizers, options, impl_->damaged);
 }
 
+void DistributedModel::wait_for_checkpoint() {
+  const CallScope scope;
+  await_background_task();
+  agree(impl_->core.job(), impl_->core.claim(Call::kWaitForCheckpoint));
+}
+
 std::optional<Resumed> DistributedModel::resume(const std::filesystem::path& dir, const Optimizers& optimizers) {
   const CallScope scope;
+  await_background_task();
   return pipewright::resume(impl_->core, impl_->stepper, impl_->claim_outside_sum(Call::kResume), dir, optimizers,
                             impl_->damaged);
 }

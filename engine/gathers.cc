@@ -74,13 +74,12 @@ at::Tensor gather_replicas(const ModelCore& core, const at::Tensor& rows) {
   Job& job = core.job();
   Claim claim = core.claim(Call::kGatherReplicas);
   at::Tensor mine;
-  claim.failure = failure_of([&] {
+  agree_after(job, claim, [&] {
     if (!rows.defined()) return;
     if (rows.dim() == 0)
       throw Error("gather_replicas joins along axis 0, and was given a tensor that has none. Use unsqueeze(0).");
     mine = rows.to_dense().to(at::kCPU).clone(at::MemoryFormat::Contiguous);
   });
-  agree(job, claim);
 
   // Every rank sees every type, so that all throw or none does.
   const std::vector<std::string> types = job.or_end([&] { return all_gather(job.world(), encode_type(mine)); });

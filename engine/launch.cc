@@ -5,7 +5,8 @@
 namespace pipewright {
 
 void launch(const LaunchOptions& options) {
-  if (const std::optional<Failure> failure = run_launcher(options, [] { return 0; })) throw Error(describe(*failure));
+  if (const std::optional<Failure> failure = run_launcher_in_program(options, [] { return 0; }))
+    throw Error(describe(*failure));
 }
 
 }  // namespace pipewright

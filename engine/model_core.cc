@@ -2,11 +2,12 @@
 
 #include <ATen/ATen.h>
 #include <absl/strings/str_cat.h>
-#include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
 
+#include "engine/launch/background_task.h"
 #include "engine/memory/allocator.h"
 #include "engine/relocation.h"
+#include "engine/same_module.h"
 #include "engine/transport/exchange.h"
 #include "pipewright/error.h"
 #include "proto/config.h"
@@ -16,36 +17,9 @@
 namespace pipewright {
 namespace {
 
-// All that decides the contents of the module: its tensors, and for the deferred ones their seeds.
-std::vector<at::Tensor> contents_or_seeds(const ModelTensors& tensors) {
-  std::vector<at::Tensor> all;
-  std::set<const at::Tensor*> lists;
-  for (const auto* entries : {&tensors.parameters(), &tensors.buffers()}) {
-    for (const ModelTensors::Entry& entry : *entries) {
-      const Source* source = source_of(entry.tensor);
-      const std::span<const at::Tensor> own = source != nullptr ? source->seeds() : std::span(&entry.tensor, 1);
-      if (lists.insert(own.data()).second) all.insert(all.end(), own.begin(), own.end());
-    }
-  }
-  return all;
-}
-
-uint64_t digest_of(const proto::Config& config, const ModelTensors& tensors) {
-  Digest digest;
-  digest.add(proto::to_string(config));
-  for (const auto* entries : {&tensors.parameters(), &tensors.buffers()}) {
-    for (const auto& [tensor, names] : *entries) TensorType::of(tensor).add_to(digest.add_all(names));
-  }
-  for (const at::Tensor& tensor : contents_or_seeds(tensors)) TensorType::of(tensor).add_to(digest);
-  return digest.value();
-}
-
-std::string describe(const proto::Config& config, const ModelTensors& tensors) {
-  int64_t elements = 0;
-  for (const ModelTensors::Entry& parameter : tensors.parameters()) elements += parameter.tensor.numel();
-  const std::string text = absl::StrReplaceAll(absl::StripAsciiWhitespace(proto::to_string(config)), {{"\n", ", "}});
-  return absl::StrCat("the config {", text, "} and ", elements, " weights in ", tensors.parameters().size(),
-                      " parameters");
+std::string describe(const proto::Config& config) {
+  return absl::StrCat("the config {",
+                      absl::StrReplaceAll(absl::StripAsciiWhitespace(proto::to_string(config)), {{"\n", ", "}}), "}");
 }
 
 // A buffer as a transfer can fill it, if it can be filled.
@@ -60,17 +34,17 @@ ModelCore ModelCore::create(std::shared_ptr<Job> job, std::shared_ptr<torch::nn:
                             const proto::Config& config) {
   std::shared_ptr<ModelTensors> tensors;
   proto::Config resolved;
-  Claim claim{.call = Call::kCreateModel, .arguments_are = "configs or modules"};
-  claim.failure = failure_of([&] {
+  Claim claim{.call = Call::kCreateModel, .arguments_are = "configs"};
+  agree_after(*job, claim, [&] {
     if (module == nullptr) throw Error("DistributedModel was given a null module.");
     resolved = proto::resolve(config, job->size());
     choose_devices(resolved);
     rules_of(resolved);
     tensors = std::make_shared<ModelTensors>(*module);
-    claim.arguments = digest_of(resolved, *tensors);
-    claim.describe = [&] { return describe(config, *tensors); };
+    claim.arguments = Digest().add(proto::to_string(resolved)).value();
+    claim.describe = [&] { return describe(config); };
   });
-  agree(*job, claim);
+  agree_on_module(*job, claim, *tensors);
   return {std::move(job), std::move(module), std::move(tensors), std::move(resolved)};
 }
 
@@ -116,7 +90,33 @@ void ModelCore::copy_from_rank_zero() {
 Claim ModelCore::claim(Call call) const {
   const std::chrono::duration<double> timeout(config_.timeout_seconds());
   job_->set_timeout(std::chrono::ceil<std::chrono::milliseconds>(timeout));
-  return {.call = call, .model = number_, .replica = replica()};
+  // A failure inside `run` would reach one pipeline only.
+  return {.call = call,
+          .model = number_,
+          .replica = replica(),
+          .failure = call == Call::kRun ? nullptr : take_background_failure()};
+}
+
+void ModelCore::take_up_resizing(Claim& claim, bool has_trained) {
+  const std::vector<int> resized = tensors_->resized();
+  if (resized.empty()) return;
+  if (has_trained || (plan_ && layout_.partitions() > 1)) {
+    if (claim.call != Call::kEvalStep) claim.attempt([&] { tensors_->check_not_resized(); });
+    return;
+  }
+  Digest types;
+  std::vector<Shared> shared;
+  for (const int index : resized) {
+    const at::Tensor& parameter = tensors_->parameters()[index].tensor;
+    types.add(index).add(TensorType::of(parameter).to_string());
+    if (!lacks_contents(parameter)) shared.push_back({parameter.detach(), 0});
+  }
+  Claim same = claim;
+  same.arguments = types.value();
+  same.arguments_are = "parameters resized";
+  agree(*job_, same);
+  job_->or_end([&] { broadcast_all(job_->world(), shared); });
+  tensors_->accept_sizes();
 }
 
 void ModelCore::adopt(proto::Plan plan, const Optimizers& optimizers) {

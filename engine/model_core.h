@@ -58,8 +58,13 @@ class ModelCore {
   // Whether there is one that was made for training. One made for evaluation gives way to that.
   bool plan_is_final() const { return plan_ && !plan_->forward_only(); }
 
-  // The start of this model's claim to make a call. From here on the job's timeout is this model's.
+  // The start of this model's claim to make a call. From here on the job's timeout is this model's. If a save in
+  // the background has failed, the claim holds that failure.
   Claim claim(Call call) const;
+
+  // Call before a step, on all ranks. A parameter that has another shape or dtype now gets rank 0's contents. Once it
+  // has been spread or trained, that is too late, and the claim fails.
+  void take_up_resizing(Claim& claim, bool has_trained);
 
   // Collective. Moves each parameter to the partitions that `plan` names, and frees it elsewhere; see relocate.
   void adopt(proto::Plan plan, const Optimizers& optimizers);

@@ -94,17 +94,12 @@ proto::Plan agree_on_plan(const ModelCore& core, const PlanRequest& request) {
   const int planner = core.layout().rank_of(0, request.totals.largest);
   const auto on_rank = [&](int rank, auto work) {
     Claim claim = core.claim(request.call);
-    if (job.rank() == rank) claim.failure = failure_of(work);
-    agree(job, claim);
+    job.rank() == rank ? agree_after(job, claim, work) : agree(job, claim);
   };
 
   const bool timed = core.config().trace_execution_times();
   proto::Trace trace;
-  job.or_end([&] {
-    if (timed && job.local_size() > 1) *trace.mutable_within_machine() = measure_link(job, core.device(), 1);
-    if (timed && job.local_size() < job.size())
-      *trace.mutable_between_machines() = measure_link(job, core.device(), job.local_size());
-  });
+  if (timed) job.or_end([&] { measure_links(job, core.device(), trace); });
   // Ranks on one machine share its caches, its memory and perhaps its cores, so they are timed while all are at work.
   const bool traces = job.rank() == planner || (timed && !request.step.microbatches.empty());
   on_rank(traces ? job.rank() : planner, [&] { trace.MergeFrom(trace_of(core, request, timed)); });
@@ -121,7 +116,7 @@ proto::Plan agree_on_plan(const ModelCore& core, const PlanRequest& request) {
     proto::Config config = core.config();
     config.set_microbatches(static_cast<int>(request.step.microbatches.size()));
     plan = make_plan(trace, config,
-                     {job.size(), job.local_size(), core.device().memory_bytes(), request.call != Call::kEvalStep});
+                     {job.size(), job.machines(), core.device().memory_bytes(), request.call != Call::kEvalStep});
   });
   broadcast_message(job, plan, planner);
   if (reports) on_rank(0, [&] { report_plan(core.config(), plan); });

@@ -28,13 +28,12 @@ double median_seconds(at::Device device, Work work) {
   return samples[samples.size() / 2];
 }
 
-}  // namespace
-
-proto::Trace::Link measure_link(Job& job, const RankDevice& own, int peer) {
+proto::Trace::Link measure_link(Job& job, const RankDevice& own, int first, int second) {
   constexpr int64_t kBytes = 4 << 20;
   Group& world = job.world();
   const at::Device device = own.get();
-  Group* pair = job.rank() == 0 || job.rank() == peer ? &own.group(Job::Purpose::kControl, {0, peer}) : nullptr;
+  Group* pair =
+      job.rank() == first || job.rank() == second ? &own.group(Job::Purpose::kControl, {first, second}) : nullptr;
   const auto one_way = [&](int64_t bytes) {
     const at::Tensor tensor = at::zeros({bytes}, at::device(device).dtype(at::kByte));
     return median_seconds(device,
@@ -54,8 +53,21 @@ proto::Trace::Link measure_link(Job& job, const RankDevice& own, int peer) {
     const double busy = static_cast<double>(std::clock() - cpu_before) / CLOCKS_PER_SEC / watch.seconds();
     link.set_busy_share(device.is_cpu() ? std::min(busy, 1.0) : 0);
   }
-  ABSL_CHECK(link.ParseFromString(broadcast(world, link.SerializeAsString(), 0)));
+  ABSL_CHECK(link.ParseFromString(broadcast(world, link.SerializeAsString(), first)));
   return link;
+}
+
+}  // namespace
+
+void measure_links(Job& job, const RankDevice& own, proto::Trace& trace) {
+  const std::vector<int>& machines = job.machines();
+  for (int rank = 1; rank < job.size(); ++rank) {
+    const auto neighbour = static_cast<int>(std::ranges::find(machines, machines[rank]) - machines.begin());
+    if (neighbour < rank && !trace.has_within_machine())
+      *trace.mutable_within_machine() = measure_link(job, own, neighbour, rank);
+    if (machines[rank] != machines[0] && !trace.has_between_machines())
+      *trace.mutable_between_machines() = measure_link(job, own, 0, rank);
+  }
 }
 
 double measure_update(int64_t bytes, at::Device device) {

@@ -6,8 +6,9 @@
 
 namespace pipewright {
 
-// Collective. Times messages between rank 0 and `peer`; every rank gets the result.
-proto::Trace::Link measure_link(Job& job, const RankDevice& own, int peer);
+// Collective. Times messages within a machine and between two, where the job has such links. Every rank gets the
+// results.
+void measure_links(Job& job, const RankDevice& own, proto::Trace& trace);
 
 // The seconds that an update takes for each byte of parameters, gradients and state, when there are about `bytes`.
 double measure_update(int64_t bytes, at::Device device);

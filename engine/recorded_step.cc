@@ -55,7 +55,7 @@ class Session {
   // Runs `work`, and returns what this rank then has to say. If the ranks have fallen out already, throws that.
   template <class Work>
   Claim claim_after(Work&& work) {
-    if (!claim_.failure) claim_.failure = failure_of(std::forward<Work>(work));
+    claim_.attempt(std::forward<Work>(work));
     rethrow_verdict();
     return current_claim();
   }

@@ -1,13 +1,14 @@
 #include <ATen/ATen.h>
-#include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
 
 #include "engine/checkpoint/folder.h"
 #include "engine/checkpoint/optimizer_options.h"
+#include "engine/checkpoint_writer.h"
 #include "engine/checkpoints.h"
+#include "engine/launch/background_task.h"
 #include "engine/relocation.h"
 #include "engine/transport/exchange.h"
-#include "engine/update/optimizer_state.h"
+#include "engine/update/foreign_optimizer.h"
 #include "engine/update/optimizer_step.h"
 #include "proto/config.h"
 
@@ -21,7 +22,7 @@ struct Item {
   NamedType named;
   at::Tensor tensor;
   int writer;
-  bool is_state;
+  bool is_share = false;
 };
 
 // By parameter: of the ranks that hold it, the one that has least to write so far.
@@ -36,71 +37,81 @@ std::vector<int> choose_writers(const ModelCore& core) {
   return writers;
 }
 
-// Also lists in `own` the states that this rank writes.
+void list_states(const ModelCore& core, const torch::optim::Optimizer& optimizer, int number,
+                 std::span<const int> writers, std::vector<Item>& items, proto::Checkpoint::Optimizer& own) {
+  const auto options = options_by_parameter(*core.tensors(), optimizer);
+  const ParameterStates states = read_states(optimizer);
+  for (size_t index = 0; index < writers.size(); ++index) {
+    const ModelTensors::Entry& parameter = core.tensors()->parameters()[index];
+    const auto found = states.find(parameter.tensor.unsafeGetTensorImpl());
+    if (found == states.end() || core.layout().partition_of(writers[index]) != core.partition()) continue;
+    const ParameterState& state = found->second;
+    proto::Checkpoint::Optimizer::State listed;
+    listed.set_parameter(parameter.name());
+    listed.set_group(group_of(optimizer, options[index]));
+    listed.set_kind(state.kind);
+    listed.set_step(state.step);
+    listed.set_other_json(state.json);
+    for (const auto& [name, tensor] : state.tensors) {
+      listed.add_tensors(name);
+      const bool is_share = core.shares() && is_shardable(name);
+      const TensorType type = TensorType::of(is_share ? parameter.tensor : tensor);
+      items.push_back({{state_key(number, name, parameter.name()), type}, tensor, writers[index], is_share});
+    }
+    if (writers[index] == core.job().rank()) *own.add_states() = std::move(listed);
+  }
+}
+
+void list_global_state(const ModelCore& core, const GlobalState& state, int number, std::vector<Item>& items,
+                       proto::Checkpoint::Optimizer::Partition& own) {
+  const auto add = [&](std::string_view part, const StateTree& tree, proto::Checkpoint::Optimizer::Tree& listed) {
+    listed.set_json(tree.json);
+    for (const auto& [name, tensor] : tree.tensors) {
+      listed.add_tensors(name);
+      items.push_back({{global_state_key(number, part, name, core.partition()), TensorType::of(tensor)},
+                       tensor,
+                       core.job().rank()});
+    }
+  };
+  add("groups", state.groups, *own.mutable_groups());
+  add("rest", state.rest, *own.mutable_rest());
+}
+
+// Also describes in `own` what this rank writes of the optimizers.
 std::vector<Item> list_items(const ModelCore& core, const Optimizers& optimizers, proto::Checkpoint& own) {
   std::vector<Item> items;
   const std::vector<int> writers = choose_writers(core);
-  std::vector<std::vector<const torch::optim::OptimizerOptions*>> options;
-  for (const torch::optim::Optimizer& optimizer : optimizers) {
-    *own.add_optimizers() = describe_optimizer(optimizer);
-    options.push_back(options_by_parameter(*core.tensors(), optimizer));
-  }
-  for (size_t index = 0; const ModelTensors::Entry& parameter : core.tensors()->parameters()) {
-    const int writer = writers[index++];
-    if (core.layout().partition_of(writer) != core.partition()) continue;
-    const TensorType type = TensorType::of(parameter.tensor);
-    items.push_back({{weight_key(parameter.name()), type}, parameter.tensor, writer, false});
-    for (int i = 0; i < std::ssize(optimizers); ++i) {
-      const std::optional<ParameterState> state = read_state(optimizers[i], parameter.tensor);
-      if (!state) continue;
-      proto::Checkpoint::Optimizer::State listed;
-      listed.set_parameter(parameter.name());
-      listed.set_group(group_of(optimizers[i], options[i][index - 1]));
-      listed.set_kind(state->kind);
-      listed.set_step(state->step);
-      listed.set_other_json(state->other_json);
-      for (const auto& [name, tensor] : state->tensors) {
-        listed.add_tensors(name);
-        items.push_back({{state_key(i, name, parameter.name()), type}, tensor, writer, true});
-      }
-      if (writer == core.job().rank()) *own.mutable_optimizers(i)->add_states() = std::move(listed);
-    }
-  }
-  for (const ModelTensors::Entry& buffer : core.tensors()->buffers()) {
-    items.push_back({{weight_key(buffer.name()), TensorType::of(buffer.tensor)}, buffer.tensor, 0, false});
+  const auto add_weights = [&](const ModelTensors::Entry& entry, int writer) {
+    if (writer == core.job().rank())
+      items.push_back({{weight_key(entry.name()), TensorType::of(entry.tensor)}, entry.tensor, writer});
+  };
+  for (size_t i = 0; i < writers.size(); ++i) add_weights(core.tensors()->parameters()[i], writers[i]);
+  for (const ModelTensors::Entry& buffer : core.tensors()->buffers()) add_weights(buffer, 0);
+  for (int number = 0; number < std::ssize(optimizers); ++number) {
+    proto::Checkpoint::Optimizer& listed = *own.add_optimizers() = describe_optimizer(optimizers[number]);
+    list_states(core, optimizers[number], number, writers, items, listed);
+    if (const auto* foreign = ForeignOptimizer::of(optimizers[number]); foreign != nullptr && core.replica() == 0)
+      list_global_state(core, foreign->read_global_state(), number, items, *listed.add_partitions());
   }
   return items;
 }
 
-// A rank that cannot write still hands its shares to the others. Its failure is left in the claim.
-void write_part(const ModelCore& core, const fs::path& draft, std::span<const Item> items, Claim& claim,
-                proto::Checkpoint& own) {
-  const auto attempt = [&](auto work) {
-    if (!claim.failure) claim.failure = failure_of(work);
-  };
-  const int rank = core.job().rank();
-  std::optional<SafetensorsWriter> writer;
-  attempt([&] {
-    if (std::error_code error; !fs::exists(draft, error)) {
-      throw Error(absl::StrCat("this rank cannot see ", draft.string(),
-                               ", which rank 0 has made. Save into a folder that all machines share."));
-    }
-    std::vector<NamedType> types;
-    for (const Item& item : items) {
-      if (item.writer == rank) types.push_back(item.named);
-    }
-    writer.emplace(part_file(draft, rank), types);
-  });
+std::vector<NamedType> own_types(const ModelCore& core, std::span<const Item> items) {
+  std::vector<NamedType> types;
+  for (const Item& item : items) {
+    if (item.writer == core.job().rank()) types.push_back(item.named);
+  }
+  return types;
+}
+
+// Collective. Gives `take` each tensor that this rank writes, whole and one at a time. It may be deferred.
+void for_own_tensors(const ModelCore& core, std::span<const Item> items,
+                     absl::FunctionRef<void(const at::Tensor&)> take) {
   for (const Item& item : items) {
     const at::Tensor whole =
-        item.is_state && core.shares() ? core.shares()->join(contents_of(item.tensor), item.named.type) : item.tensor;
-    if (item.writer == rank) attempt([&] { writer->append(contents_of(whole)); });
+        item.is_share ? core.shares()->join(contents_of(item.tensor), item.named.type) : item.tensor;
+    if (item.writer == core.job().rank()) take(whole);
   }
-  attempt([&] {
-    const OutputFile& file = writer->finish();
-    own.add_parts()->set_bytes(file.size());
-    own.mutable_parts(0)->set_crc32c(file.checksum());
-  });
 }
 
 void describe_rank(const ModelCore& core, const Stepper& stepper, const CheckpointOptions& options,
@@ -114,7 +125,8 @@ void describe_rank(const ModelCore& core, const Stepper& stepper, const Checkpoi
   if (core.partition() == 0) own.add_user_data(options.user_data);
 }
 
-// In either placement, the first ranks of the replicas come in the order of the replicas.
+// In either placement, the first ranks of the replicas come in the order of the replicas, and the ranks of replica 0 in
+// the order of the partitions.
 proto::Checkpoint merge(const ModelCore& core, const Stepper& stepper, std::span<const std::string> pieces) {
   proto::Checkpoint manifest;
   for (const std::string& text : pieces) {
@@ -122,6 +134,7 @@ proto::Checkpoint merge(const ModelCore& core, const Stepper& stepper, std::span
     ABSL_CHECK(piece.ParseFromString(text));
     for (int i = 0; i < manifest.optimizers_size(); ++i) {
       manifest.mutable_optimizers(i)->mutable_states()->MergeFrom(piece.optimizers(i).states());
+      manifest.mutable_optimizers(i)->mutable_partitions()->MergeFrom(piece.optimizers(i).partitions());
     }
     if (manifest.optimizers_size() > 0) piece.clear_optimizers();
     manifest.MergeFrom(piece);
@@ -143,6 +156,43 @@ proto::Checkpoint merge(const ModelCore& core, const Stepper& stepper, std::span
   return manifest;
 }
 
+void write_now(const ModelCore& core, const Draft& draft, std::span<const Item> items) {
+  Job& job = core.job();
+  const std::optional<Blame> failure = job.or_end([&] {
+    CheckpointWriter writer(job.world(), draft, own_types(core, items));
+    for_own_tensors(core, items, [&](const at::Tensor& tensor) { writer.append(tensor); });
+    return writer.commit();
+  });
+  if (failure) throw Blame(*failure);
+}
+
+// The thread has connections of its own, and touches nothing of the model.
+void write_in_background(const ModelCore& core, Claim& claim, Draft draft, std::span<const Item> items) {
+  Job& job = core.job();
+  std::vector<at::Tensor> copies;
+  Group* ranks = job.or_end([&] {
+    for_own_tensors(core, items, [&](const at::Tensor& tensor) {
+      claim.attempt([&] { copies.push_back(TensorType::of(tensor).empty().copy_(contents_of(tensor).to_dense())); });
+    });
+    return &job.world(Job::Purpose::kCheckpoints);
+  });
+  agree(job, claim);
+  start_background_task(
+      [ranks, draft = std::move(draft), types = own_types(core, items), copies = std::move(copies)]() mutable {
+        const std::exception_ptr failure = failure_of([&] {
+          CheckpointWriter writer(*ranks, draft, types);
+          for (at::Tensor& copy : copies) writer.append(std::exchange(copy, {}));
+          // All ranks learn of a failure, but at different times. One passes it on, so that it is thrown once.
+          if (const std::optional<Blame> blame = writer.commit(); blame && ranks->rank() == 0) throw Blame(*blame);
+        });
+        if (!failure) return;
+        throw Error(
+            absl::StrCat("the checkpoint that was being written in the background is lost, and those before it "
+                         "are kept. The cause: ",
+                         message_of(failure)));
+      });
+}
+
 }  // namespace
 
 std::string planning_settings(proto::Config config) {
@@ -156,36 +206,31 @@ std::string planning_settings(proto::Config config) {
 void save_checkpoint(ModelCore& core, const Stepper& stepper, Claim claim, const fs::path& folder,
                      const Optimizers& optimizers, const CheckpointOptions& options, const Damaged& damaged) {
   Job& job = core.job();
-  claim.arguments = Digest().add(folder.string()).add(optimizers.size()).add(options.keep).value();
-  claim.arguments_are = "folders, numbers of optimizers or `keep`";
+  claim.arguments =
+      Digest().add(folder.string()).add(optimizers.size()).add(options.keep).add(options.background).value();
+  claim.arguments_are = "folders, numbers of optimizers, `keep` or `background`";
+  proto::Checkpoint own;
+  std::vector<Item> items;
   agree_after(job, claim, [&] {
     if (folder.empty()) throw Error("save_checkpoint was given an empty path. Name a folder.");
     if (options.keep < 1)
       throw Error(absl::StrCat("CheckpointOptions::keep must be 1 or more, not ", options.keep, "."));
     check_movable(core, optimizers);
-    // Now, while a failure does not end the job.
-    std::ranges::for_each(optimizers, describe_optimizer);
-  });
-  std::string draft;
-  agree_after(job, claim, [&] {
-    if (job.rank() == 0) draft = begin_checkpoint(folder).string();
-  });
-  const absl::Cleanup free_the_disk = [&] {
-    if (std::error_code ignored; job.rank() == 0) fs::remove_all(draft, ignored);
-  };
-
-  const std::vector<std::string> pieces = job.or_end([&] {
-    draft = broadcast(job.world(), draft, 0);
-    core.align_buffers();
-    proto::Checkpoint own;
-    write_part(core, draft, list_items(core, optimizers, own), claim, own);
+    items = list_items(core, optimizers, own);
     describe_rank(core, stepper, options, own);
-    return all_gather(job.world(), own.SerializeAsString());
   });
-  agree(job, claim);
+
+  Draft draft{.keep = options.keep, .damaged = damaged};
   agree_after(job, claim, [&] {
-    if (job.rank() == 0) commit_checkpoint(draft, merge(core, stepper, pieces), options.keep, damaged);
+    if (job.rank() == 0) draft.path = begin_checkpoint(folder).filename();
   });
+  job.or_end([&] {
+    // The program may change its working directory while a thread writes.
+    draft.path = fs::absolute(folder) / broadcast(job.world(), draft.path.string(), 0);
+    draft.manifest = merge(core, stepper, all_gather(job.world(), own.SerializeAsString()));
+    core.align_buffers();
+  });
+  options.background ? write_in_background(core, claim, std::move(draft), items) : write_now(core, draft, items);
 }
 
 }  // namespace pipewright

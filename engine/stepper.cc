@@ -42,6 +42,7 @@ Stepper::Stepper(ModelCore& core) : core_(core) {
 StepResult Stepper::train(const Binder& bind, StepOptions options) {
   const CallScope scope;
   Claim claim = core_.claim(options.accumulate ? Call::kAccumulate : Call::kTrainStep);
+  core_.take_up_resizing(claim, has_trained());
   const std::vector<bool> trainable = core_.tensors()->trainable();
   claim.arguments = Digest().add_all(trainable).value();
   claim.arguments_are = "parameters frozen";
@@ -56,7 +57,8 @@ StepResult Stepper::train(const Binder& bind, StepOptions options) {
 
 StepResult Stepper::evaluate(const Binder& bind) {
   const CallScope scope;
-  const Claim claim = core_.claim(Call::kEvalStep);
+  Claim claim = core_.claim(Call::kEvalStep);
+  core_.take_up_resizing(claim, has_trained());
   if (core_.buffers_differ()) {
     agree(core_.job(), claim);
     core_.job().or_end([&] { core_.align_buffers(); });
@@ -80,8 +82,9 @@ NamedTensors Stepper::run(const std::function<NamedTensors()>& code) {
 void Stepper::prepare(const Binder& bind, const Optimizers& optimizers) {
   const CallScope scope;
   Claim claim = core_.claim(Call::kPrepare);
+  core_.take_up_resizing(claim, has_trained());
   claim.arguments_are = "optimizers (make them from the module's parameters()) or parameters frozen";
-  claim.failure = failure_of([&] {
+  claim.attempt([&] {
     if (accumulating())
       throw Error("prepare cannot come between accumulated batches. Call it after the closing train_step.");
     claim.arguments = Digest(check_movable(core_, optimizers)).add_all(core_.tensors()->trainable()).value();
@@ -106,9 +109,7 @@ bool Stepper::update(torch::optim::Optimizer& optimizer) {
   if (const auto sample = std::exchange(sample_, std::nullopt)) shrunk_ = sample->has_shrunk();
   move_state_to_parameters(optimizer);
   if (!overflowed_) core_.shares() ? core_.shares()->step(optimizer) : step_optimizer(optimizer);
-  for (auto& group : optimizer.param_groups()) {
-    for (at::Tensor& parameter : group.params()) parameter.mutable_grad().reset();
-  }
+  for (const at::Tensor& parameter : parameters_of(optimizer)) parameter.mutable_grad().reset();
   note_state(optimizer);
   if (log_) std::exchange(log_, std::nullopt)->publish(core_);
   return !overflowed_;

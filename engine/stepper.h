@@ -66,6 +66,8 @@ class Stepper {
   void advise(const RecordedStep& step, const StepTotals& totals);
   // Ever fewer steps are timed and sampled, so that it costs next to nothing and still follows a long run.
   bool is_watched() const { return std::has_single_bit(closed_steps_); }
+  // Whether gradients or optimizer state have the parameters' shapes.
+  bool has_trained() const { return buckets_ || !state_bytes_.empty(); }
   RandomKey key_for(Call call, uint64_t count) const;
 
   ModelCore& core_;

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "engine/checkpoint/weight_files.h"
 #include "engine/transport/exchange.h"
 #include "tracer/placeholder.h"
 
@@ -57,9 +58,7 @@ void save_weights(ModelCore& core, Claim claim, const std::filesystem::path& fil
     }
     if (core.job().rank() == 0) writer.emplace(file, types);
   });
-  const auto append = [&](const at::Tensor& tensor) {
-    if (!claim.failure) claim.failure = failure_of([&] { writer->append(contents_of(tensor)); });
-  };
+  const auto append = [&](const at::Tensor& tensor) { claim.attempt([&] { writer->append(contents_of(tensor)); }); };
   core.job().or_end([&] {
     for (int index = 0; core.replica() == 0 && index < std::ssize(model.parameters()); ++index) {
       at::Tensor tensor = model.parameters()[index].tensor;

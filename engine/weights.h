@@ -1,7 +1,7 @@
 // A model's parameters and buffers, to and from safetensors files.
 #pragma once
 
-#include "engine/checkpoint/weight_files.h"
+#include "engine/checkpoint/weight_match.h"
 #include "engine/model_core.h"
 
 namespace pipewright {

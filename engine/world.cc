@@ -1,12 +1,12 @@
 #include "pipewright/world.h"
 
 #include <ATen/Parallel.h>
-#include <sched.h>
 
-#include <algorithm>
 #include <cstdlib>
+#include <fstream>
 
 #include "engine/call_scope.h"
+#include "engine/launch/cores.h"
 #include "engine/launch/environment.h"
 #include "engine/launch/membership.h"
 #include "engine/memory/allocator.h"
@@ -17,20 +17,28 @@ namespace pipewright {
 namespace {
 
 // LibTorch gives every process a thread for each core, and threads that outnumber cores spend their time spinning.
-void share_cores(int local_ranks) {
-  if (local_ranks == 1 || std::getenv("OMP_NUM_THREADS") != nullptr) return;
-  int cores = at::get_num_threads();
-  if (cpu_set_t allowed; sched_getaffinity(0, sizeof(allowed), &allowed) == 0)
-    cores = std::min(cores, CPU_COUNT(&allowed));
-  at::set_num_threads(std::max(1, cores / local_ranks));
+void share_cores(Job& job) {
+  // Containers on one host have names of their own, but the same cores and the same boot id.
+  std::string host = host_name();
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> host;
+  const std::string own = allowed_cores();
+  const std::vector<std::string> hosts = all_gather(job.world(), host);
+  std::vector<std::string> neighbours;
+  for (int rank = 0; std::string& cores : all_gather(job.world(), own)) {
+    if (hosts[rank++] == host) neighbours.push_back(std::move(cores));
+  }
+  if (neighbours.size() > 1 && std::getenv("OMP_NUM_THREADS") == nullptr)
+    at::set_num_threads(share_of_threads(at::get_num_threads(), own, neighbours));
 }
 
 std::shared_ptr<Job> start_job() {
   Membership::report_uncaught_exceptions();
   const std::optional<RankEnvironment> environment = read_rank_environment();
   install_allocator();
-  environment ? share_cores(environment->local_size) : mention_inherited_tasks();
-  return std::make_shared<Job>(environment);
+  if (!environment) mention_inherited_tasks();
+  auto job = std::make_shared<Job>(environment);
+  if (job->size() > 1) job->or_end([&] { share_cores(*job); });
+  return job;
 }
 
 }  // namespace

@@ -156,9 +156,9 @@ Estimate Estimator::estimate(const Candidate& candidate) const {
 }
 
 const proto::Trace::Link& Estimator::link_between(int first, int last, bool over_replicas) const {
-  if (cluster_.ranks_per_machine == 0) return within_machine_;
+  if (cluster_.machines.empty()) return within_machine_;
   const auto machine = [&](int partition, int replica) {
-    return layout_.rank_of(partition, replica) / cluster_.ranks_per_machine;
+    return cluster_.machines[layout_.rank_of(partition, replica)];
   };
   for (int replica = 0; replica < layout_.replicas(); ++replica) {
     if (machine(first, over_replicas ? 0 : replica) != machine(last, replica)) return between_machines_;

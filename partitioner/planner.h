@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "proto/config.pb.h"
 #include "proto/plan.pb.h"
@@ -11,8 +12,8 @@ namespace pipewright {
 
 struct Cluster {
   int ranks;
-  // Consecutive ranks share a machine. 0: all do.
-  int ranks_per_machine = 0;
+  // By rank: the number of its machine. If it is empty, all share one.
+  std::vector<int> machines{};
   // What a rank may use if the config sets no `memory_limit`. 0: any amount.
   int64_t memory_bytes = 0;
   // Whether the plan is for training, or else for forwards only.

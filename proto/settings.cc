@@ -4,6 +4,7 @@
 #include <absl/strings/escaping.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 
 #include <algorithm>
@@ -136,6 +137,13 @@ std::string quote(std::string_view typed) {
   constexpr size_t kLongest = 60;
   return absl::StrCat("\"", absl::Utf8SafeCHexEscape(typed.substr(0, kLongest)), typed.size() > kLongest ? "..." : "",
                       "\"");
+}
+
+std::string quote_some(std::span<const std::string> names) {
+  constexpr size_t kShown = 3;
+  const auto append = [](std::string* text, const std::string& name) { *text += quote(name); };
+  return absl::StrCat(absl::StrJoin(names.first(std::min(names.size(), kShown)), ", ", append),
+                      names.size() > kShown ? absl::StrCat(" and ", names.size() - kShown, " more") : "");
 }
 
 }  // namespace pipewright::proto

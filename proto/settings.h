@@ -4,6 +4,7 @@
 // keys that are harmless at one value. Only its tokenizer is used here.
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -42,5 +43,7 @@ Settings read_text_format(std::string_view text);
 
 // Typed text, made safe and short enough for a message.
 std::string quote(std::string_view typed);
+// Quotes the first few, and counts the rest.
+std::string quote_some(std::span<const std::string> names);
 
 }  // namespace pipewright::proto

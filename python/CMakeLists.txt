@@ -6,6 +6,7 @@ Python_add_library(pipewright_python MODULE WITH_SOABI)
 pipewright_configure(pipewright_python PCH torch
   SOURCES bindings/calls.cc bindings/job.cc bindings/model.cc bindings/module.cc bindings/optimizer.cc
   LINKS pipewright pybind11::headers protobuf::libprotobuf ${TORCH_PYTHON_LIBRARY})
+set_source_files_properties(bindings/job.cc PROPERTIES COMPILE_DEFINITIONS PIPEWRIGHT_VERSION="${PROJECT_VERSION}")
 
 # The build folder gets a package that can be imported, with links to the sources.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/pipewright)

@@ -36,11 +36,10 @@ foreach(example carried_state custom_slice)
   set_tests_properties(example_${example} PROPERTIES TIMEOUT 120 PASS_REGULAR_EXPRESSION "step 40: loss 0\\.0")
 endforeach()
 
-# The tests that are written in Python. Those with bounds on how soon a fault is noticed get the machine to themselves.
+# The tests that are written in Python. Those of a folder share one process, which imports PyTorch once. Those with
+# bounds on how soon a fault is noticed get the machine to themselves.
 if(PIPEWRIGHT_PYTHON)
-  file(GLOB files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
-    docs/test_*.py launch/test_*.py python/test_*.py)
-  foreach(file IN LISTS files)
+  foreach(file docs python launch/test_faults.py launch/test_launchers.py launch/test_nodes.py)
     add_test(NAME ${file} COMMAND pytest tests/${file} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
     set_tests_properties(${file} PROPERTIES
       TIMEOUT 900 ENVIRONMENT "PIPEWRIGHT_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_BINARY_DIR}/python")
@@ -49,4 +48,5 @@ if(PIPEWRIGHT_PYTHON)
     endif()
   endforeach()
   set_tests_properties(launch/test_faults.py PROPERTIES RUN_SERIAL ON)
+  set_tests_properties(python PROPERTIES TIMEOUT 1800 COST 300)
 endif()

@@ -78,7 +78,12 @@ class Job(contextlib.AbstractContextManager):
         environment = os.environ | {name: str(value) for name, value in variables.items()}
         with self.out.open("a") as out, self.err.open("a") as err:
             self.process = subprocess.Popen(
-                list(map(str, command)), stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=environment
+                list(map(str, command)),
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                env=environment,
+                process_group=0,
             )
 
     def __exit__(self, *exception):
@@ -89,6 +94,9 @@ class Job(contextlib.AbstractContextManager):
     @property
     def ranks(self):
         return re.findall(r"^pid (\d+)", self.out.read_text(), re.MULTILINE)
+
+    def signal_group(self, signal):
+        os.killpg(self.process.pid, signal)
 
     def await_output(self, text):
         eventually(lambda: text in self.out.read_text())

@@ -20,7 +20,7 @@ struct OnTape final : Source {
   OnTape(std::shared_ptr<const Tape> tape, int memory) : tape(std::move(tape)), memory(memory) {}
 
   at::Tensor read(const TensorType& type) const override { return view_of(tape->replay(memory), type); }
-  std::span<const at::Tensor> seeds() const override { return tape->seeds(); }
+  std::vector<at::Tensor> seeds() const override { return tape->seeds(memory); }
 
   std::shared_ptr<const Tape> tape;
   int memory;

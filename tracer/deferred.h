@@ -3,7 +3,7 @@
 #pragma once
 
 #include <memory>
-#include <span>
+#include <vector>
 
 #include "tracer/tensor_type.h"
 
@@ -16,8 +16,8 @@ class Source {
 
   // A new tensor of that type.
   virtual at::Tensor read(const TensorType& type) const = 0;
-  // Small tensors that the contents depend on, and that may differ between ranks. Sources may share the list.
-  virtual std::span<const at::Tensor> seeds() const { return {}; }
+  // Small tensors that the contents depend on, and that may differ between ranks. Sources may share some.
+  virtual std::vector<at::Tensor> seeds() const { return {}; }
 };
 
 // For `without_contents`.

@@ -3,6 +3,8 @@
 #include <ATen/MemoryOverlap.h>
 #include <absl/strings/str_cat.h>
 
+#include <algorithm>
+
 #include "pipewright/error.h"
 #include "tracer/deferred.h"
 #include "tracer/placeholder.h"
@@ -42,7 +44,21 @@ ModelTensors::ModelTensors(const torch::nn::Module& module)
   for (const Entry& buffer : buffers_) fill_deferred(buffer.tensor);
   if (const auto* marked = dynamic_cast<const HasTransientBuffers*>(&module)) transient_ = marked->transient_buffers;
   separate_parameters();
+  index_parameters();
+}
+
+void ModelTensors::sort(absl::FunctionRef<int(const std::string&)> place_of) {
+  for (std::vector<Entry>* entries : {&parameters_, &buffers_}) {
+    for (Entry& entry : *entries) std::ranges::sort(entry.names, {}, place_of);
+    std::ranges::sort(*entries, {}, [&](const Entry& entry) { return place_of(entry.name()); });
+  }
+  index_parameters();
+}
+
+void ModelTensors::index_parameters() {
   index_storages();
+  accept_sizes();
+  veils_.clear();
   for (const Entry& parameter : parameters_) {
     veils_.push_back(forbidden_storage(absl::StrCat("raw access to the memory of parameter '", parameter.name(),
                                                     "' (data_ptr, accessor, printing) cannot be recorded. Use "
@@ -93,6 +109,32 @@ std::vector<bool> ModelTensors::trainable() const {
   result.reserve(parameters_.size());
   for (const Entry& parameter : parameters_) result.push_back(parameter.tensor.requires_grad());
   return result;
+}
+
+std::vector<int> ModelTensors::resized() const {
+  std::vector<int> indices;
+  for (int i = 0; i < std::ssize(parameters_); ++i) {
+    const at::Tensor& tensor = parameters_[i].tensor;
+    if (tensor.sizes() != at::IntArrayRef(accepted_[i].sizes) || tensor.scalar_type() != accepted_[i].dtype)
+      indices.push_back(i);
+  }
+  return indices;
+}
+
+void ModelTensors::check_not_resized() const {
+  const std::vector<int> indices = resized();
+  if (indices.empty()) return;
+  const Entry& parameter = parameters_[indices.front()];
+  throw Error(
+      absl::StrCat("parameter '", parameter.name(), "' was ", accepted_[indices.front()].to_string(), " and is now ",
+                   TensorType::of(parameter.tensor).to_string(),
+                   ", but the plan, its gradient and its optimizer state are for what it was. Resize or convert "
+                   "it before the first step, as with resize_token_embeddings."));
+}
+
+void ModelTensors::accept_sizes() {
+  accepted_.clear();
+  for (const Entry& parameter : parameters_) accepted_.push_back(TensorType::of(parameter.tensor));
 }
 
 void ModelTensors::index_storages() {

@@ -2,12 +2,15 @@
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
+#include <absl/functional/function_ref.h>
 #include <torch/nn/module.h>
 
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
+
+#include "tracer/tensor_type.h"
 
 namespace pipewright {
 
@@ -42,11 +45,19 @@ class ModelTensors {
   // Gives each parameter a storage of its own, so that it can be freed alone. Throws if two of them overlap.
   explicit ModelTensors(const torch::nn::Module& module);
 
+  // Orders the tensors, and the names of each, by their places. Call it before anything holds an index.
+  void sort(absl::FunctionRef<int(const std::string& name)> place_of);
+
   const std::vector<Entry>& parameters() const { return parameters_; }
   const std::vector<Entry>& buffers() const { return buffers_; }
   bool is_transient(const Entry& entry) const { return transient_.contains(entry.name()); }
   // By parameter: whether it requires a gradient now.
   std::vector<bool> trainable() const;
+
+  // Returns the parameters whose shape or dtype the program has changed since `accept_sizes`.
+  std::vector<int> resized() const;
+  void check_not_resized() const;
+  void accept_sizes();
 
   // A parameter as it is behind the veil.
   const at::Tensor& unveiled(int parameter) const { return behind_veil_[parameter]; }
@@ -64,11 +75,13 @@ class ModelTensors {
   using Storages = absl::flat_hash_map<const c10::StorageImpl*, int>;
   static std::optional<int> find(const Storages& storages, const at::Tensor& tensor);
   void separate_parameters();
+  void index_parameters();
   void index_storages();
 
   std::vector<Entry> parameters_;
   std::vector<Entry> buffers_;
   std::set<std::string> transient_;
+  std::vector<TensorType> accepted_;
   std::vector<c10::Storage> veils_;
   std::vector<at::Tensor> behind_veil_;
   Storages parameter_storages_;

@@ -7,6 +7,7 @@
 
 #include "pipewright/error.h"
 #include "tracer/backward_node.h"
+#include "tracer/placeholder.h"
 
 namespace pipewright {
 namespace {
@@ -41,17 +42,32 @@ at::Tensor writable(at::Tensor tensor, const TensorType& type, bool through_view
   return copy_as(tensor, type);
 }
 
-void check_results(const Graph& graph, const Node& node, const Tensors& results) {
+// Beside its first result, an operator of LibTorch's may return what only its backward needs, such as embedding_bag's
+// offset2bag. Each kernel has its own idea of those, and a meta kernel mostly has CUDA's. Programs drop them.
+at::Tensor fit_by_product(const Node& node, const at::Tensor& result, const TensorType& type) {
+  if (result.defined() && result.sizes() == at::IntArrayRef(type.sizes)) return result.to(type.dtype);
+  return without_contents(
+      type, forbidden_storage(absl::StrCat("it is a later result of ", node.name(),
+                                           ", whose shape depends on the kernel that runs. Use only the first.")));
+}
+
+void fit_results(const Graph& graph, const Node& node, Tensors& results) {
+  const bool has_all = results.size() == node.outputs.size();
   for (size_t i = 0; i < node.outputs.size(); ++i) {
     if (node.outputs[i] == kNoValue) continue;
     const TensorType& type = graph.type(node.outputs[i]);
-    const bool present = results.size() == node.outputs.size() && results[i].defined();
+    const bool present = has_all && results[i].defined();
     if (present && results[i].sizes() == at::IntArrayRef(type.sizes) && results[i].scalar_type() == type.dtype)
       continue;
+    if (has_all && i > 0 && !node.op->is_custom()) {
+      results[i] = fit_by_product(node, results[i], type);
+      continue;
+    }
     throw Error(absl::StrCat(node.name(), " gave ", present ? TensorType::of(results[i]).to_string() : "other results",
-                             " where ", type.to_string(),
-                             " was recorded. If its results' shapes depend on its inputs' contents, register it with "
-                             "at::Tag::dynamic_output_shape."));
+                             " where ", type.to_string(), " was recorded.",
+                             node.op->is_custom() ? " If its results' shapes depend on its inputs' contents, register "
+                                                    "it with at::Tag::dynamic_output_shape."
+                                                  : " Its meta kernel and its real one disagree."));
   }
 }
 
@@ -129,7 +145,7 @@ Tensors replay_operator(const Graph& graph, const Node& node, Tensors inputs, Ra
   Tensors results = flatten_tensors(stack);
   results.insert(results.end(), memories.begin(), memories.end());
   if (!device.is_cpu()) adapt_results(graph, node, device, results);
-  check_results(graph, node, results);
+  fit_results(graph, node, results);
   return results;
 }
 

@@ -22,11 +22,10 @@ int Tape::add_memory(size_t bytes) {
   return static_cast<int>(bytes_.size() - 1);
 }
 
-c10::Storage Tape::replay(int memory) const {
+Tape::Steps Tape::steps_to(int memory) const {
   absl::flat_hash_set<int> needed{memory};
   const auto is_needed = [&](int other) { return needed.contains(other); };
-  // The latest first, each with the memories that no later one needs.
-  std::vector<std::pair<const Step*, std::vector<int>>> steps;
+  Steps steps;
   for (const Step& step : std::views::reverse(steps_)) {
     if (std::ranges::none_of(step.results, is_needed) && std::ranges::none_of(step.written, is_needed)) continue;
     std::vector<int>& spent = steps.emplace_back(&step, std::vector<int>()).second;
@@ -38,7 +37,11 @@ c10::Storage Tape::replay(int memory) const {
     }
     if (step.overwrites) needed.erase(step.written.front());
   }
+  return steps;
+}
 
+c10::Storage Tape::replay(int memory) const {
+  const Steps steps = steps_to(memory);
   const GeneratorGuard generator;
   const ModeGuard plain(false, std::nullopt);
   const absl::Cleanup restore = [dtype = c10::get_default_dtype()] { c10::set_default_dtype(dtype); };
@@ -71,12 +74,15 @@ void Tape::run(const Step& step, Memories& memories) const {
   }
 }
 
-void Tape::add_step(Step step) {
-  if (step.generator_state.defined()) seeds_.push_back(step.generator_state);
-  for (const Operand& operand : step.operands) {
-    if (operand.snapshot.defined()) seeds_.push_back(operand.snapshot);
+std::vector<at::Tensor> Tape::seeds(int memory) const {
+  std::vector<at::Tensor> seeds;
+  for (const auto& [step, spent] : steps_to(memory)) {
+    if (step->generator_state.defined()) seeds.push_back(step->generator_state);
+    for (const Operand& operand : step->operands) {
+      if (operand.snapshot.defined()) seeds.push_back(operand.snapshot);
+    }
   }
-  steps_.push_back(std::move(step));
+  return seeds;
 }
 
 }  // namespace pipewright

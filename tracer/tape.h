@@ -31,19 +31,21 @@ class Tape {
 
   int add_memory(size_t bytes);
   size_t bytes_of(int memory) const { return bytes_[memory]; }
-  void add_step(Step step);
+  void add_step(Step step) { steps_.push_back(std::move(step)); }
 
   // What the memory holds after the last step. It runs only the steps that lead to that.
   c10::Storage replay(int memory) const;
-  // The generator states and the snapshots.
-  std::span<const at::Tensor> seeds() const { return seeds_; }
+  // Returns the generator states and the snapshots of those steps, wherever they are on the tape.
+  std::vector<at::Tensor> seeds(int memory) const;
 
  private:
+  // The latest comes first, and each has the memories that no later one needs.
+  using Steps = std::vector<std::pair<const Step*, std::vector<int>>>;
+  Steps steps_to(int memory) const;
   void run(const Step& step, Memories& memories) const;
 
   std::vector<size_t> bytes_;
   std::vector<Step> steps_;
-  std::vector<at::Tensor> seeds_;
 };
 
 // A tensor of that type in `storage`.

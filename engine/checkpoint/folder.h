@@ -1,53 +1,41 @@
-// A folder of checkpoints:
+// A folder of checkpoints, which other programs may use too:
 //
-//   checkpoint-000007/manifest.pb, part-00000.safetensors, part-00001.safetensors, ...
-//   checkpoint-000008.partial/     being written or deleted; never read
+//   checkpoint-000007/manifest.pb, part-00000.safetensors, ..., .pipewright-checkpoint-000007
+//   checkpoint-000008.partial/     is being written or deleted, and is never read
 //
-// A checkpoint gets its name only when all its files are on the disk, and loses it before any is deleted. So whatever
-// has such a name was whole once, and if it is not now, it has been damaged.
+// A checkpoint gets its name only when all its files have been read back, and loses it before any is deleted. So
+// whatever has such a name was whole once, and if it is not now, it has been damaged.
+//
+// A name proves nothing about who wrote a folder. The empty marker file does: it is made first and deleted last, and it
+// repeats the folder's number, so that a copy under another number is the user's. In format 1 the manifest's checksum
+// is the proof. Even in a folder of ours, only files with our names are deleted.
 #pragma once
 
 #include <filesystem>
 #include <set>
+#include <string>
 #include <vector>
 
-#include "engine/checkpoint/safetensors.h"
-#include "pipewright/error.h"
-#include "proto/checkpoint.pb.h"
+#include "engine/checkpoint/format.h"
 
 namespace pipewright {
-
-inline constexpr int kCheckpointFormat = 1;
-
-// A file of a checkpoint is missing, unreadable, cut off or altered. The message names it.
-class Damage : public Error {
- public:
-  using Error::Error;
-};
 
 // The checkpoints in which `resume` has found damage, by their canonical paths.
 using Damaged = std::set<std::filesystem::path>;
 
-// Those in the folder, the newest first; or the one that it is. None if it does not exist.
-std::vector<std::filesystem::path> checkpoints_at(const std::filesystem::path& folder);
+// Whether it has any file of a checkpoint.
 bool is_checkpoint(const std::filesystem::path& path);
+// Returns those in the folder, the newest first; or the one that it is. A folder that does not exist has none.
+std::vector<std::filesystem::path> checkpoints_at(const std::filesystem::path& folder);
+// For a folder without checkpoints: returns a sentence that names whatever looks like saved weights there, or "".
+std::string describe_foreign_checkpoints(const std::filesystem::path& folder);
 
 // Makes an empty draft of the next checkpoint, and deletes the drafts that earlier tries left.
 std::filesystem::path begin_checkpoint(const std::filesystem::path& folder);
-std::filesystem::path part_file(const std::filesystem::path& checkpoint, int index);
-// Makes the draft count, and then deletes those that are older than `keep` whole ones.
+// Adds the manifest, reads the draft back and makes it count. Then it deletes those older than `keep` whole ones.
 void commit_checkpoint(const std::filesystem::path& draft, const proto::Checkpoint& manifest, int keep,
                        const Damaged& damaged);
-
-// These throw Damage. For a later format, the first throws a plain Error.
-proto::Checkpoint read_manifest(const std::filesystem::path& checkpoint);
-void verify_part(const std::filesystem::path& checkpoint, const proto::Checkpoint& manifest, int index);
-// Those of all parts, under the keys below.
-FileTensors open_parts(const std::filesystem::path& checkpoint, const proto::Checkpoint& manifest);
-
-std::string weight_key(std::string_view name);
-std::string state_key(int optimizer, std::string_view tensor, std::string_view parameter);
-// The parameters and buffers among a checkpoint's tensors, under their own names.
-FileTensors weights_among(const FileTensors& tensors);
+// It never throws, and does nothing after a commit.
+void discard_draft(const std::filesystem::path& draft);
 
 }  // namespace pipewright

@@ -64,10 +64,7 @@ std::string for_options(optim::OptimizerOptions& any, Visit visit) {
 proto::Checkpoint::Optimizer describe_optimizer(const optim::Optimizer& optimizer) {
   proto::Checkpoint::Optimizer saved;
   const auto* foreign = ForeignOptimizer::of(optimizer);
-  if (foreign != nullptr) {
-    saved.set_kind(foreign->kind());
-    saved.set_options_json(foreign->read_options());
-  }
+  if (foreign != nullptr) saved.set_kind(foreign->kind());
   for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
     auto& numbers = *saved.add_groups()->mutable_options();
     if (foreign != nullptr) continue;
@@ -87,7 +84,6 @@ void check_same_optimizer(const optim::Optimizer& optimizer, const proto::Checkp
 }
 
 void restore_options(optim::Optimizer& optimizer, const proto::Checkpoint::Optimizer& saved) {
-  if (const auto* foreign = ForeignOptimizer::of(optimizer)) return foreign->write_options(saved.options_json());
   for (int index = 0; optim::OptimizerParamGroup& group : optimizer.param_groups()) {
     const auto& numbers = saved.groups(index++).options();
     for_options(group.options(), [&]<class Field>(const char* name, Field& field) {

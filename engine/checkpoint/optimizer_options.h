@@ -7,7 +7,8 @@
 
 namespace pipewright {
 
-// Of options that LibTorch does not define, only the learning rate is known.
+// Of options that LibTorch does not define, only the learning rate is known. Those of a ForeignOptimizer are
+// in its GlobalState instead.
 proto::Checkpoint::Optimizer describe_optimizer(const torch::optim::Optimizer& optimizer);
 
 // Throws an Error unless `saved` is of the same kind, with as many groups.

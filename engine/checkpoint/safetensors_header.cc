@@ -1,5 +1,6 @@
 #include "engine/checkpoint/safetensors_header.h"
 
+#include <absl/strings/ascii.h>
 #include <absl/strings/escaping.h>
 #include <absl/strings/str_cat.h>
 #include <nlohmann/json.hpp>
@@ -19,14 +20,6 @@ static_assert(std::endian::native == std::endian::little);
 constexpr int64_t kLengthBytes = 8;
 constexpr size_t kMostAxes = 64;
 constexpr std::string_view kMetadata = "__metadata__";
-
-int64_t element_bytes(std::string_view dtype) {
-  static const std::map<std::string_view, int64_t> sizes{
-      {"BOOL", 1}, {"U8", 1},  {"I8", 1},  {"F8_E4M3", 1}, {"F8_E5M2", 1}, {"U16", 2}, {"I16", 2}, {"F16", 2},
-      {"BF16", 2}, {"U32", 4}, {"I32", 4}, {"F32", 4},     {"U64", 8},     {"I64", 8}, {"F64", 8}, {"C64", 8}};
-  const auto found = sizes.find(dtype);
-  return found == sizes.end() ? 0 : found->second;
-}
 
 std::string shown(std::string_view text) {
   return absl::StrCat("\"", absl::Utf8SafeCHexEscape(text.substr(0, 200)), "\"");
@@ -52,19 +45,17 @@ std::vector<int64_t> counts(const json& entry, const char* field, std::string_vi
 StoredTensor parse_entry(std::string_view name, const json& entry) {
   if (!entry.contains("dtype") || !entry["dtype"].is_string()) refuse(name, "has no dtype");
   StoredTensor tensor{entry["dtype"].get<std::string>(), counts(entry, "shape", name)};
-  tensor.bytes = element_bytes(tensor.dtype);
-  if (tensor.bytes == 0) {
-    throw Error(absl::StrCat("has tensor ", shown(name), " in the unknown dtype ", shown(tensor.dtype),
-                             ". Convert it to F32 or BF16."));
-  }
   // Strides must not overflow either, so an axis of length 0 does not excuse the others.
+  const int width = element_bits(tensor.dtype);
+  int64_t bits = std::max(width, 1);
   for (const int64_t length : tensor.shape) {
-    if (__builtin_mul_overflow(tensor.bytes, std::max<int64_t>(length, 1), &tensor.bytes))
-      refuse(name, "has an impossible shape");
+    if (__builtin_mul_overflow(bits, std::max<int64_t>(length, 1), &bits)) refuse(name, "has an impossible shape");
   }
-  if (std::ranges::count(tensor.shape, 0) > 0) tensor.bytes = 0;
+  if (std::ranges::count(tensor.shape, 0) > 0) bits = 0;
   const std::vector<int64_t> ends = counts(entry, "data_offsets", name);
-  if (ends.size() != 2 || ends[1] - ends[0] != tensor.bytes) refuse(name, "has data_offsets that do not fit its shape");
+  tensor.bytes = ends.size() == 2 ? ends[1] - ends[0] : -1;
+  if (tensor.bytes < 0 || (width > 0 && (bits % 8 != 0 || tensor.bytes != bits / 8)))
+    refuse(name, "has data_offsets that do not fit its shape");
   tensor.offset = ends[0];
   return tensor;
 }
@@ -88,24 +79,40 @@ void place_in_file(StoredTensors& tensors, int64_t start, int64_t file_bytes) {
 }
 
 [[noreturn]] void refuse_other_format(std::string_view start) {
-  if (start.starts_with("PK") || start.starts_with("\x80\x02")) {
+  if (start.starts_with("PK") || (start[0] == '\x80' && start[1] >= 2 && start[1] <= 5)) {
     throw Error(
         "is a pickle or a zip archive, as torch.save writes, and not a safetensors file. Convert it with "
         "safetensors.torch.save_file.");
   }
   if (start.starts_with("version ")) throw Error("is a Git LFS pointer, not the weights. Run `git lfs pull`.");
+  if (start.starts_with("GGUF")) throw Error("is a GGUF file. Download the model's safetensors files instead.");
+  if (start.starts_with("\x89HDF")) throw Error("is an HDF5 file. Download the model's safetensors files instead.");
+  if (start.starts_with('<')) throw Error("is a web page, not the weights. Download the file that the page links to.");
   throw Error("is not a safetensors file: it does not start with a JSON header.");
 }
 
 }  // namespace
 
+int element_bits(std::string_view dtype) {
+  using Width = std::pair<std::string_view, int>;
+  static constexpr Width kWidths[] = {
+      {"F4", 4},      {"F6_E2M3", 6}, {"F6_E3M2", 6}, {"BOOL", 8},        {"U8", 8},          {"I8", 8},
+      {"F8_E4M3", 8}, {"F8_E5M2", 8}, {"F8_E8M0", 8}, {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8}, {"U16", 16},
+      {"I16", 16},    {"F16", 16},    {"BF16", 16},   {"U32", 32},        {"I32", 32},        {"F32", 32},
+      {"C32", 32},    {"U64", 64},    {"I64", 64},    {"F64", 64},        {"C64", 64},        {"C128", 128}};
+  const Width* found = std::ranges::find(kWidths, dtype, &Width::first);
+  return found == std::end(kWidths) ? 0 : found->second;
+}
+
 StoredTensors parse_header(int64_t file_bytes, absl::FunctionRef<std::string(int64_t, int64_t)> read) {
   if (file_bytes <= kLengthBytes)
     throw Error(absl::StrCat("is cut off: it has only ", file_bytes, " bytes. Copy or download it again."));
   const std::string start = read(0, kLengthBytes + 1);
-  if (start.back() != '{') refuse_other_format(start);
   uint64_t length = 0;
   std::memcpy(&length, start.data(), kLengthBytes);
+  // Writers may pad the JSON in front. Text has spaces too, but its first bytes make no likely length.
+  const bool is_padded = absl::ascii_isspace(start.back()) && length <= UINT32_MAX;
+  if (start.back() != '{' && !is_padded) refuse_other_format(start);
   if (length > kLongestHeader) {
     throw Error(absl::StrCat("claims a header of ", length, " bytes, and the limit is ", kLongestHeader >> 20,
                              " MiB. It is damaged, or must be split."));

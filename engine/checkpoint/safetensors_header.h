@@ -23,11 +23,15 @@ struct StoredTensor {
 };
 using StoredTensors = std::map<std::string, StoredTensor>;
 
-// `read` is asked only for bytes that the file has. The tensors that come back fill the rest of it exactly, each with
-// the bytes that its shape needs. Otherwise this throws an Error, written to follow the file's name.
+// The bits of one element, or 0 for a dtype that is newer than this reader.
+int element_bits(std::string_view dtype);
+
+// `read` is asked only for bytes that the file has. The tensors that come back fill the rest of it exactly, and each
+// whose dtype is known has the bytes that its shape needs. Otherwise this throws an Error, written to follow the file's
+// name.
 StoredTensors parse_header(int64_t file_bytes, absl::FunctionRef<std::string(int64_t offset, int64_t bytes)> read);
 
-// All that comes before the bytes of these tensors, which follow in the order given. Their offsets are ignored.
+// Returns all that comes before the bytes of these tensors, which follow in the order given. Their offsets are ignored.
 std::string format_header(const std::vector<std::pair<std::string, StoredTensor>>& tensors);
 
 }  // namespace pipewright

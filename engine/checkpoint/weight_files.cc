@@ -1,11 +1,7 @@
 #include "engine/checkpoint/weight_files.h"
 
-#include <ATen/ATen.h>
 #include <absl/strings/str_cat.h>
-#include <absl/strings/str_join.h>
 #include <nlohmann/json.hpp>
-
-#include <ranges>
 
 #include "pipewright/error.h"
 #include "proto/settings.h"
@@ -61,74 +57,12 @@ fs::path find_weights(const fs::path& folder) {
                                      : " has several .safetensors files, and no one index of them. Name the file."));
 }
 
-std::string some_of(const std::vector<std::string>& names) {
-  constexpr size_t kShown = 3;
-  const auto append = [](std::string* text, const std::string& name) { *text += proto::quote(name); };
-  return absl::StrCat(absl::StrJoin(std::span(names).first(std::min(names.size(), kShown)), ", ", append),
-                      names.size() > kShown ? absl::StrCat(" and ", names.size() - kShown, " more") : "");
-}
-
-void check_fits(const FileTensor& stored, const std::string& name, const at::Tensor& tensor) {
-  const TensorType theirs = stored.type();
-  const TensorType ours = TensorType::of(tensor);
-  const auto kind = [](at::ScalarType dtype) { return std::pair(at::isFloatingType(dtype), at::isComplexType(dtype)); };
-  if (theirs.sizes == ours.sizes && kind(theirs.dtype) == kind(ours.dtype)) return;
-  const bool transposed =
-      theirs.sizes != ours.sizes && std::ranges::equal(theirs.sizes, std::views::reverse(ours.sizes));
-  throw Error(absl::StrCat(stored.path().string(), " has '", name, "' as ", theirs.to_string(),
-                           ", but the module's is ", ours.to_string(),
-                           transposed ? ". The module keeps it transposed; give it the file's layout."
-                                      : ". Build the module with the sizes of the one that was saved."));
-}
-
 }  // namespace
 
 FileTensors open_weights(const fs::path& file_or_folder) {
   std::error_code error;
   const fs::path file = fs::is_directory(file_or_folder, error) ? find_weights(file_or_folder) : file_or_folder;
   return file.extension() == ".json" ? open_shards(file) : open_file(file);
-}
-
-WeightMatch match_weights(const ModelTensors& model, const FileTensors& tensors, const LoadOptions& options,
-                          std::string_view where) {
-  std::map<std::string, const FileTensors::value_type*> renamed;
-  for (const auto& entry : tensors) {
-    const std::string name = options.rename ? options.rename(entry.first) : entry.first;
-    if (name.empty() || renamed.emplace(name, &entry).second) continue;
-    throw Error(absl::StrCat(where, ": rename turns both ", some_of({renamed[name]->first, entry.first}), " into '",
-                             name, "'. Leave one out."));
-  }
-
-  WeightMatch match;
-  const auto take = [&](const ModelTensors::Entry& entry) {
-    std::optional<FileTensor> first;
-    for (const std::string& name : entry.names) {
-      const auto found = renamed.extract(name);
-      if (found.empty()) continue;
-      const FileTensor& stored = found.mapped()->second;
-      check_fits(stored, name, entry.tensor);
-      if (!first) {
-        first = stored;
-      } else if (!at::equal(first->read(stored.type()), stored.read(stored.type()))) {
-        throw Error(absl::StrCat(where, " has different weights for ", some_of(entry.names),
-                                 ", which the module ties. Untie them, or leave one out with rename."));
-      }
-    }
-    if (!first && !model.is_transient(entry)) match.report.missing.push_back(entry.name());
-    return first;
-  };
-  std::ranges::transform(model.parameters(), std::back_inserter(match.parameters), take);
-  std::ranges::transform(model.buffers(), std::back_inserter(match.buffers), take);
-  auto& [missing, unexpected] = match.report;
-  for (const auto& [name, entry] : renamed) unexpected.push_back(entry->first);
-
-  if (options.strict && !(missing.empty() && unexpected.empty())) {
-    throw Error(absl::StrCat(
-        where, " does not fit the module.", missing.empty() ? "" : absl::StrCat(" It lacks ", some_of(missing), "."),
-        unexpected.empty() ? "" : absl::StrCat(" The module has no ", some_of(unexpected), "."),
-        " To load weights into another module, use load_weights with `rename`, or without `strict`."));
-  }
-  return match;
 }
 
 }  // namespace pipewright

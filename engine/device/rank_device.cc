@@ -34,7 +34,7 @@ void choose_devices(proto::Config& config) {
 RankDevice::RankDevice(Job& job, const proto::Config& config)
     : job_(job),
       trials_on_cpu_(config.trace_device() == proto::Config::CPU),
-      memory_bytes_(device_memory_bytes() / job.local_size()) {
+      memory_bytes_(device_memory_bytes() / job.most_ranks_on_a_machine()) {
   if (config.device() == proto::Config::CPU) return;
   Accelerator& accelerator = *Accelerator::get();
   const int index = job.local_rank() % accelerator.count();

@@ -75,8 +75,9 @@ RankEnvironment read_torchrun() {
   found.launcher_serves_store = value_of("TORCHELASTIC_USE_AGENT_STORE") == "True";
   // Its run id is drawn on each machine unless one is given, so that cannot name the job.
   if (is_set("LOCAL_WORLD_SIZE")) return with_local(found, "LOCAL_RANK", number("LOCAL_WORLD_SIZE", 1, found.size));
-  return with_local(found, "LOCAL_RANK",
-                    is_loopback(found.rendezvous->host) ? found.size : number("LOCAL_RANK", 0, found.size - 1) + 1);
+  if (is_loopback(found.rendezvous->host)) return with_local(found, "LOCAL_RANK", found.size);
+  found.local_rank = number("LOCAL_RANK", 0, found.size - 1);
+  return found;
 }
 
 RankEnvironment read_open_mpi() {
@@ -114,7 +115,7 @@ RankEnvironment read_pmi() {
   RankEnvironment found = ranks("PMI_RANK", "PMI_SIZE");
   found = with_local(found, "MPI_LOCALRANKID", number("MPI_LOCALNRANKS", 1, found.size));
   // PMI names no job in the environment, but on one machine all its ranks have one parent.
-  if (found.local_size == found.size) found.job = absl::StrCat(getppid());
+  if (found.is_one_machine()) found.job = absl::StrCat(getppid());
   return found;
 }
 
@@ -175,11 +176,18 @@ std::optional<RankEnvironment> read_rank_environment() {
     if (!why_ignored(convention).empty()) continue;
     RankEnvironment found = convention.read();
     found.launcher = convention.launcher;
-    if (!found.rendezvous && found.local_size < found.size) found.rendezvous = given_rendezvous(convention);
+    if (!found.rendezvous && !found.is_one_machine()) found.rendezvous = given_rendezvous(convention);
     found.job += value_of("PIPEWRIGHT_JOB_ID");
     return found;
   }
   return std::nullopt;
+}
+
+std::string listening_address(const RankEnvironment& environment, const std::string& interface) {
+  if (environment.is_one_machine()) return kLoopback;
+  const Endpoint& rendezvous = environment.rendezvous.value();
+  if (!environment.local_size && interface.empty() && leads_to_loopback(rendezvous)) return kLoopback;
+  return own_address(rendezvous, interface);
 }
 
 std::vector<std::string> explain_environment() {
@@ -217,7 +225,7 @@ std::vector<std::string> child_environment(const RankEnvironment& rank, const st
   std::map<std::string, std::string> variables{{"PIPEWRIGHT_RANK", absl::StrCat(rank.rank)},
                                                {"PIPEWRIGHT_SIZE", absl::StrCat(rank.size)},
                                                {"PIPEWRIGHT_LOCAL_RANK", absl::StrCat(rank.local_rank)},
-                                               {"PIPEWRIGHT_LOCAL_SIZE", absl::StrCat(rank.local_size)},
+                                               {"PIPEWRIGHT_LOCAL_SIZE", absl::StrCat(rank.local_size.value())},
                                                {"PIPEWRIGHT_STORE_HOST", rank.rendezvous.value().host},
                                                {"PIPEWRIGHT_STORE_PORT", absl::StrCat(rank.rendezvous.value().port)},
                                                {"PIPEWRIGHT_JOB_ID", rank.job},

@@ -19,7 +19,8 @@ struct RankEnvironment {
   int rank;
   int size;
   int local_rank;
-  int local_size;
+  // It is unknown if the launcher does not say. The ranks may then be on one machine or on several.
+  std::optional<int> local_size;
   // There may be none on one machine.
   std::optional<Endpoint> rendezvous;
   // Otherwise rank 0 serves it.
@@ -27,10 +28,14 @@ struct RankEnvironment {
   // The same on all ranks of a job.
   std::string job;
   int restarts = 0;
+
+  bool is_one_machine() const { return local_size == size; }
 };
 
 // Nothing if no launcher started this process. An Error if its variables are incomplete or malformed.
 std::optional<RankEnvironment> read_rank_environment();
+// Returns the one address on which this rank takes connections.
+std::string listening_address(const RankEnvironment& environment, const std::string& interface);
 // For each launcher, a line on whether its variables are obeyed, and why.
 std::vector<std::string> explain_environment();
 // For a process that runs alone: if it has inherited a count of tasks, says how to start them all.

@@ -6,6 +6,7 @@
 #include <c10/util/Exception.h>
 
 #include <cstdlib>
+#include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "proto/file_bytes.h"
@@ -60,6 +61,12 @@ std::string message_of(const std::exception_ptr& exception) {
   } catch (...) {
     return "something other than a std::exception was thrown";
   }
+}
+
+void exit_with_failure() {
+  std::cout.flush();
+  std::fflush(nullptr);
+  std::_Exit(1);
 }
 
 }  // namespace pipewright

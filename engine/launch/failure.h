@@ -4,6 +4,7 @@
 #include <exception>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "pipewright/error.h"
 #include "proto/failure.pb.h"
@@ -32,5 +33,19 @@ void write_torchrun_error_file(const Failure& failure, int own_rank);
 
 // An exception's message, without LibTorch's backtrace.
 std::string message_of(const std::exception_ptr& exception);
+
+// What `check` throws, if anything.
+template <class Check>
+std::exception_ptr failure_of(Check&& check) {
+  try {
+    std::forward<Check>(check)();
+    return nullptr;
+  } catch (...) {
+    return std::current_exception();
+  }
+}
+
+// Flushes the output and exits with status 1, without waiting for other threads.
+[[noreturn]] void exit_with_failure();
 
 }  // namespace pipewright

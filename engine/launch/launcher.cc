@@ -1,5 +1,6 @@
 #include "engine/launch/launcher.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/crc/crc32c.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
@@ -11,6 +12,7 @@
 #include <csignal>
 
 #include "engine/launch/environment.h"
+#include "engine/launch/stop_signal.h"
 #include "engine/launch/supervisor.h"
 
 namespace pipewright {
@@ -182,6 +184,20 @@ std::optional<Failure> run_launcher(const LaunchOptions& options, absl::Function
   } catch (const Interrupted& interrupted) {
     return interrupted.failure;
   }
+}
+
+std::optional<Failure> run_launcher_in_program(const LaunchOptions& options, absl::FunctionRef<int()> take_signal) {
+  if (!StopSignal::are_fatal()) return run_launcher(options, take_signal);
+  bool terminated = false;
+  const absl::Cleanup end_as_asked = [&] {
+    if (terminated) std::raise(SIGTERM);
+  };
+  StopSignal stop;
+  return run_launcher(options, [&] {
+    const int signal = stop.take();
+    terminated |= signal == SIGTERM;
+    return signal != 0 ? signal : take_signal();
+  });
 }
 
 }  // namespace pipewright

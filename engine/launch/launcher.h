@@ -16,4 +16,8 @@ inline constexpr int kMostRanks = 1024;  // on one machine
 // `take_signal` is called often, and gives a signal to pass on to them, or 0.
 std::optional<Failure> run_launcher(const LaunchOptions& options, absl::FunctionRef<int()> take_signal);
 
+// The same inside a user's program. A stop signal that would end the program, and the ranks with it, goes to the ranks
+// first. After SIGTERM, the program ends when they have.
+std::optional<Failure> run_launcher_in_program(const LaunchOptions& options, absl::FunctionRef<int()> take_signal);
+
 }  // namespace pipewright

@@ -9,8 +9,9 @@
 
 #include <filesystem>
 #include <fstream>
-#include <iostream>
 
+#include "engine/launch/background_task.h"
+#include "engine/launch/stop_signal.h"
 #include "proto/file_bytes.h"
 
 namespace pipewright {
@@ -22,19 +23,17 @@ constexpr absl::Duration kTimeToNotice = absl::Seconds(2);
 // A rank that serves the board stays this long after a failure, so that all can read it.
 constexpr absl::Duration kTimeToRead = absl::Seconds(1);
 
+constexpr const char* kOnlyLoopback =
+    " MASTER_ADDR leads to this machine's loopback, which no other machine can reach. For several machines, give an "
+    "address instead, or name the interface to use in PIPEWRIGHT_INTERFACE.";
+
 std::atomic<Membership*> current = nullptr;
 std::terminate_handler earlier_handler = nullptr;
-
-[[noreturn]] void exit_now() {
-  std::cout.flush();
-  std::fflush(nullptr);
-  std::_Exit(1);
-}
 
 [[noreturn]] void on_uncaught_exception() {
   if (const std::exception_ptr cause = std::current_exception()) {
     if (!Membership::report(cause)) absl::FPrintF(stderr, "pipewright: %s\n", message_of(cause));
-    exit_now();
+    exit_with_failure();
   }
   earlier_handler();
   std::abort();
@@ -64,7 +63,9 @@ Membership::Membership(const RankEnvironment& environment, std::function<void()>
       member_{"rank", environment.rank, environment.size},
       close_connections_(std::move(close_connections)) {
   const LaunchSettings settings = read_launch_settings();
-  const Rendezvous rendezvous(member_, settings.rendezvous_timeout);
+  address_ = listening_address(environment, settings.interface);
+  const bool may_be_cut_off = !environment.local_size && is_loopback(address_);
+  const Rendezvous rendezvous(member_, settings.rendezvous_timeout, may_be_cut_off ? kOnlyLoopback : "");
   const absl::Cleanup withdraw_address = [&] {
     if (std::error_code ignored; root_ && serves() && !environment.rendezvous)
       fs::remove(address_file(environment), ignored);
@@ -78,7 +79,8 @@ Membership::Membership(const RankEnvironment& environment, std::function<void()>
 
   // Pipewright's own launcher takes its ranks with it. Others may leave them behind.
   const auto check_launcher = [this, parent = getppid()]() -> std::optional<Failure> {
-    if (environment_.launcher == Launcher::kPipewright || getppid() == parent) return std::nullopt;
+    if (environment_.launcher == Launcher::kPipewright || getppid() == parent || StopSignal::is_stopping())
+      return std::nullopt;
     return make_failure(Failure::TOLD, environment_.rank, host_name(), "its launcher has exited or was killed.");
   };
   watch_.emplace(*board_, member_, !environment.launcher_serves_store,
@@ -105,11 +107,10 @@ void Membership::leave() {
 
 Board Membership::find_board(const Rendezvous& rendezvous, const LaunchSettings& settings) {
   std::optional<Endpoint> endpoint = environment_.rendezvous;
-  if (environment_.local_size < environment_.size) {
-    address_ = own_address(endpoint.value(), settings.interface);
-  } else if (endpoint) {
-    endpoint->host = kLoopback;
-  }
+  // A name that leads to this machine's loopback may lead to another address than the one that rank 0 listens on.
+  if (endpoint &&
+      (environment_.is_one_machine() || (!environment_.launcher_serves_store && leads_to_loopback(*endpoint))))
+    endpoint->host = address_;
   if (serves()) {
     root_ = Board::serve({address_, endpoint ? endpoint->port : uint16_t{0}}, settings.heartbeat_timeout);
     if (!endpoint) proto::write_file(address_file(environment_), root_->endpoint().to_string());
@@ -181,7 +182,7 @@ void Membership::end_if_untold(const Failure& first) {
   close_connections_();
   if (told_.WaitForNotificationWithTimeout(kTimeToNotice)) return;
   say_last_words(tell(first));
-  exit_now();
+  exit_with_failure();
 }
 
 // Pipewright's launcher says it once, after all other output.
@@ -190,6 +191,8 @@ void Membership::say_last_words(const Failure& first) const {
 }
 
 bool Membership::report(const std::exception_ptr& cause) {
+  // Publishing would close the connections that the task needs.
+  await_background_task();
   Membership* membership = current;
   if (membership == nullptr) return false;
   membership->say_last_words(membership->fail(cause));

@@ -43,7 +43,7 @@ class Membership {
   RankEnvironment environment_;
   Member member_;
   std::function<void()> close_connections_;
-  std::string address_ = kLoopback;
+  std::string address_;
   std::string prefix_;
   std::optional<Board> root_;
   std::optional<Board> board_;

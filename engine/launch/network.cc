@@ -93,6 +93,8 @@ std::string host_name() {
 
 bool is_loopback(const std::string& host) { return host == "localhost" || host == "::1" || host.starts_with("127."); }
 
+bool leads_to_loopback(const Endpoint& endpoint) { return is_loopback(numeric(resolve(endpoint)->ai_addr).host); }
+
 std::string own_address(const Endpoint& rendezvous, const std::string& interface) {
   if (!interface.empty()) return address_of(interface);
   // Connecting a datagram socket sends nothing, but makes the kernel choose a route.

@@ -23,6 +23,9 @@ std::string host_name();
 // Whether it is "localhost" or a loopback address, as opposed to a name that happens to resolve to one.
 bool is_loopback(const std::string& host);
 
+// Whether its host resolves to a loopback address on this machine.
+bool leads_to_loopback(const Endpoint& endpoint);
+
 // This machine's address in a job of several: that of `interface`, or without one, the one that leads to `rendezvous`.
 std::string own_address(const Endpoint& rendezvous, const std::string& interface);
 

@@ -112,10 +112,10 @@ void Rendezvous::await_all(const Board& board, Pause pause) const {
             next * member_.ranks_each,
             absl::StrCat("it did not come in ", absl::FormatDuration(timeout_), ": ", roll,
                          " Check that those were started with this address, and that no firewall blocks the port. ",
-                         kMoreTime));
+                         kMoreTime, hint_));
       }
       if (member_.index == 0 || (next == 0 && member_.index == 1))
-        absl::FPrintF(stderr, "pipewright: still waiting: %s\n", roll);
+        absl::FPrintF(stderr, "pipewright: still waiting: %s%s\n", roll, hint_);
     }
     pause();
   }

@@ -31,7 +31,9 @@ class Rendezvous {
  public:
   using Pause = absl::FunctionRef<void()>;
 
-  Rendezvous(Member member, absl::Duration timeout) : member_(std::move(member)), timeout_(timeout) {}
+  // `hint` follows each message about members that are missing.
+  Rendezvous(Member member, absl::Duration timeout, std::string_view hint = "")
+      : member_(std::move(member)), timeout_(timeout), hint_(hint) {}
 
   // `locate` gives the address, once that is known.
   Board reach(absl::FunctionRef<std::optional<Endpoint>()> locate, absl::Duration patience, Pause pause) const;
@@ -47,6 +49,7 @@ class Rendezvous {
 
   Member member_;
   absl::Duration timeout_;
+  std::string hint_;
   absl::Time start_ = absl::Now();
 };
 

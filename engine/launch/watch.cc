@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "engine/launch/stop_signal.h"
+
 namespace pipewright {
 namespace {
 
@@ -94,7 +96,7 @@ void Watch::run() {
       if (!board_lost_) beat();
     } catch (const BoardLost& lost) {
       board_lost_ = true;
-      if (lost.silent() || !served_by_rank_zero_) publish(lost);
+      if (lost.silent() || !(served_by_rank_zero_ || StopSignal::is_stopping())) publish(lost);
     }
     if (!first_failure() && stop_.WaitForNotificationWithTimeout(kBeat)) return;
   }

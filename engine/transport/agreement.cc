@@ -76,7 +76,8 @@ std::string name_of(const Record& record) {
                                      "load_weights",
                                      "save_weights",
                                      "save_checkpoint",
-                                     "resume"};
+                                     "resume",
+                                     "wait_for_checkpoint"};
   return kNames.at(record.call);
 }
 

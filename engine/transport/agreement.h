@@ -30,6 +30,7 @@ enum class Call : uint8_t {
   kSaveWeights,
   kSaveCheckpoint,
   kResume,
+  kWaitForCheckpoint,
 };
 
 // What one rank is about to do.
@@ -48,6 +49,12 @@ struct Claim {
   std::exception_ptr failure;
   // This rank's side, in words. Called only if ranks differ.
   std::function<std::string()> describe;
+
+  // Runs `work` unless the claim has failed already, and keeps what it throws.
+  template <class Work>
+  void attempt(Work&& work) {
+    if (!failure) failure = failure_of(std::forward<Work>(work));
+  }
 };
 
 void agree(Job& job, const Claim& claim);
@@ -55,21 +62,10 @@ void agree(Job& job, const Claim& claim);
 // happens inside `run`.
 void agree_within(Job& job, Group& pipeline, const Claim& claim);
 
-// What `check` throws, if anything.
-template <class Check>
-std::exception_ptr failure_of(Check&& check) {
-  try {
-    std::forward<Check>(check)();
-    return nullptr;
-  } catch (...) {
-    return std::current_exception();
-  }
-}
-
 // Runs `work`, unless the claim has failed already, and agrees on the outcome. `work` may add to the claim.
 template <class Work>
 void agree_after(Job& job, Claim& claim, Work&& work) {
-  if (!claim.failure) claim.failure = failure_of(std::forward<Work>(work));
+  claim.attempt(std::forward<Work>(work));
   agree(job, claim);
 }
 

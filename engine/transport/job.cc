@@ -7,6 +7,7 @@
 #include <csignal>
 #include <numeric>
 
+#include "engine/transport/exchange.h"
 #include "engine/transport/gloo_group.h"
 #include "pipewright/error.h"
 
@@ -30,15 +31,38 @@ Job::Job(const std::optional<RankEnvironment>& environment) {
     rank_ = environment->rank;
     local_rank_ = environment->local_rank;
     size_ = environment->size;
-    local_size_ = environment->local_size;
   }
   if (environment && (size_ > 1 || environment->launcher == Launcher::kPipewright)) {
     survive_broken_pipes();
     membership_.emplace(*environment, [this] { close_connections(); });
   }
+  or_end([&] {
+    world_ = &world(Purpose::kControl);
+    if (size_ > 1) find_machines(environment.value());
+  });
+}
+
+// Not every launcher says how many ranks a machine has, and none says it of the others. So the ranks compare what they
+// know of theirs.
+void Job::find_machines(const RankEnvironment& environment) {
+  const std::string own =
+      absl::StrCat(host_name(), " ", membership_->address(), " ", environment.local_size.value_or(0));
+  std::map<std::string, int> numbers;
+  machines_.clear();
+  for (const std::string& machine : all_gather(world(), own))
+    machines_.push_back(numbers.try_emplace(machine, numbers.size()).first->second);
+}
+
+int Job::most_ranks_on_a_machine() const {
+  std::vector<int> counts(size_);
+  for (const int machine : machines_) ++counts[machine];
+  return std::ranges::max(counts);
+}
+
+Group& Job::world(Purpose purpose) {
   std::vector<int> everyone(size_);
   std::iota(everyone.begin(), everyone.end(), 0);
-  world_ = or_end([&] { return &group(Purpose::kControl, everyone); });
+  return group(purpose, everyone);
 }
 
 Group& Job::group(Purpose purpose, const std::vector<int>& ranks) {

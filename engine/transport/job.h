@@ -21,7 +21,7 @@ namespace pipewright {
 class Job {
  public:
   // Groups with different purposes do not share connections, so their traffic needs no common order.
-  enum class Purpose : uint8_t { kControl, kGradients };
+  enum class Purpose : uint8_t { kControl, kGradients, kCheckpoints };
 
   // A job of one, without an environment.
   explicit Job(const std::optional<RankEnvironment>& environment);
@@ -29,9 +29,13 @@ class Job {
   int rank() const { return rank_; }
   int local_rank() const { return local_rank_; }
   int size() const { return size_; }
-  int local_size() const { return local_size_; }
+  // By rank: the number of its machine. Machines may have any numbers of ranks, in any order.
+  const std::vector<int>& machines() const { return machines_; }
+  int most_ranks_on_a_machine() const;
 
   Group& world() { return *world_; }
+  // Connects all ranks, for the first call with that purpose.
+  Group& world(Purpose purpose);
   // The first call for a purpose and a set of ranks connects them, so all of them make it together.
   Group& group(Purpose purpose, const std::vector<int>& ranks);
   // The same with another back end than Gloo. `make` takes what make_gloo_group does.
@@ -58,6 +62,7 @@ class Job {
   }
 
  private:
+  void find_machines(const RankEnvironment& environment);
   void throw_if_ended();
   void close_connections();
   [[noreturn]] void end(const std::exception_ptr& cause);
@@ -65,7 +70,7 @@ class Job {
   int rank_ = 0;
   int local_rank_ = 0;
   int size_ = 1;
-  int local_size_ = 1;
+  std::vector<int> machines_{0};
   int models_ = 0;
   std::chrono::milliseconds timeout_ = std::chrono::minutes(10);
   std::mutex closing_;  // held while `groups_` grows or is closed

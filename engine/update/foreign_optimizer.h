@@ -21,14 +21,12 @@ class ForeignOptimizer : public torch::optim::Optimizer {
   virtual bool is_elementwise() const = 0;
 
   virtual bool has_state(const at::Tensor& parameter) const = 0;
-  // The parameter has state.
-  virtual ParameterState read_state(const at::Tensor& parameter) const = 0;
-  // Null erases it.
-  virtual void write_state(const at::Tensor& parameter, const ParameterState* state) const = 0;
+  virtual void erase_state(const at::Tensor& parameter) const = 0;
 
-  // Those of all groups, as JSON.
-  virtual std::string read_options() const = 0;
-  virtual void write_options(const std::string& json) const = 0;
+  virtual ParameterStates read_states() const = 0;
+  virtual GlobalState read_global_state() const = 0;
+  // A tree of `global` that has no JSON stays as it is. Tensors in `states` may be deferred.
+  virtual void write_states(const ParameterStates& states, const GlobalState& global) const = 0;
 };
 
 struct ForeignOptions final : torch::optim::OptimizerOptions {

@@ -40,12 +40,7 @@ void for_kinds(Visit visit) {
   visit("adagrad", optim::AdagradParamState());
 }
 
-}  // namespace
-
-std::optional<ParameterState> read_state(const optim::Optimizer& optimizer, const at::Tensor& parameter) {
-  if (!has_state(optimizer, parameter)) return std::nullopt;
-  if (const auto* foreign = ForeignOptimizer::of(optimizer)) return foreign->read_state(parameter);
-  const optim::OptimizerParamState& any = *optimizer.state().at(parameter.unsafeGetTensorImpl());
+ParameterState read_state(const optim::OptimizerParamState& any) {
   ParameterState result;
   for_kinds([&]<class State>(const char* kind, const State&) {
     if (typeid(any) != typeid(State)) return;
@@ -62,8 +57,7 @@ std::optional<ParameterState> read_state(const optim::Optimizer& optimizer, cons
                    ", which cannot leave its rank. Keep it in one of LibTorch's types, such as AdamParamState."));
 }
 
-void write_state(optim::Optimizer& optimizer, const at::Tensor& parameter, const ParameterState& given) {
-  if (const auto* foreign = ForeignOptimizer::of(optimizer)) return foreign->write_state(parameter, &given);
+std::unique_ptr<optim::OptimizerParamState> make_state(const ParameterState& given) {
   std::unique_ptr<optim::OptimizerParamState> result;
   for_kinds([&]<class State>(const char* kind, State state) {
     if (given.kind != kind) return;
@@ -74,7 +68,35 @@ void write_state(optim::Optimizer& optimizer, const at::Tensor& parameter, const
     result = std::make_unique<State>(std::move(state));
   });
   if (result == nullptr) throw Error(absl::StrCat("there is no optimizer state of the kind '", given.kind, "'."));
-  optimizer.state()[parameter.unsafeGetTensorImpl()] = std::move(result);
+  return result;
+}
+
+}  // namespace
+
+ParameterStates read_states(const optim::Optimizer& optimizer) {
+  if (const auto* foreign = ForeignOptimizer::of(optimizer)) return foreign->read_states();
+  ParameterStates states;
+  for (const at::Tensor& parameter : parameters_of(optimizer)) {
+    const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
+    if (found != optimizer.state().end()) states[parameter.unsafeGetTensorImpl()] = read_state(*found->second);
+  }
+  return states;
+}
+
+void write_states(optim::Optimizer& optimizer, const ParameterStates& states) {
+  if (const auto* foreign = ForeignOptimizer::of(optimizer)) return foreign->write_states(states, {});
+  for (const at::Tensor& parameter : parameters_of(optimizer)) {
+    c10::TensorImpl* key = parameter.unsafeGetTensorImpl();
+    optimizer.state().erase(key);
+    if (const auto found = states.find(key); found != states.end()) optimizer.state()[key] = make_state(found->second);
+  }
+}
+
+std::vector<at::Tensor> parameters_of(const optim::Optimizer& optimizer) {
+  std::vector<at::Tensor> parameters;
+  for (const auto& group : optimizer.param_groups())
+    parameters.insert(parameters.end(), group.params().begin(), group.params().end());
+  return parameters;
 }
 
 bool has_state(const optim::Optimizer& optimizer, const at::Tensor& parameter) {
@@ -84,7 +106,7 @@ bool has_state(const optim::Optimizer& optimizer, const at::Tensor& parameter) {
 }
 
 void erase_state(optim::Optimizer& optimizer, const at::Tensor& parameter) {
-  if (const auto* foreign = ForeignOptimizer::of(optimizer)) return foreign->write_state(parameter, nullptr);
+  if (const auto* foreign = ForeignOptimizer::of(optimizer)) return foreign->erase_state(parameter);
   optimizer.state().erase(parameter.unsafeGetTensorImpl());
 }
 

@@ -1,26 +1,46 @@
-// What an optimizer keeps for one parameter, as plain named tensors that can be sent or stored.
+// What an optimizer keeps, as plain named tensors that can be sent or stored.
 #pragma once
 
+#include <absl/container/flat_hash_map.h>
 #include <torch/optim/optimizer.h>
 
 #include <map>
-#include <optional>
 #include <string>
 
 namespace pipewright {
 
-struct ParameterState {
-  std::string kind;  // "adam", "adamw", "sgd", "rmsprop" or "adagrad"; or that of a ForeignOptimizer
-  int64_t step = 0;
-  std::map<std::string, at::Tensor> tensors;  // each of the parameter's shape, or of its share's
-  std::string other_json;                     // whatever else a ForeignOptimizer keeps
+// Values of any nesting. The JSON has all but the tensors, and refers to those by names that start with '#'.
+struct StateTree {
+  std::map<std::string, at::Tensor> tensors;
+  std::string json;
 };
 
-// Nothing if the optimizer has no state for it. Throws an Error if that is of a type that LibTorch does not define.
-std::optional<ParameterState> read_state(const torch::optim::Optimizer& optimizer, const at::Tensor& parameter);
-// Takes the tensors as they are. Throws an Error for an unknown kind.
-void write_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter, const ParameterState& given);
+// The tensors under a plain name, such as exp_avg, stand beside the tree. They are the ones that sharding splits.
+struct ParameterState : StateTree {
+  std::string kind;  // "adam", "adamw", "sgd", "rmsprop" or "adagrad"; or that of a ForeignOptimizer
+  int64_t step = 0;
+};
+inline bool is_shardable(std::string_view tensor_name) { return !tensor_name.starts_with('#'); }
 
+// A parameter without state has no entry.
+using ParameterStates = absl::flat_hash_map<const c10::TensorImpl*, ParameterState>;
+
+// What a ForeignOptimizer keeps for no single parameter. It can differ between partitions, since each has an optimizer
+// of its own.
+struct GlobalState {
+  StateTree groups;
+  StateTree rest;
+};
+
+// Returns those of all its groups, in order.
+std::vector<at::Tensor> parameters_of(const torch::optim::Optimizer& optimizer);
+
+// Throws an Error for state that cannot leave its rank, such as that of a type that LibTorch does not define.
+ParameterStates read_states(const torch::optim::Optimizer& optimizer);
+// Replaces the state of all its parameters, and takes the tensors as they are. Throws an Error for an unknown kind.
+void write_states(torch::optim::Optimizer& optimizer, const ParameterStates& states);
+
+// Unlike those two, these are cheap enough for every step.
 bool has_state(const torch::optim::Optimizer& optimizer, const at::Tensor& parameter);
 void erase_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter);
 

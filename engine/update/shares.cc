@@ -79,8 +79,24 @@ void Shares::exchange(std::span<const at::Tensor> tensors) const {
   broadcast_all(replicas_, shared);
 }
 
+// Adagrad makes its state when it is constructed, and a program may have loaded some.
+void Shares::cut_whole_state(torch::optim::Optimizer& optimizer) const {
+  ParameterStates states = read_states(optimizer);
+  bool changed = false;
+  for (const at::Tensor& parameter : parameters_of(optimizer)) {
+    const auto state = states.find(parameter.unsafeGetTensorImpl());
+    if (!parameter.grad().defined() || state == states.end()) continue;
+    for (auto& [name, tensor] : state->second.tensors) {
+      const at::Tensor share = is_shardable(name) ? cut(tensor, TensorType::of(parameter)) : tensor;
+      changed |= !share.is_same(std::exchange(tensor, share));
+    }
+  }
+  if (changed) write_states(optimizer, states);
+}
+
 // For the length of the optimizer's step, each parameter is its share.
 void Shares::step(torch::optim::Optimizer& optimizer) const {
+  cut_whole_state(optimizer);
   std::vector<at::Tensor> parameters;
   std::vector<at::Tensor> wholes;
   const absl::Cleanup restore = [&] {
@@ -93,11 +109,6 @@ void Shares::step(torch::optim::Optimizer& optimizer) const {
     for (const at::Tensor& parameter : group.params()) {
       if (!parameter.grad().defined()) continue;
       const TensorType type = TensorType::of(parameter);
-      // Adagrad makes its state when it is constructed.
-      if (std::optional<ParameterState> state = read_state(optimizer, parameter)) {
-        for (auto& [name, tensor] : state->tensors) tensor = cut(tensor, type);
-        write_state(optimizer, parameter, *state);
-      }
       const at::Tensor gradient = view(laid_out_as(parameter.grad(), type), replicas_.rank());
       wholes.push_back(parameter.tensor_data());
       parameters.push_back(parameter);

@@ -30,6 +30,7 @@ class Shares {
  private:
   std::pair<int64_t, int64_t> range(int64_t elements, int replica) const;
   at::Tensor view(const at::Tensor& dense, int replica) const;
+  void cut_whole_state(torch::optim::Optimizer& optimizer) const;
   void exchange(std::span<const at::Tensor> tensors) const;
 
   Group& replicas_;

@@ -10,6 +10,8 @@ namespace pipewright {
 struct CheckpointOptions {
   std::string user_data{};  // this replica's: step count, data position
   int keep = 2;             // checkpoints that stay in the folder, the new one among them
+  // Whether the call returns once each rank has copied its part into host memory, while a thread writes that.
+  bool background = false;
 };
 
 struct Resumed {

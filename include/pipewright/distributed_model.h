@@ -82,8 +82,12 @@ class DistributedModel {
   // Adds a checkpoint to `dir`, which all machines must see. It holds no gradients, so save after an update.
   void save_checkpoint(const std::filesystem::path& dir, const Optimizers& optimizers,
                        const CheckpointOptions& options = {});
+  // Returns when a save in the background is on the disk, and throws if it has failed. Otherwise the first collective
+  // call after the failure throws it. Saving, resuming, the destructor and the exit of the process also wait.
+  void wait_for_checkpoint();
   // Loads the newest whole checkpoint in `dir`, or the one that `dir` is, whatever layout saved it. Nothing if there is
-  // none; an Error if all are damaged. Without optimizers it leaves their state out.
+  // none, with a warning that names other programs' checkpoints there; an Error if all are damaged. Without optimizers
+  // it leaves their state out.
   std::optional<Resumed> resume(const std::filesystem::path& dir, const Optimizers& optimizers);
 
  private:

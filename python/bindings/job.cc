@@ -3,8 +3,8 @@
 
 #include "engine/launch/launcher.h"
 #include "engine/launch/membership.h"
+#include "engine/launch/stop_signal.h"
 #include "pipewright/pipewright.h"
-#include "proto/config.pb.h"
 #include "python/bindings/calls.h"
 
 namespace pipewright::python {
@@ -13,11 +13,12 @@ void bind_job(py::module_& module) {
   using py::literals::operator""_a;
   const py::call_guard<EngineCall> engine;
 
+  module.attr("version") = PIPEWRIGHT_VERSION;
+
   py::class_<Config>(module, "Config")
       .def(py::init(&parse_config), "text"_a)
       .def("set", &Config::set, "key"_a, "value"_a)
       .def("to_string", &Config::to_string);
-  module.def("shards_optimizer_state", [](const Config& config) { return config.message().shard_optimizer_state(); });
   module.def("load_config", [](const std::filesystem::path& file) { return load_config(file).to_string(); });
 
   py::class_<World>(module, "World")
@@ -38,6 +39,7 @@ void bind_job(py::module_& module) {
       },
       engine);
 
+  module.def("leave_stop_signals_to", &leave_stop_signals_to);
   module.def("run_launcher",
              [](int ranks, const std::vector<std::string>& command, int max_restarts,
                 double grace_seconds) -> std::optional<std::pair<int, std::string>> {
@@ -50,7 +52,7 @@ void bind_job(py::module_& module) {
                };
                const std::optional<Failure> failure = [&] {
                  const EngineCall call;
-                 return run_launcher({ranks, command, max_restarts, grace_seconds}, take_signal);
+                 return run_launcher_in_program({ranks, command, max_restarts, grace_seconds}, take_signal);
                }();
                if (interrupt) throw *interrupt;
                if (!failure) return std::nullopt;

@@ -119,12 +119,14 @@ void bind_files(py::class_<DistributedModel>& model) {
     return std::pair(report.missing, report.unexpected);
   });
   model.def("save_weights", &DistributedModel::save_weights, py::call_guard<EngineCall>());
-  model.def("save_checkpoint", [](DistributedModel& self, const fs::path& folder,
-                                  const std::vector<py::object>& optimizers, const std::string& user_data, int keep) {
-    const Adapted adapted(optimizers);
-    const EngineCall call;
-    self.save_checkpoint(folder, adapted.all, {user_data, keep});
-  });
+  model.def("save_checkpoint",
+            [](DistributedModel& self, const fs::path& folder, const std::vector<py::object>& optimizers,
+               const std::string& user_data, int keep, bool background) {
+              const Adapted adapted(optimizers);
+              const EngineCall call;
+              self.save_checkpoint(folder, adapted.all, {user_data, keep, background});
+            });
+  model.def("wait_for_checkpoint", &DistributedModel::wait_for_checkpoint, py::call_guard<EngineCall>());
   model.def("resume", [](DistributedModel& self, const fs::path& folder, const std::vector<py::object>& optimizers) {
     const Adapted adapted(optimizers);
     const std::optional<Resumed> resumed = [&] {

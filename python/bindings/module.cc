@@ -56,6 +56,7 @@ std::shared_ptr<torch::nn::Module> skeleton_of(const py::handle& module) {
 
 void bind_module(py::module_& module) {
   module.def("lacks_contents", &lacks_contents);
+  module.def("fill_deferred", &fill_deferred);
   module.def("replace_contents", &replace_contents);
   module.def("await_weights", [](const at::Tensor& parameter) {
     replace_contents(parameter,

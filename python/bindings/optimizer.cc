@@ -3,7 +3,11 @@
 namespace pipewright::python {
 namespace {
 
-using TensorsByName = std::map<std::string, at::Tensor>;
+// A StateTree, as Python sees it.
+using Tree = std::pair<std::map<std::string, at::Tensor>, std::string>;
+
+Tree to_python(const StateTree& tree) { return {tree.tensors, tree.json}; }
+StateTree from_python(Tree tree) { return {std::move(tree.first), std::move(tree.second)}; }
 
 class PythonOptimizer final : public ForeignOptimizer {
  public:
@@ -25,18 +29,30 @@ class PythonOptimizer final : public ForeignOptimizer {
   std::string kind() const override { return kind_; }
   bool is_elementwise() const override { return call<bool>("is_elementwise"); }
   bool has_state(const at::Tensor& parameter) const override { return call<bool>("has_state", parameter); }
+  void erase_state(const at::Tensor& parameter) const override { call<void>("erase_state", parameter); }
 
-  ParameterState read_state(const at::Tensor& parameter) const override {
-    auto [tensors, other] = call<std::pair<TensorsByName, std::string>>("read_state", parameter);
-    return {.kind = kind_, .tensors = std::move(tensors), .other_json = std::move(other)};
-  }
-  void write_state(const at::Tensor& parameter, const ParameterState* state) const override {
-    state != nullptr ? call<void>("write_state", parameter, state->tensors, state->other_json)
-                     : call<void>("erase_state", parameter);
+  ParameterStates read_states() const override {
+    const std::vector<at::Tensor> parameters = parameters_of(*this);
+    ParameterStates states;
+    for (auto& [place, tree] : call<std::map<int, Tree>>("read_states"))
+      states[parameters.at(place).unsafeGetTensorImpl()] = {from_python(std::move(tree)), kind_};
+    return states;
   }
 
-  std::string read_options() const override { return call<std::string>("read_options"); }
-  void write_options(const std::string& json) const override { call<void>("write_options", json); }
+  GlobalState read_global_state() const override {
+    auto [groups, rest] = call<std::pair<Tree, Tree>>("read_global_state");
+    return {from_python(std::move(groups)), from_python(std::move(rest))};
+  }
+
+  void write_states(const ParameterStates& states, const GlobalState& global) const override {
+    std::map<int, Tree> by_place;
+    for (int place = 0; const at::Tensor& parameter : parameters_of(*this)) {
+      const auto found = states.find(parameter.unsafeGetTensorImpl());
+      if (found != states.end()) by_place[place] = to_python(found->second);
+      ++place;
+    }
+    call<void>("write_states", by_place, to_python(global.groups), to_python(global.rest));
+  }
 
  private:
   template <class Result, class... Arguments>

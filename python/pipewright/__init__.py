@@ -5,6 +5,7 @@ from pipewright import _libtorch  # noqa: F401 - checks the version before the e
 # isort: split
 from pipewright._batch import Axis, Microbatches, Whole, slice_batch
 from pipewright._C import Plan, Slice, StepResult
+from pipewright._C import version as __version__
 from pipewright._config import Config, load_config, parse_config
 from pipewright._error import Error
 from pipewright._launch import launch
@@ -25,6 +26,7 @@ __all__ = [
     "StepResult",
     "Whole",
     "World",
+    "__version__",
     "deferred",
     "launch",
     "load_config",

@@ -92,7 +92,6 @@ class DistributedModel:
         self._model = _C.Model(world, module, config)
         self._module = module
         self._tensors = _stored_tensors(module)
-        self._sharded = _C.shards_optimizer_state(config) and self.replicas() > 1
 
     def train_step(self, batch: object, step: Step, *, accumulate: bool = False) -> _C.StepResult:
         """Computes the loss and its gradients. A batch of None means that this replica has run out of data."""
@@ -128,7 +127,7 @@ class DistributedModel:
 
     def update(self, optimizer: Optimizer) -> bool:
         """Steps the optimizer and clears its gradients. False: skipped, after an overflow under fp16."""
-        return self._model.update(Adapter(optimizer, sharded=self._sharded))
+        return self._model.update(Adapter(optimizer))
 
     def partition(self) -> int:
         return self._model.partition()
@@ -176,13 +175,23 @@ class DistributedModel:
         self._check_same_tensors()
         self._model.save_weights(file)
 
-    def save_checkpoint(self, folder: Path, /, optimizers: Optimizers, *, user_data: str = "", keep: int = 2) -> None:
-        """Adds a checkpoint to `folder`, and keeps the newest `keep`. `user_data` is this replica's own text."""
+    def save_checkpoint(
+        self, folder: Path, /, optimizers: Optimizers, *, user_data: str = "", keep: int = 2, background: bool = False
+    ) -> None:
+        """Adds a checkpoint to `folder`, and keeps the newest `keep`. `user_data` is this replica's own text.
+
+        With `background`, it returns once the state is copied, and a thread writes it.
+        """
         if not isinstance(user_data, str):
             raise Error(f"user_data is a {type(user_data).__name__}. Pass a str, such as json.dumps of it.")
         self._check_loaded()
         self._check_same_tensors()
-        self._model.save_checkpoint(folder, self._adapt(optimizers), user_data.encode(errors="surrogateescape"), keep)
+        data = user_data.encode(errors="surrogateescape")
+        self._model.save_checkpoint(folder, self._adapt(optimizers), data, keep, background)
+
+    def wait_for_checkpoint(self) -> None:
+        """Returns when a save in the background is on the disk, and raises if it has failed."""
+        self._model.wait_for_checkpoint()
 
     def resume(self, folder: Path, /, optimizers: Optimizers) -> Resumed | None:
         """Loads the newest whole checkpoint, saved under any layout. None if the folder holds none."""
@@ -200,7 +209,7 @@ class DistributedModel:
 
     def _adapt(self, optimizers: Optimizers) -> list[Adapter]:
         each = optimizers if isinstance(optimizers, Sequence) else [optimizers]
-        return [Adapter(optimizer, sharded=self._sharded) for optimizer in each]
+        return [Adapter(optimizer) for optimizer in each]
 
     def _check_loaded(self) -> None:
         if self._unloaded:

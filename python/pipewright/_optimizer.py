@@ -1,12 +1,12 @@
 """What the engine asks of an optimizer; see engine/update/foreign_optimizer.h."""
 
-import json
 from typing import Any
 
-import torch
 from torch import Tensor, optim
 
-from pipewright._error import Error
+from pipewright import _C
+from pipewright._state_dict import StateDict, has_stock_loading, parameters_of, with_wrapped
+from pipewright._state_tree import Codec, Tree
 
 # How many tensors of a parameter's size each keeps, before the options that add one.
 _ELEMENTWISE: dict[type, int] = {
@@ -27,39 +27,27 @@ _ADD_A_TENSOR = ("amsgrad", "centered", "momentum")
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
-def _encode(value: Any) -> object:
-    if value is None or isinstance(value, (str, int, float)):
-        return value
-    if isinstance(value, (tuple, list)):
-        return [_encode(item) for item in value]
-    if isinstance(value, dict):
-        return {"__items__": _encode(list(value.items()))}
-    if getattr(value, "ndim", None) == 0 and not isinstance(value, Tensor):  # NumPy's numbers
-        return value.item()
-    if isinstance(value, Tensor):
-        return {
-            "__tensor__": value.flatten().tolist(),
-            "shape": value.shape,
-            "dtype": str(value.dtype).removeprefix("torch."),
-        }
-    raise Error(
-        f"an optimizer keeps a {type(value).__name__}, which cannot be moved or saved. Keep tensors, numbers, text, "
-        "lists and dicts."
-    )
+def _is_shardable(name: object, value: object) -> bool:
+    return isinstance(value, Tensor) and isinstance(name, str) and name.isidentifier() and name not in _COUNTERS
 
 
-def _decode(fields: dict[str, Any]) -> object:
-    if "__items__" in fields:
-        return {tuple(key) if isinstance(key, list) else key: value for key, value in fields["__items__"]}
-    return torch.tensor(fields["__tensor__"], dtype=vars(torch).get(fields["dtype"])).view(fields["shape"])
+def _move(state: Any, parameter: Tensor, *, counters_too: bool) -> None:
+    """State that was read or received is on the CPU."""
+    members = state.items() if isinstance(state, dict) else enumerate(state) if isinstance(state, list) else ()
+    for key, value in members:
+        if not isinstance(value, Tensor):
+            _move(value, parameter, counters_too=counters_too)
+        elif counters_too or key not in _COUNTERS:
+            state[key] = value.to(parameter.device)
 
 
 class Adapter:
-    def __init__(self, optimizer: optim.Optimizer, *, sharded: bool) -> None:
+    def __init__(self, optimizer: optim.Optimizer) -> None:
         if not isinstance(optimizer, optim.Optimizer):
             raise TypeError(f"expected a torch.optim.Optimizer, but got a {type(optimizer).__name__}")
         self._optimizer = optimizer
-        self._sharded = sharded
+        # A step must not pay for state_dict(), so what it asks goes straight to these.
+        self._live_states = [one.state for one in with_wrapped(optimizer) if hasattr(one, "state")]
         # Without the module, which changes between versions.
         self.kind = f"python.{type(optimizer).__name__}"
 
@@ -78,7 +66,8 @@ class Adapter:
         for group in self._optimizer.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None and not parameter.is_cpu:
-                    self._move_state(parameter, counters_too=bool(group.get("fused") or group.get("capturable")))
+                    counters_too = bool(group.get("fused") or group.get("capturable"))
+                    _move([state.get(parameter) for state in self._live_states], parameter, counters_too=counters_too)
         try:
             for group in fused:
                 group["fused"] = True
@@ -96,42 +85,47 @@ class Adapter:
             and all(p.is_cpu and p.is_floating_point() and p.is_contiguous() for p in group["params"])
         )
 
-    def _move_state(self, parameter: Tensor, *, counters_too: bool) -> None:
-        state = self._optimizer.state.get(parameter, {})
-        for name, value in state.items():
-            if isinstance(value, Tensor) and (counters_too or name not in _COUNTERS):
-                state[name] = value.to(parameter.device)
-
     def has_state(self, parameter: Tensor) -> bool:
-        return bool(self._optimizer.state.get(parameter))
-
-    def read_state(self, parameter: Tensor) -> tuple[dict[str, Tensor], str]:
-        """The tensors that are like the parameter or its share, and the rest as JSON."""
-        state = self._optimizer.state[parameter]
-        alike = {
-            name: value
-            for name, value in state.items()
-            if isinstance(value, Tensor)
-            and name not in _COUNTERS
-            and value.dtype == parameter.dtype
-            and (self._sharded or value.shape == parameter.shape)
-        }
-        return alike, json.dumps(_encode({name: value for name, value in state.items() if name not in alike}))
-
-    def write_state(self, parameter: Tensor, alike: dict[str, Tensor], rest: str) -> None:
-        self._optimizer.state[parameter] = alike | json.loads(rest, object_hook=_decode)
+        return any(state.get(parameter) for state in self._live_states)
 
     def erase_state(self, parameter: Tensor) -> None:
-        self._optimizer.state.pop(parameter, None)
+        for state in self._live_states:
+            state.pop(parameter, None)
 
-    def read_options(self) -> str:
-        groups = [
-            {name: value for name, value in group.items() if name not in ("params", "param_names")}
-            for group in self._optimizer.param_groups
-        ]
-        return json.dumps(_encode(groups))
+    def read_states(self) -> dict[int, Tree]:
+        """The key is the place of a parameter among those of all groups."""
+        codec = Codec(parameters_of(self._optimizer))
+        states = {}
+        for place, state in StateDict(self._optimizer).by_place.items():
+            if not isinstance(state, dict):
+                states[place] = codec.encode(state)
+            elif state:
+                named = {name: value for name, value in state.items() if _is_shardable(name, value)}
+                tensors, text = codec.encode({name: value for name, value in state.items() if name not in named})
+                states[place] = named | tensors, text
+        return states
 
-    def write_options(self, text: str) -> None:
-        for group, saved in zip(self._optimizer.param_groups, json.loads(text, object_hook=_decode), strict=True):
-            for name, value in saved.items():
-                group[name] = tuple(value) if isinstance(group.get(name), tuple) else value
+    def read_global_state(self) -> tuple[Tree, Tree]:
+        codec, whole = Codec(parameters_of(self._optimizer)), StateDict(self._optimizer)
+        return codec.encode(whole.options), codec.encode(whole.rest)
+
+    def write_states(self, states: dict[int, Tree], groups: Tree, rest: Tree) -> None:
+        """A tree without JSON leaves that part as it is."""
+        codec, whole = Codec(parameters_of(self._optimizer)), StateDict(self._optimizer)
+        needs_contents = not has_stock_loading(self._optimizer)
+        whole.by_place = {}
+        for place, (tensors, text) in states.items():
+            for tensor in tensors.values() if needs_contents else ():
+                _C.fill_deferred(tensor)
+            named = {name: tensor for name, tensor in tensors.items() if not name.startswith("#")}
+            others = codec.decode((tensors, text))
+            whole.by_place[place] = named | others if named else others
+        for options, saved in zip(whole.options, codec.decode(groups) if groups[1] else (), strict=False):
+            # Format 1 has lists for tuples.
+            options |= {
+                name: tuple(value) if isinstance(value, list) and isinstance(options.get(name), tuple) else value
+                for name, value in saved.items()
+            }
+        if rest[1]:
+            whole.rest = codec.decode(rest)
+        whole.load()

@@ -6,3 +6,4 @@ pipewright_test(command_test PCH test
 target_compile_definitions(command_test PRIVATE
   PIPEWRIGHT_COMMAND="$<TARGET_FILE:pipewright_command>" PIPEWRIGHT_FORMATS="${formats}")
 add_dependencies(command_test pipewright_command)
+set_tests_properties(command_test PROPERTIES COST 200)

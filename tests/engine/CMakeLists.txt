@@ -1,11 +1,13 @@
 pipewright_program(engine_test PCH nn_test
   SOURCES
-    agreement_test.cc batch_test.cc checkpoint_test.cc deferred_test.cc ending_test.cc equality_test.cc formats_test.cc
-    function_test.cc gpu_test.cc loss_test.cc main.cc planning_test.cc precision_test.cc property_test.cc
-    random_model.cc reading_test.cc recording_test.cc refusal_test.cc rewrite_test.cc safetensors_header_test.cc
-    sharding_test.cc simulated_gpu.cc state_test.cc toy.cc twins.cc update_test.cc weights_test.cc
+    agreement_test.cc batch_test.cc checkpoint_folder_test.cc checkpoint_test.cc cores_test.cc deferred_test.cc
+    ending_test.cc equality_test.cc formats_test.cc function_test.cc gpu_test.cc loss_test.cc main.cc module_test.cc
+    planning_test.cc precision_test.cc property_test.cc random_model.cc reading_test.cc recording_test.cc
+    refusal_test.cc rewrite_test.cc safetensors_header_test.cc sharding_test.cc simulated_gpu.cc state_test.cc toy.cc
+    twins.cc update_test.cc weights_test.cc
   LINKS pipewright pipewright_models GTest::gmock protobuf::libprotobuf nlohmann_json::nlohmann_json)
-set_source_files_properties(formats_test.cc PROPERTIES COMPILE_DEFINITIONS PIPEWRIGHT_FORMATS="${formats}")
+set_source_files_properties(checkpoint_folder_test.cc formats_test.cc
+  PROPERTIES COMPILE_DEFINITIONS PIPEWRIGHT_FORMATS="${formats}")
 
 # Runs the tests that `filter` picks in real processes, over real Gloo.
 function(launch_engine_test name ranks filter)
@@ -34,6 +36,8 @@ foreach(test
 endforeach()
 
 launch_engine_test(own_gpu_test 4 "Gpu.*:Equality.*:Property.*:Sharding.*" own-gpu)
+# The longest start first, so that no core is idle at the end.
+set_tests_properties(engine_test_on_4 own_gpu_test PROPERTIES COST 200)
 launch_engine_test(shared_gpu_test 2 "Gpu.*:Checkpoint.*:Deferred.*:Prepare.*:Reading.*:Weights.*" shared-gpu)
 launch_ending_test(Misordered.AReceiveBeforeTheSendThatItNeedsIsADeadlock 2 own-gpu)
 launch_ending_test(Misordered.TwoReceivesThatChangePlacesGetTheWrongMessages 2 own-gpu)

@@ -1,13 +1,7 @@
-#include <absl/cleanup/cleanup.h>
-#include <absl/strings/str_cat.h>
-#include <sys/resource.h>
-
-#include <csignal>
 #include <fstream>
 
-#include "tests/engine/optimizers.h"
-#include "tests/engine/shared_folder.h"
-#include "tests/engine/toy.h"
+#include "engine/launch/background_task.h"
+#include "tests/engine/resumable.h"
 
 namespace pipewright::testing {
 namespace {
@@ -17,64 +11,6 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 namespace fs = std::filesystem;
 namespace optim = torch::optim;
-
-MakeOptimizer adamw(double rate = 0.01) { return optimizer_with<optim::AdamW>(optim::AdamWOptions(rate).eps(1e-4)); }
-
-// One start of a program. Its layers are wide enough for each replica to have a share of them.
-struct Start {
-  Start(const std::string& config, int seed, const MakeOptimizer& make = adamw(), double dropout = 0)
-      : net(seeded_net(seed)),
-        optimizer(make(net->parameters())),
-        model(World::join(), net, parse_config(config + ",microbatches=2")),
-        dropout(dropout) {}
-
-  static std::shared_ptr<Toy> seeded_net(int seed) {
-    torch::manual_seed(seed);
-    auto net = std::make_shared<Toy>();
-    net->kept = net->register_parameter("wide", torch::randn({50, kWidth}).t().contiguous().t());
-    net->register_parameter("unused", torch::randn({3}));
-    return net;
-  }
-
-  // The batches come from the program's own generator, and "wide" is tied between the first stage and the last.
-  void train(int steps, bool own_draws = false) {
-    for (int step = 0; step < steps; ++step) {
-      const Batch batch = toy_batch(8, own_draws ? torch::randint(1000, {}).item<int>() : done);
-      model.train_step(slice_batch(batch, model.replica_slice()), [&](const Batch& b) {
-        if (dropout > 0) net->total.add_(b.at("x").sum(0));
-        const at::Tensor h = net->through(0, 4, at::dropout(b.at("x") + net->kept.mean(0), dropout, true));
-        return at::cross_entropy_loss(at::linear(at::dropout(h, dropout, true), net->kept), b.at("y"));
-      });
-      model.update(*optimizer);
-      ++done;
-    }
-  }
-  void save(const fs::path& folder, int keep = 2) {
-    model.save_checkpoint(folder, {*optimizer}, {absl::StrCat(done), keep});
-  }
-  void resume(const fs::path& folder) { done = std::stoi(model.resume(folder, {*optimizer}).value().user_data.at(0)); }
-
-  std::shared_ptr<Toy> net;
-  std::unique_ptr<optim::Optimizer> optimizer;
-  DistributedModel model;
-  double dropout;
-  int done = 0;
-};
-
-std::vector<std::string> all_layouts() {
-  std::vector<std::string> configs = layouts("");
-  if (World::join().size() > 1) {
-    configs.emplace_back("ddp=true,shard_optimizer_state=true");
-    configs.push_back(configs[1] + "shard_optimizer_state=true,placement_strategy=spread");
-  }
-  return configs;
-}
-
-std::set<std::string> names_in(const fs::path& folder) {
-  std::set<std::string> names;
-  for (const fs::path& path : fs::directory_iterator(folder)) names.insert(path.filename());
-  return names;
-}
 
 TEST(Checkpoint, UnderTheSameLayoutARunGoesOnBitForBit) {
   for (const std::string& config : all_layouts()) {
@@ -118,6 +54,38 @@ TEST(Checkpoint, AnyLayoutResumesAnyOtherWithEveryStockOptimizer) {
   expect_any_layout_resumes(
       optimizer_with<optim::RMSprop>(optim::RMSpropOptions(0.01).eps(1e-4).momentum(0.5).centered(true)));
   expect_any_layout_resumes(optimizer_with<optim::Adagrad>(optim::AdagradOptions(0.01).eps(1e-4)));
+}
+
+// It keeps a float for each row, in a type of LibTorch's.
+struct RowMomentum final : optim::SGD {
+  explicit RowMomentum(const std::vector<at::Tensor>& parameters) : SGD(parameters, 0.1) {}
+
+  at::Tensor step(LossClosure /*closure*/) override {
+    for (const at::Tensor& parameter : param_groups()[0].params()) {
+      if (!parameter.grad().defined()) continue;
+      auto& slot = state()[parameter.unsafeGetTensorImpl()];
+      if (slot == nullptr) slot = std::make_unique<optim::SGDParamState>();
+      at::Tensor& rows = static_cast<optim::SGDParamState&>(*slot).momentum_buffer();
+      const at::Tensor mean = parameter.grad().mean(-1, true).mul(1024).round().div(1024).to(at::kFloat);
+      rows = rows.defined() ? 0.5 * rows.to(mean.device()) + mean : mean;
+      EXPECT_EQ(rows.scalar_type(), at::kFloat);
+      parameter.detach().sub_(rows + parameter.grad(), 0.1);
+    }
+    return {};
+  }
+};
+
+TEST(Checkpoint, StateOfAnotherShapeAndDtypeThanItsParameterIsKeptAsItIs) {
+  const MakeOptimizer make = [](const auto& parameters) { return std::make_unique<RowMomentum>(parameters); };
+  const SharedFolder folder;
+  Start whole(pipeline(""), 1, make);
+  whole.train(2);
+  whole.save(folder / "run");
+  whole.train(2);
+  Start second("ddp=true", 2, make);
+  second.resume(folder / "run");
+  second.train(2);
+  EXPECT_EQ(difference(second.model.gather_state(), whole.model.gather_state()), "");
 }
 
 TEST(Checkpoint, ResumesInMidRunAndCanBeSavedAgainBeforeAStep) {
@@ -209,14 +177,7 @@ TEST(Checkpoint, ARankThatCannotWriteLosesNothing) {
     start.save(folder / "run", 1);
     start.train(1);
     {
-      rlimit usual{};
-      getrlimit(RLIMIT_FSIZE, &usual);
-      const absl::Cleanup restore = [&, handler = std::signal(SIGXFSZ, SIG_IGN)] {
-        setrlimit(RLIMIT_FSIZE, &usual);
-        std::signal(SIGXFSZ, handler);
-      };
-      const rlimit tiny{16, usual.rlim_max};
-      if (World::join().rank() == World::join().size() - 1) setrlimit(RLIMIT_FSIZE, &tiny);
+      const FullDisk full;
       EXPECT_THAT(error_of([&] { start.save(folder / "run", 1); }),
                   AllOf(HasSubstr("cannot write"), HasSubstr("Make room")));
     }
@@ -224,6 +185,49 @@ TEST(Checkpoint, ARankThatCannotWriteLosesNothing) {
     start.resume(folder / "run");
     EXPECT_EQ(start.done, 1);
   }
+}
+
+TEST(Checkpoint, OneSavedInTheBackgroundHoldsTheStateOfTheCall) {
+  for (const std::string& config : all_layouts()) {
+    SCOPED_TRACE(config);
+    const SharedFolder folder;
+    Start whole(config, 1, adamw(), 0.3);
+    for (int i = 0; i < 3; ++i) {
+      whole.train(1, /*own_draws=*/true);
+      whole.save(folder / "run", 2, /*background=*/true);
+    }
+    whole.train(3, /*own_draws=*/true);
+    whole.model.wait_for_checkpoint();
+    EXPECT_THAT(names_in(folder / "run"), ElementsAre("checkpoint-000002", "checkpoint-000003"));
+
+    Start second(config, 2, adamw(0.5), 0.3);
+    second.resume(folder / "run");
+    second.train(3, /*own_draws=*/true);
+    EXPECT_EQ(difference(second.model.gather_state(), whole.model.gather_state(), 0), "");
+  }
+}
+
+TEST(Checkpoint, AFailureInTheBackgroundIsThrownOnceByTheNextCall) {
+  const std::function<void(Start&)> calls[] = {
+      [](Start& start) { start.model.wait_for_checkpoint(); }, [](Start& start) { start.train(1); },
+      [](Start& start) { start.model.update(*start.optimizer); }, [](Start& start) { start.model.gather_replicas({}); },
+      [](Start& start) { start.save("not made"); }};
+  const SharedFolder folder;
+  Start start(pipeline(""), 1);
+  start.train(1);
+  start.save(folder / "run", 1);
+  for (const auto& call : calls) {
+    {
+      const FullDisk full;
+      start.save(folder / "run", 1, /*background=*/true);
+      await_background_task();
+    }
+    EXPECT_THAT(error_of([&] { call(start); }), AllOf(HasSubstr("in the background"), HasSubstr("Make room")));
+    start.train(1);
+    EXPECT_THAT(names_in(folder / "run"), ElementsAre("checkpoint-000001"));
+  }
+  start.resume(folder / "run");
+  EXPECT_EQ(start.done, 1);
 }
 
 TEST(Checkpoint, WhatDoesNotFitIsRefusedAndChangesNothing) {

@@ -51,13 +51,15 @@ TEST(Formats, DISABLED_WriteTheCurrentOnes) {
 }
 
 TEST(Formats, ACheckpointFromFourPartitionsGoesOnAsAdamWould) {
-  for (const std::string& config : layouts("microbatches=2")) {
-    FixedRun run(config);
-    EXPECT_THAT(run.twins.model.resume(kFormats / "1", {run.ours}).value().user_data,
-                ::testing::ElementsAre("two steps"));
-    for (int step = 0; step < 4; ++step) run.step_theirs(step);
-    for (int step = 2; step < 4; ++step) run.step_ours(step);
-    run.twins.expect_same_state();
+  for (const char* format : {"1", "2"}) {
+    for (const std::string& config : layouts("microbatches=2")) {
+      FixedRun run(config);
+      EXPECT_THAT(run.twins.model.resume(kFormats / format, {run.ours}).value().user_data,
+                  ::testing::ElementsAre("two steps"));
+      for (int step = 0; step < 4; ++step) run.step_theirs(step);
+      for (int step = 2; step < 4; ++step) run.step_ours(step);
+      run.twins.expect_same_state();
+    }
   }
 }
 

@@ -16,8 +16,15 @@ using ::testing::HasSubstr;
 namespace fs = std::filesystem;
 
 void write_safetensors(const fs::path& file, const NamedTensors& tensors) {
-  const std::map<at::ScalarType, std::string> dtypes{
-      {at::kDouble, "F64"}, {at::kFloat, "F32"}, {at::kHalf, "F16"}, {at::kBFloat16, "BF16"}, {at::kLong, "I64"}};
+  const std::map<at::ScalarType, std::string> dtypes{{at::kDouble, "F64"},
+                                                     {at::kFloat, "F32"},
+                                                     {at::kHalf, "F16"},
+                                                     {at::kBFloat16, "BF16"},
+                                                     {at::kLong, "I64"},
+                                                     {at::kInt, "I32"},
+                                                     {at::kChar, "I8"},
+                                                     {at::kFloat8_e4m3fn, "F8_E4M3"},
+                                                     {at::kByte, "F8_OF_THE_FUTURE"}};
   nlohmann::json header;
   std::string data;
   for (const auto& [name, tensor] : tensors) {
@@ -119,6 +126,41 @@ TEST_F(Weights, NamesThatDoNotMatchAreRenamedReportedOrRefused) {
   EXPECT_THAT(report.unexpected, ElementsAre("extra"));
   weights_["l1.bias"] = state_of(*twins.plain.module)["l1.bias"];
   EXPECT_EQ(difference(twins.model.gather_state(), weights_, 0), "");
+}
+
+TEST_F(Weights, AnUnknownDtypeMattersOnlyInATensorThatIsNeeded) {
+  Twins twins(toy(toy_loss), pipeline(""));
+  NamedTensors stored = weights_;
+  stored["extra"] = at::ones({2}, at::kByte);
+  EXPECT_THAT(twins.model.load_weights(file_of(stored), {.strict = false}).unexpected, ElementsAre("extra"));
+  EXPECT_EQ(difference(twins.model.gather_state(), weights_, 0), "");
+  weights_["l0.bias"] = at::ones({kWidth}, at::kByte);
+  EXPECT_THAT(error_of([&] { twins.model.load_weights(file_of(weights_)); }),
+              HasSubstr(R"("l0.bias" in the unknown dtype "F8_OF_THE_FUTURE")"));
+}
+
+TEST_F(Weights, QuantisedOnesAreRefusedAsSuchWhateverTheOptions) {
+  const at::Tensor codes = at::full({kWidth, kWidth}, 96);
+  const at::Tensor scale = at::full({1}, 1e-4);
+  const NamedTensors layers[] = {{{"l1.weight", codes.to(at::kFloat8_e4m3fn)}, {"l1.weight_scale_inv", scale}},
+                                 {{"l1.weight", codes.to(at::kChar)}, {"l1.SCB", scale}},
+                                 {{"l1.weight", at::ones({18, 1}, at::kByte)}, {"l1.weight.absmax", scale}},
+                                 {{"l1.qweight", at::ones({1, kWidth}, at::kInt)}, {"l1.scales", scale}}};
+  const auto without_scales = [](const std::string& name) { return name.find("scale") == name.npos ? name : ""; };
+  Twins twins(toy(toy_loss), pipeline(""));
+  weights_.erase("l1.weight");
+  for (NamedTensors stored : layers) {
+    stored.insert(weights_.begin(), weights_.end());
+    for (const LoadOptions& options : {LoadOptions{}, {.strict = false}, {.rename = without_scales}}) {
+      EXPECT_THAT(error_of([&] { twins.model.load_weights(file_of(stored), options); }),
+                  AllOf(HasSubstr("holds quantised weights"), ::testing::Not(HasSubstr("strict"))));
+    }
+  }
+  twins.expect_same_state();
+
+  weights_["l1.weight"] = codes.to(at::kFloat8_e4m3fn);
+  twins.model.load_weights(file_of(weights_));
+  EXPECT_TRUE(twins.model.gather_state().at("l1.weight").eq(96).all().item<bool>());
 }
 
 TEST_F(Weights, ABadFileIsNamedAndChangesNothing) {

@@ -1,12 +1,13 @@
 """One program, under each launcher and under none."""
 
+import contextlib
 import re
 import signal
 from pathlib import Path
 
 import pytest
 
-from tests.jobs import BUILD, FOR_EVER, PIPEWRIGHT, TRAINER, Job, launchers, run, succeed
+from tests.jobs import BUILD, FOR_EVER, PIPEWRIGHT, TRAINER, Job, free_port, launchers, run, succeed
 
 LAUNCHERS = list(launchers(1))
 
@@ -23,6 +24,33 @@ def test_each_launcher_gives_the_losses_of_one_process(launcher, same_losses):
     outcome = succeed(*launchers(4)[launcher], TRAINER)
     assert len(re.findall("^pid", outcome.out, re.MULTILINE)) == 4
     assert outcome.losses == same_losses
+
+
+def losses_without_a_launcher(address, places, *flags):
+    job = {"WORLD_SIZE": len(places), "MASTER_ADDR": address, "MASTER_PORT": free_port()}
+    with contextlib.ExitStack() as stack:
+        ranks = [stack.enter_context(Job(TRAINER, *flags, RANK=rank, **own, **job)) for rank, own in enumerate(places)]
+        outcomes = [rank.finish(60) for rank in ranks]
+    assert [outcome.status for outcome in outcomes] == [0] * len(places), [outcome.err for outcome in outcomes]
+    return outcomes[0].losses
+
+
+# Neither is spelled as a loopback address. The second resolves to 127.0.1.1, as a host's own name does on Debian.
+@pytest.mark.parametrize("name", ["LocalHost", "0x7f000101"])
+def test_one_machine_needs_no_local_world_size(name, same_losses):
+    assert losses_without_a_launcher(name, [{"LOCAL_RANK": 0}, {"LOCAL_RANK": 1}]) == same_losses
+
+
+def test_a_rank_that_waits_on_loopback_says_that_other_machines_cannot_reach_it():
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": "LocalHost", "MASTER_PORT": free_port(), "PIPEWRIGHT_RENDEZVOUS_SECONDS": 1}
+    assert "no other machine can reach" in run(TRAINER, RANK=0, LOCAL_RANK=0, **job).last_words
+
+
+@pytest.mark.parametrize("machines", [[(0, 2), (1, 2), (0, 1)], [(0, 1), (0, 2), (1, 2)], [(0, 2), (0, 1), (1, 2)]])
+def test_machines_may_have_different_numbers_of_ranks(machines, same_losses):
+    places = [{"LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": size} for rank, size in machines]
+    timed = "--config=microbatches=4,trace_execution_times=true"
+    assert losses_without_a_launcher("127.0.0.1", places, timed) == same_losses
 
 
 def test_a_program_that_has_used_threads_and_tensors_starts_ranks(same_losses):

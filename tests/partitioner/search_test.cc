@@ -159,7 +159,9 @@ TEST(Search, TransfersAndSumsAreSlowerBetweenMachines) {
   const auto plan = [&](std::string_view strategy, int ranks_per_machine) {
     const Config config =
         proto::parse_config(absl::StrCat("partitions=2,ddp=true,pipeline=simple,placement_strategy=", strategy));
-    return make_plan(trace_of(layers), proto::resolve(config, 4), {4, ranks_per_machine}).seconds();
+    Cluster cluster{4};
+    for (int rank = 0; ranks_per_machine > 0 && rank < 4; ++rank) cluster.machines.push_back(rank / ranks_per_machine);
+    return make_plan(trace_of(layers), proto::resolve(config, 4), cluster).seconds();
   };
   EXPECT_EQ(plan("cluster", 2).pipeline(), plan("cluster", 0).pipeline());
   EXPECT_GT(plan("cluster", 2).reduce(), plan("cluster", 0).reduce());

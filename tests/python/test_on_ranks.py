@@ -2,13 +2,12 @@
 
 import pytest
 
-from tests.jobs import ROOT, launchers, run
+from tests.forks import Forks, run_pytest
+from tests.jobs import ROOT
 
 
 @pytest.mark.parametrize(("ranks", "chosen"), [(2, "not eight"), (4, "not eight and not other_kinds"), (8, "eight")])
 def test_on_ranks(ranks, chosen):
     files = sorted((ROOT / "tests/python/on_ranks").glob("check_*.py"))
-    outcome = run(
-        *launchers(ranks)["pipewright"], "pytest", "-xq", "--disable-warnings", "-k", chosen, *files, seconds=600
-    )
-    assert outcome.status == 0, outcome.out + outcome.err
+    with Forks(ranks, run_pytest, "-xq", "--disable-warnings", "-k", chosen, *map(str, files)) as job:
+        assert job.succeed(600).count(" passed") == ranks

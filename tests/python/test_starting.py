@@ -7,7 +7,7 @@ import torch
 from jupyter_client.manager import start_new_kernel
 
 import pipewright as pw
-from tests.jobs import ROOT, Job, launchers, run, succeed
+from tests.jobs import PIPEWRIGHT, ROOT, Job, launchers, run, succeed
 
 PROGRAM = ROOT / "tests/python/program.py"
 
@@ -56,6 +56,10 @@ def test_from_a_jupyter_kernel_that_has_used_tensors(losses):
     assert [reply["status"] for reply in good] == ["ok"] * 3
     assert (bad["ename"], bad["evalue"]) == ("LookupError", "the logger is out of ink")
     assert "on rank 1" in "".join(bad["traceback"])
+
+
+def test_the_package_has_the_commands_version():
+    assert succeed(PIPEWRIGHT, "--version").out == f"pipewright {pw.__version__}\n"
 
 
 def test_keywords_mean_the_same_after_text():
