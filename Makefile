@@ -10,7 +10,7 @@ export CTEST_PARALLEL_LEVEL := 2
 
 .PHONY: all demo python test test-bench test-hub test-root test-spark test-sanitized fuzz lint lint-all
 .PHONY: install package test-packages test-gcc
-.PHONY: cuda cuda-sources test-gpu bench bench-ablation bench-large bench-planner bench-parts
+.PHONY: cuda cuda-sources test-gpu bench bench-ablation bench-large bench-planner bench-parts bench-saving
 .NOTPARALLEL:
 
 all: $(BUILD)/build.ninja
@@ -54,6 +54,9 @@ bench-planner: race-programs
 
 bench-large: .deps/environment-dev.done all
 	python -m bench.large
+
+bench-saving: python
+	python -m bench.saving $(ARGS)
 
 bench-parts: all
 	$(BUILD)/bin/bench_parts $(ARGS)

@@ -96,7 +96,8 @@ Training training_from_flags(int ranks) {
     if (file.is_text() && !weights.empty() && model.vocabulary > 256 && !has_learnt_bytes(weights)) {
       file.refuse(
           "text is read as bytes, and those are not the tokens that the --weights have learnt. Tokenize it first, in "
-          "Python: numpy.save(\"ids.npy\", transformers.AutoTokenizer.from_pretrained(MODEL)(text).input_ids).");
+          "Python: numpy.save(\"ids.npy\", transformers.AutoTokenizer.from_pretrained(MODEL)(text).input_ids). "
+          "If `pipewright train` made these weights from text, add --dtype uint8 instead.");
     }
     return file;
   };

@@ -98,13 +98,12 @@ void relocate(const ModelCore& core, const Placement& next, const Optimizers& op
   for (size_t i = 0; received && i < optimizers.size(); ++i) write_states(optimizers[i], all[i]);
 }
 
-uint64_t check_movable(const ModelCore& core, const Optimizers& optimizers) {
+uint64_t check_optimizers(const ModelCore& core, const Optimizers& optimizers) {
   const ModelTensors& model = *core.tensors();
   Digest digest;
   for (const torch::optim::Optimizer& optimizer : optimizers) {
     check_optimizer(optimizer);
     if (core.shares()) Shares::check(optimizer);
-    read_states(optimizer);
     for (const torch::optim::OptimizerOptions* options : options_by_parameter(model, optimizer))
       digest.add(options != nullptr);
   }

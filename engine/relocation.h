@@ -11,8 +11,8 @@ namespace pipewright {
 void relocate(const ModelCore& core, const Placement& next, const Optimizers& optimizers,
               absl::FunctionRef<std::string(int parameter)> absence);
 
-// Throws an Error if `relocate` could not move some of their state. Otherwise returns a digest of which parameters each
+// Throws an Error for one that cannot work under this layout. Otherwise returns a digest of which parameters each
 // holds, which must be the same on all ranks.
-uint64_t check_movable(const ModelCore& core, const Optimizers& optimizers);
+uint64_t check_optimizers(const ModelCore& core, const Optimizers& optimizers);
 
 }  // namespace pipewright

@@ -149,7 +149,7 @@ void SavedOptimizer::restore() const {
     for (const auto& [name, tensor] : state.tensors) core_.fill_with(index, tensor);
     states[core_.tensors()->parameters()[index].tensor.unsafeGetTensorImpl()] = state;
   }
-  if (global_) return ForeignOptimizer::of(optimizer_)->write_states(states, *global_);
+  if (global_) return ForeignOptimizer::of(optimizer_)->load_state(states, *global_);
   restore_options(optimizer_, saved_);
   write_states(optimizer_, states);
 }

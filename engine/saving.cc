@@ -38,9 +38,9 @@ std::vector<int> choose_writers(const ModelCore& core) {
 }
 
 void list_states(const ModelCore& core, const torch::optim::Optimizer& optimizer, int number,
-                 std::span<const int> writers, std::vector<Item>& items, proto::Checkpoint::Optimizer& own) {
+                 const ParameterStates& states, std::span<const int> writers, std::vector<Item>& items,
+                 proto::Checkpoint::Optimizer& own) {
   const auto options = options_by_parameter(*core.tensors(), optimizer);
-  const ParameterStates states = read_states(optimizer);
   for (size_t index = 0; index < writers.size(); ++index) {
     const ModelTensors::Entry& parameter = core.tensors()->parameters()[index];
     const auto found = states.find(parameter.tensor.unsafeGetTensorImpl());
@@ -89,9 +89,12 @@ std::vector<Item> list_items(const ModelCore& core, const Optimizers& optimizers
   for (const ModelTensors::Entry& buffer : core.tensors()->buffers()) add_weights(buffer, 0);
   for (int number = 0; number < std::ssize(optimizers); ++number) {
     proto::Checkpoint::Optimizer& listed = *own.add_optimizers() = describe_optimizer(optimizers[number]);
-    list_states(core, optimizers[number], number, writers, items, listed);
-    if (const auto* foreign = ForeignOptimizer::of(optimizers[number]); foreign != nullptr && core.replica() == 0)
-      list_global_state(core, foreign->read_global_state(), number, items, *listed.add_partitions());
+    const auto* foreign = ForeignOptimizer::of(optimizers[number]);
+    const auto [states, global] =
+        foreign != nullptr ? foreign->save_state() : std::pair(read_states(optimizers[number]), GlobalState());
+    list_states(core, optimizers[number], number, states, writers, items, listed);
+    if (foreign != nullptr && core.replica() == 0)
+      list_global_state(core, global, number, items, *listed.add_partitions());
   }
   return items;
 }
@@ -215,7 +218,7 @@ void save_checkpoint(ModelCore& core, const Stepper& stepper, Claim claim, const
     if (folder.empty()) throw Error("save_checkpoint was given an empty path. Name a folder.");
     if (options.keep < 1)
       throw Error(absl::StrCat("CheckpointOptions::keep must be 1 or more, not ", options.keep, "."));
-    check_movable(core, optimizers);
+    check_optimizers(core, optimizers);
     items = list_items(core, optimizers, own);
     describe_rank(core, stepper, options, own);
   });

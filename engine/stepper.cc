@@ -87,7 +87,7 @@ void Stepper::prepare(const Binder& bind, const Optimizers& optimizers) {
   claim.attempt([&] {
     if (accumulating())
       throw Error("prepare cannot come between accumulated batches. Call it after the closing train_step.");
-    claim.arguments = Digest(check_movable(core_, optimizers)).add_all(core_.tensors()->trainable()).value();
+    claim.arguments = Digest(check_optimizers(core_, optimizers)).add_all(core_.tensors()->trainable()).value();
     check_state_follows(optimizers);
   });
   StepContext context(core_.tensors(), shapes_, /*training=*/true);
@@ -108,7 +108,7 @@ bool Stepper::update(torch::optim::Optimizer& optimizer) {
   if (log_) log_->begin_update();
   if (const auto sample = std::exchange(sample_, std::nullopt)) shrunk_ = sample->has_shrunk();
   move_state_to_parameters(optimizer);
-  if (!overflowed_) core_.shares() ? core_.shares()->step(optimizer) : step_optimizer(optimizer);
+  if (!overflowed_) core_.shares() ? core_.shares()->step(*core_.tensors(), optimizer) : step_optimizer(optimizer);
   for (const at::Tensor& parameter : parameters_of(optimizer)) parameter.mutable_grad().reset();
   note_state(optimizer);
   if (log_) std::exchange(log_, std::nullopt)->publish(core_);
@@ -147,6 +147,7 @@ void Stepper::note_state(torch::optim::Optimizer& optimizer) {
 void Stepper::check_state_follows(const Optimizers& optimizers) const {
   std::map<int, int64_t> left_behind = state_bytes_;
   for (const torch::optim::Optimizer& optimizer : optimizers) {
+    read_states(optimizer);  // It throws now, while a failure does not end the job.
     const auto options = options_by_parameter(*core_.tensors(), optimizer);
     std::erase_if(left_behind, [&](const auto& entry) { return options[entry.first] != nullptr; });
   }

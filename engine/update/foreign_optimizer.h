@@ -22,11 +22,13 @@ class ForeignOptimizer : public torch::optim::Optimizer {
 
   virtual bool has_state(const at::Tensor& parameter) const = 0;
   virtual void erase_state(const at::Tensor& parameter) const = 0;
-
   virtual ParameterStates read_states() const = 0;
-  virtual GlobalState read_global_state() const = 0;
-  // A tree of `global` that has no JSON stays as it is. Tensors in `states` may be deferred.
-  virtual void write_states(const ParameterStates& states, const GlobalState& global) const = 0;
+  virtual void write_states(const ParameterStates& states) const = 0;
+
+  // Checkpoints go through the optimizer's own state_dict() and load_state_dict(), which may add or change things.
+  virtual std::pair<ParameterStates, GlobalState> save_state() const = 0;
+  // Tensors in `states` may be deferred. In format 1, `global.rest` has no JSON.
+  virtual void load_state(const ParameterStates& states, const GlobalState& global) const = 0;
 };
 
 struct ForeignOptions final : torch::optim::OptimizerOptions {

@@ -84,7 +84,7 @@ ParameterStates read_states(const optim::Optimizer& optimizer) {
 }
 
 void write_states(optim::Optimizer& optimizer, const ParameterStates& states) {
-  if (const auto* foreign = ForeignOptimizer::of(optimizer)) return foreign->write_states(states, {});
+  if (const auto* foreign = ForeignOptimizer::of(optimizer)) return foreign->write_states(states);
   for (const at::Tensor& parameter : parameters_of(optimizer)) {
     c10::TensorImpl* key = parameter.unsafeGetTensorImpl();
     optimizer.state().erase(key);

@@ -28,6 +28,16 @@ at::Tensor laid_out_as(const at::Tensor& tensor, const TensorType& type) {
              : empty_as(type, tensor.device()).copy_(tensor.to_dense());
 }
 
+// Replicas agree on the model's order, but each optimizer has that in which its rank registered the parameters.
+std::vector<at::Tensor> in_order_of(const ModelTensors& model, std::vector<at::Tensor> parameters) {
+  absl::flat_hash_map<const c10::TensorImpl*, size_t> places;
+  for (const ModelTensors::Entry& entry : model.parameters())
+    places.try_emplace(entry.tensor.unsafeGetTensorImpl(), places.size());
+  for (const at::Tensor& parameter : parameters) places.try_emplace(parameter.unsafeGetTensorImpl(), places.size());
+  std::ranges::sort(parameters, {}, [&](const at::Tensor& one) { return places.at(one.unsafeGetTensorImpl()); });
+  return parameters;
+}
+
 }  // namespace
 
 void Shares::check(const torch::optim::Optimizer& optimizer) {
@@ -95,7 +105,7 @@ void Shares::cut_whole_state(torch::optim::Optimizer& optimizer) const {
 }
 
 // For the length of the optimizer's step, each parameter is its share.
-void Shares::step(torch::optim::Optimizer& optimizer) const {
+void Shares::step(const ModelTensors& model, torch::optim::Optimizer& optimizer) const {
   cut_whole_state(optimizer);
   std::vector<at::Tensor> parameters;
   std::vector<at::Tensor> wholes;
@@ -105,16 +115,13 @@ void Shares::step(torch::optim::Optimizer& optimizer) const {
       parameters[i].set_data(wholes[i]);
     }
   };
-  for (const auto& group : optimizer.param_groups()) {
-    for (const at::Tensor& parameter : group.params()) {
-      if (!parameter.grad().defined()) continue;
-      const TensorType type = TensorType::of(parameter);
-      const at::Tensor gradient = view(laid_out_as(parameter.grad(), type), replicas_.rank());
-      wholes.push_back(parameter.tensor_data());
-      parameters.push_back(parameter);
-      parameter.set_data(view(parameter, replicas_.rank()));
-      parameter.mutable_grad() = gradient;
-    }
+  for (const at::Tensor& parameter : in_order_of(model, parameters_of(optimizer))) {
+    if (!parameter.grad().defined()) continue;
+    const at::Tensor gradient = view(laid_out_as(parameter.grad(), TensorType::of(parameter)), replicas_.rank());
+    wholes.push_back(parameter.tensor_data());
+    parameters.push_back(parameter);
+    parameter.set_data(view(parameter, replicas_.rank()));
+    parameter.mutable_grad() = gradient;
   }
   step_optimizer(optimizer);
   exchange(wholes);

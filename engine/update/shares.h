@@ -5,7 +5,7 @@
 #include <torch/optim/optimizer.h>
 
 #include "engine/transport/group.h"
-#include "tracer/tensor_type.h"
+#include "tracer/model_tensors.h"
 
 namespace pipewright {
 
@@ -25,7 +25,7 @@ class Shares {
   at::Tensor join(const at::Tensor& share, const TensorType& parameter) const;
 
   // Collective. Steps this replica's shares, and then gets the others'.
-  void step(torch::optim::Optimizer& optimizer) const;
+  void step(const ModelTensors& model, torch::optim::Optimizer& optimizer) const;
 
  private:
   std::pair<int64_t, int64_t> range(int64_t elements, int replica) const;

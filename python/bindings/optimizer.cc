@@ -5,9 +5,11 @@ namespace {
 
 // A StateTree, as Python sees it.
 using Tree = std::pair<std::map<std::string, at::Tensor>, std::string>;
+// The key is the place of a parameter among those of all groups.
+using TreesByPlace = std::map<int, Tree>;
 
 Tree to_python(const StateTree& tree) { return {tree.tensors, tree.json}; }
-StateTree from_python(Tree tree) { return {std::move(tree.first), std::move(tree.second)}; }
+StateTree from_python(const Tree& tree) { return {tree.first, tree.second}; }
 
 class PythonOptimizer final : public ForeignOptimizer {
  public:
@@ -30,31 +32,36 @@ class PythonOptimizer final : public ForeignOptimizer {
   bool is_elementwise() const override { return call<bool>("is_elementwise"); }
   bool has_state(const at::Tensor& parameter) const override { return call<bool>("has_state", parameter); }
   void erase_state(const at::Tensor& parameter) const override { call<void>("erase_state", parameter); }
+  ParameterStates read_states() const override { return by_parameter(call<TreesByPlace>("read_states")); }
+  void write_states(const ParameterStates& states) const override { call<void>("write_states", by_place(states)); }
 
-  ParameterStates read_states() const override {
-    const std::vector<at::Tensor> parameters = parameters_of(*this);
-    ParameterStates states;
-    for (auto& [place, tree] : call<std::map<int, Tree>>("read_states"))
-      states[parameters.at(place).unsafeGetTensorImpl()] = {from_python(std::move(tree)), kind_};
-    return states;
+  std::pair<ParameterStates, GlobalState> save_state() const override {
+    const auto [states, groups, rest] = call<std::tuple<TreesByPlace, Tree, Tree>>("save_state");
+    return {by_parameter(states), {from_python(groups), from_python(rest)}};
   }
-
-  GlobalState read_global_state() const override {
-    auto [groups, rest] = call<std::pair<Tree, Tree>>("read_global_state");
-    return {from_python(std::move(groups)), from_python(std::move(rest))};
-  }
-
-  void write_states(const ParameterStates& states, const GlobalState& global) const override {
-    std::map<int, Tree> by_place;
-    for (int place = 0; const at::Tensor& parameter : parameters_of(*this)) {
-      const auto found = states.find(parameter.unsafeGetTensorImpl());
-      if (found != states.end()) by_place[place] = to_python(found->second);
-      ++place;
-    }
-    call<void>("write_states", by_place, to_python(global.groups), to_python(global.rest));
+  void load_state(const ParameterStates& states, const GlobalState& global) const override {
+    call<void>("load_state", by_place(states), to_python(global.groups), to_python(global.rest));
   }
 
  private:
+  ParameterStates by_parameter(const TreesByPlace& trees) const {
+    const std::vector<at::Tensor> parameters = parameters_of(*this);
+    ParameterStates states;
+    for (const auto& [place, tree] : trees)
+      states[parameters.at(place).unsafeGetTensorImpl()] = {from_python(tree), kind_};
+    return states;
+  }
+
+  TreesByPlace by_place(const ParameterStates& states) const {
+    TreesByPlace trees;
+    for (int place = 0; const at::Tensor& parameter : parameters_of(*this)) {
+      const auto found = states.find(parameter.unsafeGetTensorImpl());
+      if (found != states.end()) trees[place] = to_python(found->second);
+      ++place;
+    }
+    return trees;
+  }
+
   template <class Result, class... Arguments>
   Result call(const char* method, const Arguments&... arguments) const {
     return with_gil([&] { return adapter_->attr(method)(arguments...).template cast<Result>(); });

@@ -7,10 +7,14 @@ from pipewright._batch import Axis, Microbatches, Whole, slice_batch
 from pipewright._C import Plan, Slice, StepResult
 from pipewright._C import version as __version__
 from pipewright._config import Config, load_config, parse_config
+from pipewright._data_loader import shield_workers as _shield_workers
 from pipewright._error import Error
 from pipewright._launch import launch
 from pipewright._model import DistributedModel, LoadReport, Resumed, StepOutput, deferred
 from pipewright._world import World
+
+# A program may start its data loader before it joins a world.
+_shield_workers()
 
 __all__ = [
     "Axis",

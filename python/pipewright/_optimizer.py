@@ -1,5 +1,6 @@
 """What the engine asks of an optimizer; see engine/update/foreign_optimizer.h."""
 
+from collections import deque
 from typing import Any
 
 from torch import Tensor, optim
@@ -27,18 +28,39 @@ _ADD_A_TENSOR = ("amsgrad", "centered", "momentum")
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
-def _is_shardable(name: object, value: object) -> bool:
-    return isinstance(value, Tensor) and isinstance(name, str) and name.isidentifier() and name not in _COUNTERS
+def _live_states_of(optimizer: optim.Optimizer) -> list[dict[Tensor, Any]]:
+    """The optimizer's own `state` comes first. A wrapper may share it with the optimizer inside."""
+    return list({id(one.state): one.state for one in with_wrapped(optimizer) if hasattr(one, "state")}.values())
+
+
+def _pack(codec: Codec, state: object) -> Tree:
+    """The tensors that sharding would split stand beside the tree, under their own names."""
+    if not isinstance(state, dict):
+        return codec.encode(state)
+    named = {
+        name: value
+        for name, value in state.items()
+        if isinstance(value, Tensor) and isinstance(name, str) and name.isidentifier() and name not in _COUNTERS
+    }
+    tensors, text = codec.encode({name: value for name, value in state.items() if name not in named})
+    return named | tensors, text
+
+
+def _unpack(codec: Codec, tree: Tree) -> Any:
+    named = {name: tensor for name, tensor in tree[0].items() if not name.startswith("#")}
+    return named | codec.decode(tree) if named else codec.decode(tree)
 
 
 def _move(state: Any, parameter: Tensor, *, counters_too: bool) -> None:
     """State that was read or received is on the CPU."""
-    members = state.items() if isinstance(state, dict) else enumerate(state) if isinstance(state, list) else ()
-    for key, value in members:
-        if not isinstance(value, Tensor):
-            _move(value, parameter, counters_too=counters_too)
-        elif counters_too or key not in _COUNTERS:
-            state[key] = value.to(parameter.device)
+    if isinstance(state, Tensor) and state.is_cpu:
+        _C.replace_contents(state, state.to(parameter.device))
+    elif isinstance(state, dict):
+        others = [value for name, value in state.items() if counters_too or name not in _COUNTERS]
+        _move(others, parameter, counters_too=counters_too)
+    elif isinstance(state, (list, tuple, deque)):
+        for member in state:
+            _move(member, parameter, counters_too=counters_too)
 
 
 class Adapter:
@@ -46,8 +68,7 @@ class Adapter:
         if not isinstance(optimizer, optim.Optimizer):
             raise TypeError(f"expected a torch.optim.Optimizer, but got a {type(optimizer).__name__}")
         self._optimizer = optimizer
-        # A step must not pay for state_dict(), so what it asks goes straight to these.
-        self._live_states = [one.state for one in with_wrapped(optimizer) if hasattr(one, "state")]
+        self._live_states = _live_states_of(optimizer)
         # Without the module, which changes between versions.
         self.kind = f"python.{type(optimizer).__name__}"
 
@@ -94,38 +115,59 @@ class Adapter:
 
     def read_states(self) -> dict[int, Tree]:
         """The key is the place of a parameter among those of all groups."""
+        parameters = parameters_of(self._optimizer)
+        codec = Codec(parameters)
+        states = {
+            place: [state.get(parameter) for state in self._live_states]
+            for place, parameter in enumerate(parameters)
+            if self.has_state(parameter)
+        }
+        return {place: _pack(codec, each[0] if len(each) == 1 else each) for place, each in states.items()}
+
+    def write_states(self, trees: dict[int, Tree]) -> None:
+        parameters = parameters_of(self._optimizer)
+        codec = Codec(parameters)
+        for place, parameter in enumerate(parameters):
+            self.erase_state(parameter)
+            value = _unpack(codec, trees[place]) if place in trees else None
+            each = value if len(self._live_states) > 1 and isinstance(value, list) else [value]
+            for state, own in zip(self._live_states, each, strict=False):
+                if own is not None:
+                    state[parameter] = own
+
+    def save_state(self) -> tuple[dict[int, Tree], Tree, Tree]:
+        codec, whole = Codec(parameters_of(self._optimizer)), StateDict(self._optimizer)
+        if self._forgets_inner_state():
+            trees = self.read_states()
+        else:
+            trees = {place: _pack(codec, state) for place, state in whole.by_place.items()}
+        return trees, codec.encode(whole.options), codec.encode(whole.rest)
+
+    def load_state(self, trees: dict[int, Tree], groups: Tree, rest: Tree) -> None:
         codec = Codec(parameters_of(self._optimizer))
-        states = {}
-        for place, state in StateDict(self._optimizer).by_place.items():
-            if not isinstance(state, dict):
-                states[place] = codec.encode(state)
-            elif state:
-                named = {name: value for name, value in state.items() if _is_shardable(name, value)}
-                tensors, text = codec.encode({name: value for name, value in state.items() if name not in named})
-                states[place] = named | tensors, text
-        return states
-
-    def read_global_state(self) -> tuple[Tree, Tree]:
-        codec, whole = Codec(parameters_of(self._optimizer)), StateDict(self._optimizer)
-        return codec.encode(whole.options), codec.encode(whole.rest)
-
-    def write_states(self, states: dict[int, Tree], groups: Tree, rest: Tree) -> None:
-        """A tree without JSON leaves that part as it is."""
-        codec, whole = Codec(parameters_of(self._optimizer)), StateDict(self._optimizer)
-        needs_contents = not has_stock_loading(self._optimizer)
-        whole.by_place = {}
-        for place, (tensors, text) in states.items():
-            for tensor in tensors.values() if needs_contents else ():
+        if not rest[1]:
+            self._load_first_format(trees, codec.decode(groups))
+            return
+        is_direct = self._forgets_inner_state()
+        whole = StateDict(self._optimizer)
+        whole.options = [own | saved for own, saved in zip(whole.options, codec.decode(groups), strict=True)]
+        whole.rest = codec.decode(rest)
+        if not has_stock_loading(self._optimizer):
+            for tensor in (tensor for tensors, _ in trees.values() for tensor in tensors.values()):
                 _C.fill_deferred(tensor)
-            named = {name: tensor for name, tensor in tensors.items() if not name.startswith("#")}
-            others = codec.decode((tensors, text))
-            whole.by_place[place] = named | others if named else others
-        for options, saved in zip(whole.options, codec.decode(groups) if groups[1] else (), strict=False):
-            # Format 1 has lists for tuples.
-            options |= {
-                name: tuple(value) if isinstance(value, list) and isinstance(options.get(name), tuple) else value
-                for name, value in saved.items()
-            }
-        if rest[1]:
-            whole.rest = codec.decode(rest)
+        whole.by_place = {} if is_direct else {place: _unpack(codec, tree) for place, tree in trees.items()}
         whole.load()
+        self._live_states = _live_states_of(self._optimizer)
+        if is_direct:
+            self.write_states(trees)
+
+    def _forgets_inner_state(self) -> bool:
+        """Whether it wraps another and leaves state_dict() as PyTorch has it, which knows nothing of that one."""
+        return len(self._live_states) > 1 and type(self._optimizer).state_dict is optim.Optimizer.state_dict
+
+    def _load_first_format(self, trees: dict[int, Tree], options: list[dict[str, Any]]) -> None:
+        """That format has the optimizer's attributes, not its state_dict(), and has lists for tuples."""
+        self.write_states(trees)
+        for group, saved in zip(self._optimizer.param_groups, options, strict=True):
+            for name, value in saved.items():
+                group[name] = tuple(value) if isinstance(group.get(name), tuple) else value

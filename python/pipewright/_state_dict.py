@@ -50,6 +50,7 @@ class StateDict:
         self.options = [{key: value for key, value in group.items() if key not in _MEMBERS} for group in groups]
         state = self.rest["state"] = dict(self.rest["state"])
         self.by_place = {place: state.pop(key) for place, key in enumerate(_keys(groups)) if key in state}
+        self.by_place = {place: own for place, own in self.by_place.items() if not isinstance(own, dict) or own}
 
     def _has_stock_form(self) -> bool:
         try:
@@ -81,11 +82,11 @@ def _keys(groups: list[dict[str, Any]]) -> list[Any]:
 
 @contextlib.contextmanager
 def _loading_as_saved(optimizer: Optimizer) -> Iterator[None]:
-    """Carries the state past PyTorch's load_state_dict, and keeps the groups the objects that the program knows.
+    """Carries the state past PyTorch's load_state_dict, and keeps the dicts that the program or a wrapper holds.
 
     That method would cast every tensor to its parameter's dtype, fp32 momentum and integer counts included.
     """
-    groups = list(optimizer.param_groups)
+    known_state, groups = optimizer.state, list(optimizer.param_groups)
     carried: dict[Any, Any] = {}
 
     def take(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -94,7 +95,10 @@ def _loading_as_saved(optimizer: Optimizer) -> Iterator[None]:
         return saved | {"state": {key: state for key, state in saved["state"].items() if key not in parameters}}
 
     def put_back(_: Optimizer) -> None:
-        optimizer.state.update(carried)
+        loaded_state = optimizer.state | carried
+        known_state.clear()
+        known_state.update(loaded_state)
+        optimizer.state = known_state
         for place, (known, loaded) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
             known.update(loaded)
             optimizer.param_groups[place] = known

@@ -1,7 +1,7 @@
 """Nested Python values as JSON and named tensors, which the engine can send and store. Nothing is pickled."""
 
 import json
-from collections import deque
+from collections import defaultdict, deque, namedtuple
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -12,6 +12,8 @@ from pipewright import _C
 from pipewright._error import Error
 
 Tree: TypeAlias = tuple[dict[str, Tensor], str]
+# A checkpoint holds the place in this list, so a new one goes last.
+_FACTORIES: list[Any] = [dict, list, int, float]
 
 
 class Codec:
@@ -40,10 +42,19 @@ class Codec:
                 return value
             case list():
                 return [self._encode(item, tensors) for item in value]
+            case torch.Size():
+                return {"size": list(value)}
+            case tuple() if hasattr(value, "_asdict"):
+                return {"namedtuple": type(value).__name__, "fields": self._encode(value._asdict(), tensors)}
             case tuple():
                 return {"tuple": self._encode(list(value), tensors)}
             case deque():
                 return {"deque": self._encode(list(value), tensors), "maxlen": value.maxlen}
+            case defaultdict() if value.default_factory in _FACTORIES:
+                return {
+                    "defaultdict": _FACTORIES.index(value.default_factory),
+                    "of": self._encode(dict(value), tensors),
+                }
             case Mapping():
                 return {"__items__": self._encode([list(item) for item in value.items()], tensors)}
             case Tensor():
@@ -63,6 +74,12 @@ class Codec:
         match fields:
             case {"tuple": items}:
                 return tuple(items)
+            case {"size": sizes}:
+                return torch.Size(sizes)
+            case {"namedtuple": name, "fields": members}:
+                return namedtuple(name, members)(**members)
+            case {"defaultdict": factory, "of": members}:
+                return defaultdict(_FACTORIES[factory], members)
             case {"deque": items, "maxlen": most}:
                 return deque(items, most)
             case {"__items__": items}:

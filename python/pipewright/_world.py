@@ -5,7 +5,6 @@ from collections.abc import Callable
 from types import TracebackType
 
 from pipewright import _C
-from pipewright._data_loader import shield_workers
 from pipewright._error import Error
 
 
@@ -22,7 +21,6 @@ class World(_C.World):
         world = World.__new__(World)
         _C.World.__init__(world)
         sys.excepthook = functools.partial(_on_uncaught, world.rank(), sys.excepthook)
-        shield_workers()
         return world
 
 

@@ -24,7 +24,7 @@ struct Unordered : torch::nn::Module {
   }
 
   at::Tensor loss(at::Tensor x) {
-    for (const std::string name : {"first", "second", "tied"})
+    for (const std::string name : {"first", "second", "second", "tied"})
       x = (at::matmul(x, named_parameters()[name]) * named_buffers()[name + "_scale"]).tanh();
     return x.square().mean();
   }
@@ -50,6 +50,25 @@ TEST(Modules, RanksMatchTensorsByNameAndTakeThoseOfRankZero) {
       EXPECT_EQ(difference(model.gather_gradients(), gradients_of(*plain)), "");
     }
   }
+}
+
+TEST(Modules, ShardedOptimizersThatHoldTheirParametersInDifferentOrdersAgree) {
+  const World world = World::join();
+  const at::Tensor x = at::arange(800.0).view({8, 100}).sin();
+  const auto plain = unordered(false, 0);
+  const auto spread = unordered(world.rank() % 2 == 1, world.rank());
+  const auto distinct = [](const Unordered& net, bool reversed) {
+    std::vector parameters{net.named_parameters()["first"], net.named_parameters()["second"]};
+    if (reversed) std::ranges::reverse(parameters);
+    return parameters;
+  };
+  torch::optim::SGD ours(distinct(*spread, world.rank() % 2 == 1), 0.1);
+  DistributedModel model(world, spread, parse_config("ddp=true,partitions=1,shard_optimizer_state=true"));
+  model.train_step(model.replica_slice()(x), [&](const at::Tensor& part) { return spread->loss(part); });
+  model.update(ours);
+  plain->loss(x).backward();
+  torch::optim::SGD(distinct(*plain, false), 0.1).step();
+  EXPECT_EQ(difference(model.gather_state(), state_of(*plain)), "");
 }
 
 TEST(Modules, ARunThatRegistersInAnotherOrderTakesTheSavedPlanOver) {

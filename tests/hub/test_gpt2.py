@@ -1,7 +1,9 @@
 """A published GPT-2 in Pipewright, against the same in transformers."""
 
+import filecmp
 import re
 import shutil
+import signal
 import tempfile
 import unittest
 from pathlib import Path
@@ -11,7 +13,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
-from tests.jobs import BUILD, PIPEWRIGHT, ROOT, succeed
+from tests.jobs import BUILD, PIPEWRIGHT, ROOT, Job, eventually, succeed
 
 
 def pipewright(*arguments):
@@ -76,3 +78,33 @@ class DistilGpt2Test(unittest.TestCase):
         )
         self.assertLess(after, before)
         self.assertAlmostEqual(float(re.search(r"held-out loss (\S+)", printed)[1]), after, delta=1e-3)
+
+    def test_stopped_by_a_signal_beside_other_checkpoints_it_ends_as_if_left_alone(self):
+        numpy.save(self.folder / "ids.npy", self.ids.numpy())
+        shared = self.folder / "shared"
+        for name in ("checkpoint-500", "checkpoint-100000", "checkpoint-100500"):
+            load(self.weights).save_pretrained(shared / name)
+        theirs = {file: (file.stat().st_mtime_ns, file.stat().st_size) for file in shared.glob("*/*")}
+
+        def command(folder):
+            files = ("--weights", self.weights, "--data", self.folder / "ids.npy", "--checkpoint-dir", folder)
+            sizes = ("--steps=12", "--batch-size=4", "--sequence-length=64", "--checkpoint-every=2")
+            return ("train", "-n", 2, *files, *sizes, "--checkpoint-in-background", "--output", f"{folder}.safetensors")
+
+        with Job(PIPEWRIGHT, *command(shared)) as job:
+            eventually((shared / "checkpoint-000002").exists, 300)
+            job.signal_group(signal.SIGTERM)
+            stopped = job.finish()
+        self.assertIn('It holds "checkpoint-100000", "checkpoint-100500", "checkpoint-500"', stopped.err)
+        step = re.search(r"stopped by a signal after step (\d+)", stopped.out)[1]
+        resumed, calm = pipewright(*command(shared)), pipewright(*command(self.folder / "calm"))
+        self.assertIn(f"resumed after step {step}", resumed)
+
+        losses = [re.search(r"last loss ([\d.]+)", printed)[1] for printed in (resumed, calm)]
+        print(f"stopped after step {step}; last losses {losses}")
+        self.assertEqual(*losses)
+        self.assertTrue(
+            filecmp.cmp(self.folder / "shared.safetensors", self.folder / "calm.safetensors", shallow=False)
+        )
+        self.assertEqual({file: (file.stat().st_mtime_ns, file.stat().st_size) for file in theirs}, theirs)
+        self.assertEqual(len(list(shared.iterdir())), 5)

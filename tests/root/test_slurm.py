@@ -3,10 +3,11 @@
 import contextlib
 import os
 import socket
+import sys
 
 import pytest
 
-from tests.jobs import TRAINER, Job, eventually, run, succeed
+from tests.jobs import ROOT, TRAINER, Job, eventually, run, succeed
 
 CONFIG = """
 ClusterName=test
@@ -73,3 +74,13 @@ def test_a_fault_ends_every_task_and_is_named(cluster, fault):
     assert outcome.status != 0
     assert outcome.last_words.startswith("pipewright: rank 2 on")
     assert outcome.seconds_after_fault() < 5
+
+
+def test_sigterm_to_every_process_of_a_step_ends_with_a_checkpoint(cluster, tmp_path):
+    program = (sys.executable, ROOT / "tests/python/long_run.py", "until_stopped", tmp_path)
+    with Job(*cluster, "srun", "--ntasks=2", "--job-name=long", *program) as job:
+        job.await_output("training")
+        succeed(*cluster, "scancel", "--signal=TERM", "--name=long")
+        outcome = job.finish()
+    assert "saved" in outcome.out, outcome.err
+    assert (tmp_path / "checkpoint-000001").exists()

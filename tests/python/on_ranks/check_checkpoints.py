@@ -9,7 +9,16 @@ from torch import nn, optim
 
 import pipewright as pw
 from tests.jobs import ROOT
-from tests.python.on_ranks.optimizers import Adaptive, Counting, Nested, Opaque, WideMomentum, Wrapper
+from tests.python.on_ranks.optimizers import (
+    Adaptive,
+    Counting,
+    Forgetful,
+    Nested,
+    Opaque,
+    Sharing,
+    WideMomentum,
+    Wrapper,
+)
 from tests.python.on_ranks.twins import PIPELINE, REPLICAS, WORLD, assert_same, shared_folder, state_of
 
 
@@ -44,7 +53,7 @@ class Start:
         return state_of(self.net) if self.model is None else self.model.gather_state()
 
 
-@pytest.mark.parametrize("kind", [WideMomentum, Nested, Wrapper, Counting])
+@pytest.mark.parametrize("kind", [WideMomentum, Nested, Wrapper, Counting, Forgetful, Sharing])
 def test_state_of_any_form_follows_its_parameters_into_any_layout(kind):
     plain = Start(kind)
     with shared_folder() as folder:
@@ -59,14 +68,27 @@ def test_state_of_any_form_follows_its_parameters_into_any_layout(kind):
         start.model.wait_for_checkpoint()
 
 
-@pytest.mark.parametrize("kind", [Nested, Wrapper])
+@pytest.mark.parametrize("kind", [Nested, Wrapper, Opaque, Forgetful, Sharing])
 def test_state_of_any_form_moves_with_a_new_plan(kind):
     start, plain = Start(kind, PIPELINE), Start(kind)
     start.train(range(2))
     before = start.model.plan().partitions_of("0.weight")
+    rate = start.optimizer.param_groups[0]["lr"]
     start.model.prepare(start.batch(0), lambda x: start.net[::-1](x).sum(), start.optimizer)
+    assert start.optimizer.param_groups[0]["lr"] is rate
     assert start.model.plan().partitions_of("0.weight") != before
     assert_same(start.train(range(2, 4)), plain.train(range(4)), 1e-6)
+
+
+@pytest.mark.parametrize("kind", [WideMomentum, Wrapper])
+def test_a_new_plan_cannot_leave_resumed_state_behind(kind):
+    first, second = Start(kind, PIPELINE), Start(kind, PIPELINE)
+    first.train(range(1))
+    with shared_folder() as folder:
+        first.model.save_checkpoint(folder, first.optimizer)
+        second.model.resume(folder, second.optimizer)
+    with pytest.raises(pw.Error, match="would be left behind"):
+        second.model.prepare(second.batch(0), second.loss)
 
 
 def test_fp32_momentum_for_bf16_parameters_is_stored_as_tensors_and_loses_no_bit():
@@ -111,3 +133,13 @@ def test_each_format_opens(name, config):
     start = Start(FIXTURES[name], config)
     assert start.model.resume(folder, start.optimizer)
     assert_same(start.train(range(2, 4)), Start(FIXTURES[name]).train(range(4)), 1e-6)
+
+
+def test_the_first_format_opens_whatever_form_a_state_dict_has():
+    class Adafactor(optim.Adafactor):
+        def state_dict(self):
+            return {"base": super().state_dict()}
+
+    start = Start(lambda parameters: Adafactor(parameters, 0.5), PIPELINE)
+    start.model.resume(ROOT / "tests/formats/1-python", start.optimizer)
+    assert_same(start.train(range(2, 4)), Start(FIXTURES["1-python"]).train(range(4)), 1e-6)

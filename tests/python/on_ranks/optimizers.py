@@ -7,6 +7,8 @@ import numpy
 import torch
 from torch import optim
 
+Sizes = collections.namedtuple("Sizes", "whole")
+
 
 def stepped(optimizer):
     for group in optimizer.param_groups:
@@ -114,3 +116,33 @@ class Opaque(Wrapper):
 
     def load_state_dict(self, saved):
         super().load_state_dict(saved["base"])
+
+
+class Forgetful(optim.Optimizer):
+    """Like SAM, it has state beside that of the optimizer inside, and leaves state_dict() as it is."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+        self._base = optim.SGD(self.param_groups, momentum=0.9)
+
+    @torch.no_grad()
+    def step(self):
+        for _, parameter, state in stepped(self):
+            if not state:
+                state["seen"] = collections.defaultdict(float)
+                state["sizes"] = Sizes(parameter.shape)
+            state["seen"][len(state["seen"])] += 1
+            parameter.grad /= len(state["seen"]) + state["sizes"].whole.numel() / 100
+        self._base.step()
+
+
+class Sharing(optim.Optimizer):
+    """Its state is the very dict of the optimizer inside."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+        self._base = optim.SGD(self.param_groups, momentum=0.9)
+        self.state = self._base.state
+
+    def step(self):
+        self._base.step()
