@@ -62,7 +62,7 @@ class ModelCore {
   // the background has failed, the claim holds that failure.
   Claim claim(Call call) const;
 
-  // Call before a step, on all ranks. A parameter that has another shape or dtype now gets rank 0's contents. Once it
+  // Call before a step, on all ranks. A parameter that has another shape now gets rank 0's contents. Once it
   // has been spread or trained, that is too late, and the claim fails.
   void take_up_resizing(Claim& claim, bool has_trained);
 

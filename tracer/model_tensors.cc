@@ -114,9 +114,7 @@ std::vector<bool> ModelTensors::trainable() const {
 std::vector<int> ModelTensors::resized() const {
   std::vector<int> indices;
   for (int i = 0; i < std::ssize(parameters_); ++i) {
-    const at::Tensor& tensor = parameters_[i].tensor;
-    if (tensor.sizes() != at::IntArrayRef(accepted_[i].sizes) || tensor.scalar_type() != accepted_[i].dtype)
-      indices.push_back(i);
+    if (parameters_[i].tensor.sizes() != at::IntArrayRef(accepted_[i].sizes)) indices.push_back(i);
   }
   return indices;
 }
@@ -125,11 +123,10 @@ void ModelTensors::check_not_resized() const {
   const std::vector<int> indices = resized();
   if (indices.empty()) return;
   const Entry& parameter = parameters_[indices.front()];
-  throw Error(
-      absl::StrCat("parameter '", parameter.name(), "' was ", accepted_[indices.front()].to_string(), " and is now ",
-                   TensorType::of(parameter.tensor).to_string(),
-                   ", but the plan, its gradient and its optimizer state are for what it was. Resize or convert "
-                   "it before the first step, as with resize_token_embeddings."));
+  throw Error(absl::StrCat("parameter '", parameter.name(), "' was ", accepted_[indices.front()].to_string(),
+                           " and is now ", TensorType::of(parameter.tensor).to_string(),
+                           ", but the plan, its gradient and its optimizer state are for what it was. Resize "
+                           "it before the first step, as with resize_token_embeddings."));
 }
 
 void ModelTensors::accept_sizes() {

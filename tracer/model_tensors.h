@@ -54,7 +54,7 @@ class ModelTensors {
   // By parameter: whether it requires a gradient now.
   std::vector<bool> trainable() const;
 
-  // Returns the parameters whose shape or dtype the program has changed since `accept_sizes`.
+  // Returns the parameters whose shape the program has changed since `accept_sizes`.
   std::vector<int> resized() const;
   void check_not_resized() const;
   void accept_sizes();

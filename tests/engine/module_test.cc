@@ -116,6 +116,19 @@ TEST(Modules, AParameterThatIsResizedBeforeTheFirstStepIsRankZeros) {
   }
 }
 
+TEST(Modules, MayBeConvertedToAnotherDtypeBetweenSteps) {
+  Twins twins(toy(toy_loss), "ddp=true");
+  twins.spread.module->to(at::kFloat);
+  Batch batch = toy_batch(8);
+  batch["x"] = batch["x"].to(at::kFloat);
+  twins.model.train_step(batch, twins.spread.loss);
+  twins.spread.module->zero_grad();
+  twins.spread.module->to(at::kDouble);
+  twins.plain.module->to(at::kFloat);
+  twins.plain.module->to(at::kDouble);
+  twins.expect_same_step(toy_batch(8));
+}
+
 TEST(Modules, AParameterThatIsResizedAfterItIsRefusedAndTheJobGoesOn) {
   Twins twins(toy(toy_loss), "ddp=true");
   twins.expect_same_step(toy_batch(8));
