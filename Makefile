@@ -10,7 +10,7 @@ export CTEST_PARALLEL_LEVEL := 2
 
 .PHONY: all demo python test test-bench test-hub test-root test-spark test-sanitized fuzz lint lint-all
 .PHONY: install package test-packages test-gcc
-.PHONY: cuda cuda-sources test-gpu bench bench-ablation bench-large bench-planner bench-parts bench-saving
+.PHONY: cuda cuda-sources test-gpu bench bench-ablation bench-host bench-large bench-planner bench-parts bench-saving
 .NOTPARALLEL:
 
 all: $(BUILD)/build.ninja
@@ -54,6 +54,9 @@ bench-planner: race-programs
 
 bench-large: .deps/environment-dev.done all
 	python -m bench.large
+
+bench-host: python
+	python -m bench.host
 
 bench-saving: python
 	python -m bench.saving $(ARGS)
@@ -113,6 +116,7 @@ sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard -
 lint lint-all: python
 	@git rev-parse --is-inside-work-tree >/dev/null
 	@echo clang-format; clang-format --dry-run --Werror $(call sources,'*.h' '*.cc' '*.cuh' '*.cu')
+	@echo unique names; python tools/unique_names.py $(call sources,'*.h' '*.cc' '*.cuh' '*.cu')
 	ruff format --check
 	ruff check
 	mypy $(call sources,'*.py' '*.pyi' ':!tests')

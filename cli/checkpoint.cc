@@ -3,9 +3,9 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
+#include "checkpoint/folder.h"
 #include "cli/command.h"
 #include "cli/flags.h"
-#include "engine/checkpoint/folder.h"
 #include "proto/units.h"
 
 namespace pipewright::cli {

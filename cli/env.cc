@@ -4,9 +4,9 @@
 
 #include "cli/command.h"
 #include "engine/device/accelerator.h"
-#include "engine/launch/environment.h"
-#include "engine/launch/libtorch_version.h"
 #include "engine/memory/device_memory.h"
+#include "launcher/environment.h"
+#include "launcher/libtorch_version.h"
 #include "pipewright/error.h"
 #include "proto/units.h"
 

@@ -5,7 +5,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "engine/checkpoint/file.h"
+#include "checkpoint/file.h"
 #include "pipewright/error.h"
 #include "proto/file_bytes.h"
 

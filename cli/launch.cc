@@ -5,7 +5,7 @@
 
 #include "cli/command.h"
 #include "cli/flags.h"
-#include "engine/launch/signal_queue.h"
+#include "launcher/signal_queue.h"
 #include "pipewright/error.h"
 
 ABSL_FLAG(int, nodes, 1, "number of machines, each of which runs this command");

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/launch/launcher.h"
+#include "launcher/launcher.h"
 
 namespace pipewright::cli {
 

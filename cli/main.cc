@@ -5,7 +5,7 @@
 #include <exception>
 
 #include "cli/command.h"
-#include "engine/launch/membership.h"
+#include "launcher/membership.h"
 #include "pipewright/error.h"
 
 namespace pipewright::cli {

@@ -26,7 +26,7 @@ ABSL_FLAG(double, forward, 1, "time of a forward");
 ABSL_FLAG(double, backward_input, 1, "time of the inputs' gradients");
 ABSL_FLAG(double, backward_weight, 1, "time of the weights' gradients");
 ABSL_FLAG(double, latency, 0, "time of a message between two ranks");
-ABSL_FLAG(double, deferred_share, 0.5, "share of a microbatch that its put-off weight gradients hold");
+ABSL_FLAG(double, deferred_share, 0.5, "share of a microbatch that its deferred weight gradients hold");
 ABSL_FLAG(std::string, svg, "", "file to draw the timeline in");
 
 namespace pipewright::cli {

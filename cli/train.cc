@@ -8,14 +8,14 @@
 #include <cmath>
 #include <filesystem>
 
+#include "checkpoint/weight_files.h"
 #include "cli/command.h"
 #include "cli/flags.h"
 #include "cli/gpt2_folder.h"
 #include "cli/launch.h"
 #include "cli/training.h"
-#include "engine/checkpoint/weight_files.h"
 #include "engine/device/rank_device.h"
-#include "engine/launch/environment.h"
+#include "launcher/environment.h"
 #include "pipewright/error.h"
 #include "pipewright/world.h"
 #include "proto/config.h"

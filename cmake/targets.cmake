@@ -53,7 +53,7 @@ endfunction()
 
 # pipewright_folder([PCH <name>] SOURCES <file>... [USES <folder>...] [LINKS <target>...])
 #
-# Makes the current folder a static library: engine/batch becomes pipewright_engine_batch. Configuring fails if one of
+# Makes the current folder a static library: engine/step becomes pipewright_engine_step. Configuring fails if one of
 # its files includes a header from a folder that USES does not name.
 function(pipewright_folder)
   cmake_parse_arguments(PARSE_ARGV 0 arg "" "" "USES;SOURCES;LINKS")

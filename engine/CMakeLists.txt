@@ -1,18 +1,17 @@
-set(subfolders launch memory transport device batch rewrite update execution checkpoint)
+set(subfolders memory transport device parameters runtime planning step saving)
 foreach(subfolder IN LISTS subfolders)
   add_subdirectory(${subfolder})
 endforeach()
 list(TRANSFORM subfolders PREPEND engine/)
 
+# The files of this folder itself implement the public headers.
 pipewright_folder(PCH torch
-  SOURCES
-    checkpoint_writer.cc config.cc distributed_model.cc gathers.cc gradient_sum.cc launch.cc model_core.cc plan.cc
-    planning.cc rates.cc recorded_step.cc relocation.cc reporter.cc resuming.cc same_module.cc saved_optimizer.cc
-    saving.cc step_result.cc step_totals.cc stepper.cc weights.cc world.cc
-  USES ${subfolders} partitioner proto report scheduler tracer)
+  SOURCES config.cc distributed_model.cc launch.cc plan.cc slice.cc step_result.cc world.cc
+  USES ${subfolders} launcher partitioner proto tensors)
 
 # Users link one shared library, so Protobuf and Abseil stay out of their builds.
-set(folders engine ${subfolders} kernels kernels/cpu kernels/tasks partitioner proto report scheduler tracer)
+set(folders engine ${subfolders}
+  checkpoint ir kernels kernels/cpu kernels/gpu launcher partitioner passes proto report scheduler tensors tracer)
 if(PIPEWRIGHT_CUDA)
   list(APPEND folders kernels/cuda)
 endif()

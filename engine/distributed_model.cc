@@ -5,26 +5,30 @@
 #include <bit>
 #include <set>
 
-#include "engine/call_scope.h"
-#include "engine/checkpoints.h"
-#include "engine/gathers.h"
-#include "engine/launch/background_task.h"
-#include "engine/model_core.h"
-#include "engine/stepper.h"
-#include "engine/update/optimizer_state.h"
-#include "engine/update/optimizer_step.h"
-#include "engine/weights.h"
-#include "tracer/placeholder.h"
+#include "engine/parameters/gathers.h"
+#include "engine/parameters/optimizer_state.h"
+#include "engine/parameters/optimizer_step.h"
+#include "engine/parameters/parameter_store.h"
+#include "engine/saving/checkpoints.h"
+#include "engine/saving/weights.h"
+#include "engine/step/agreed_model.h"
+#include "engine/step/call_scope.h"
+#include "engine/step/stepper.h"
+#include "launcher/background_task.h"
+#include "tensors/contents.h"
 
 namespace pipewright {
 
 struct DistributedModel::Impl {
-  explicit Impl(ModelCore created) : core(std::move(created)), stepper(core) {}
+  Impl(std::shared_ptr<Job> job, std::shared_ptr<torch::nn::Module> module, AgreedModel agreed)
+      : mesh(std::move(job), std::move(agreed.resolved)),
+        store(mesh, std::move(module), std::move(agreed.tensors)),
+        stepper(store) {}
   ~Impl() { await_background_task(); }
 
   // For a call that cannot come between accumulated batches.
   Claim claim_outside_sum(Call call) const {
-    Claim claim = core.claim(call);
+    Claim claim = mesh.claim(call);
     if (!claim.failure && stepper.accumulating()) {
       claim.failure = std::make_exception_ptr(
           Error("the gradients are not finished: the last train_step had `accumulate`. Call it once without."));
@@ -37,7 +41,7 @@ struct DistributedModel::Impl {
     std::set<const c10::TensorImpl*> held;
     for (const at::Tensor& parameter : parameters_of(optimizer)) held.insert(parameter.unsafeGetTensorImpl());
     if (!handed_out.contains(held)) return;
-    for (const ModelTensors::Entry& parameter : core.tensors()->parameters()) {
+    for (const ModelTensors::Entry& parameter : store.tensors()->parameters()) {
       if (!parameter.tensor.grad().defined() || held.contains(parameter.tensor.unsafeGetTensorImpl())) continue;
       throw Error(absl::StrCat("the optimizer was made from local_parameters() under an earlier plan, and '",
                                parameter.name(),
@@ -45,7 +49,8 @@ struct DistributedModel::Impl {
     }
   }
 
-  ModelCore core;
+  Mesh mesh;
+  ParameterStore store;
   Stepper stepper;
   Damaged damaged;
   // What local_parameters() has returned.
@@ -55,7 +60,8 @@ struct DistributedModel::Impl {
 DistributedModel::DistributedModel(const World& world, std::shared_ptr<torch::nn::Module> module,
                                    const Config& config) {
   const CallScope scope;
-  impl_ = std::make_unique<Impl>(ModelCore::create(job_of(world), std::move(module), config.message()));
+  AgreedModel agreed = agree_on_model(*job_of(world), module.get(), config.message());
+  impl_ = std::make_unique<Impl>(job_of(world), std::move(module), std::move(agreed));
 }
 
 DistributedModel::DistributedModel(DistributedModel&&) noexcept = default;
@@ -74,35 +80,35 @@ NamedTensors DistributedModel::run(const std::function<NamedTensors()>& code) { 
 double DistributedModel::clip_grad_norm(double max_norm) {
   const CallScope scope;
   Claim claim = impl_->claim_outside_sum(Call::kClipGradNorm);
-  agree_after(impl_->core.job(), claim, [&] {
+  agree_after(impl_->mesh.job(), claim, [&] {
     if (!(max_norm >= 0)) throw Error(absl::StrCat("clip_grad_norm was given ", max_norm, ". A norm is 0 or more."));
     claim.arguments = std::bit_cast<uint64_t>(max_norm);
     claim.describe = [=] { return absl::StrCat("max_norm ", max_norm); };
   });
-  return impl_->core.job().or_end([&] { return impl_->stepper.clip(max_norm); });
+  return impl_->mesh.job().abort_on_error([&] { return impl_->stepper.updater().clip(max_norm); });
 }
 
 bool DistributedModel::update(torch::optim::Optimizer& optimizer) {
   const CallScope scope;
   Claim claim = impl_->claim_outside_sum(Call::kUpdate);
-  agree_after(impl_->core.job(), claim, [&] {
-    impl_->core.tensors()->check_not_resized();
+  agree_after(impl_->mesh.job(), claim, [&] {
+    impl_->store.tensors()->check_not_resized();
     check_optimizer(optimizer);
-    if (impl_->core.shares()) Shares::check(optimizer);
+    if (impl_->store.shards()) OptimizerShards::check(optimizer);
     impl_->check_follows_plan(optimizer);
     claim.arguments = digest_of(optimizer);
     claim.arguments_are = "optimizers or learning rates";
   });
-  return impl_->core.job().or_end([&] { return impl_->stepper.update(optimizer); });
+  return impl_->mesh.job().abort_on_error([&] { return impl_->stepper.update(optimizer); });
 }
 
-int DistributedModel::partition() const { return impl_->core.partition(); }
-int DistributedModel::replica() const { return impl_->core.replica(); }
-int DistributedModel::replicas() const { return impl_->core.layout().replicas(); }
+int DistributedModel::partition() const { return impl_->mesh.partition(); }
+int DistributedModel::replica() const { return impl_->mesh.replica(); }
+int DistributedModel::replicas() const { return impl_->mesh.layout().replicas(); }
 Slice DistributedModel::replica_slice() const { return {replica(), replicas()}; }
 
 Plan DistributedModel::plan() const {
-  const std::optional<proto::Plan>& plan = impl_->core.plan();
+  const std::optional<proto::Plan>& plan = impl_->store.plan();
   if (!plan) throw Error("there is no plan yet. prepare makes it, or else the first train_step or eval_step.");
   return Plan(*plan);
 }
@@ -110,7 +116,7 @@ Plan DistributedModel::plan() const {
 NamedTensors DistributedModel::local_parameters() const {
   NamedTensors local;
   std::set<const c10::TensorImpl*> tensors;
-  for (const auto& [tensor, names] : impl_->core.tensors()->parameters()) {
+  for (const auto& [tensor, names] : impl_->store.tensors()->parameters()) {
     if (lacks_contents(tensor)) continue;
     local[names.front()] = tensor;
     tensors.insert(tensor.unsafeGetTensorImpl());
@@ -121,52 +127,51 @@ NamedTensors DistributedModel::local_parameters() const {
 
 at::Tensor DistributedModel::gather_replicas(const at::Tensor& rows) {
   const CallScope scope;
-  return pipewright::gather_replicas(impl_->core, rows);
+  return pipewright::gather_replicas(impl_->mesh, rows);
 }
 
 NamedTensors DistributedModel::gather_state() {
   const CallScope scope;
-  ModelCore& core = impl_->core;
-  agree(core.job(), core.claim(Call::kGatherState));
-  return core.job().or_end([&] { return pipewright::gather_state(core); });
+  agree(impl_->mesh.job(), impl_->mesh.claim(Call::kGatherState));
+  return impl_->mesh.job().abort_on_error([&] { return pipewright::gather_state(impl_->store); });
 }
 
 NamedTensors DistributedModel::gather_gradients() {
   const CallScope scope;
-  agree(impl_->core.job(), impl_->claim_outside_sum(Call::kGatherGradients));
-  return impl_->core.job().or_end([&] { return pipewright::gather_gradients(impl_->core); });
+  agree(impl_->mesh.job(), impl_->claim_outside_sum(Call::kGatherGradients));
+  return impl_->mesh.job().abort_on_error([&] { return pipewright::gather_gradients(impl_->store); });
 }
 
 LoadReport DistributedModel::load_weights(const std::filesystem::path& safetensors_file_or_folder,
                                           const LoadOptions& options) {
   const CallScope scope;
-  return pipewright::load_weights(impl_->core, impl_->claim_outside_sum(Call::kLoadWeights), safetensors_file_or_folder,
-                                  options);
+  return pipewright::load_weights(impl_->store, impl_->claim_outside_sum(Call::kLoadWeights),
+                                  safetensors_file_or_folder, options);
 }
 
 void DistributedModel::save_weights(const std::filesystem::path& safetensors_file) {
   const CallScope scope;
-  pipewright::save_weights(impl_->core, impl_->claim_outside_sum(Call::kSaveWeights), safetensors_file);
+  pipewright::save_weights(impl_->store, impl_->claim_outside_sum(Call::kSaveWeights), safetensors_file);
 }
 
 void DistributedModel::save_checkpoint(const std::filesystem::path& dir, const Optimizers& optimizers,
                                        const CheckpointOptions& options) {
   const CallScope scope;
   await_background_task();
-  pipewright::save_checkpoint(impl_->core, impl_->stepper, impl_->claim_outside_sum(Call::kSaveCheckpoint), dir,
+  pipewright::save_checkpoint(impl_->store, impl_->stepper, impl_->claim_outside_sum(Call::kSaveCheckpoint), dir,
                               optimizers, options, impl_->damaged);
 }
 
 void DistributedModel::wait_for_checkpoint() {
   const CallScope scope;
   await_background_task();
-  agree(impl_->core.job(), impl_->core.claim(Call::kWaitForCheckpoint));
+  agree(impl_->mesh.job(), impl_->mesh.claim(Call::kWaitForCheckpoint));
 }
 
 std::optional<Resumed> DistributedModel::resume(const std::filesystem::path& dir, const Optimizers& optimizers) {
   const CallScope scope;
   await_background_task();
-  return pipewright::resume(impl_->core, impl_->stepper, impl_->claim_outside_sum(Call::kResume), dir, optimizers,
+  return pipewright::resume(impl_->store, impl_->stepper, impl_->claim_outside_sum(Call::kResume), dir, optimizers,
                             impl_->damaged);
 }
 

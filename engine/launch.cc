@@ -1,6 +1,6 @@
 #include "pipewright/launch.h"
 
-#include "engine/launch/launcher.h"
+#include "launcher/launcher.h"
 
 namespace pipewright {
 

@@ -5,13 +5,13 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "engine/call_scope.h"
-#include "engine/launch/cores.h"
-#include "engine/launch/environment.h"
-#include "engine/launch/membership.h"
 #include "engine/memory/allocator.h"
+#include "engine/step/call_scope.h"
 #include "engine/transport/agreement.h"
-#include "engine/transport/exchange.h"
+#include "engine/transport/collectives.h"
+#include "launcher/cores.h"
+#include "launcher/environment.h"
+#include "launcher/membership.h"
 
 namespace pipewright {
 namespace {
@@ -37,7 +37,7 @@ std::shared_ptr<Job> start_job() {
   install_allocator();
   if (!environment) mention_inherited_tasks();
   auto job = std::make_shared<Job>(environment);
-  if (job->size() > 1) job->or_end([&] { share_cores(*job); });
+  if (job->size() > 1) job->abort_on_error([&] { share_cores(*job); });
   return job;
 }
 
@@ -64,7 +64,7 @@ void World::barrier() const {
 std::vector<std::string> World::all_gather(std::string_view mine) const {
   const CallScope scope;
   agree(*job_, {Call::kAllGather});
-  return job_->or_end([&] { return pipewright::all_gather(job_->world(), mine); });
+  return job_->abort_on_error([&] { return pipewright::all_gather(job_->world(), mine); });
 }
 
 }  // namespace pipewright

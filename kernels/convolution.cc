@@ -1,8 +1,8 @@
 #include "kernels/convolution.h"
 
 #include "kernels/loops.h"
+#include "kernels/matmul.h"
 #include "kernels/onednn.h"
-#include "kernels/product.h"
 
 namespace pipewright::kernels {
 namespace {

@@ -1,9 +1,9 @@
 #include "kernels/cross_entropy.h"
 
 #include "kernels/cpu/rows.h"
+#include "kernels/gpu/fusions.h"
 #include "kernels/loops.h"
-#include "kernels/product.h"
-#include "kernels/tasks/fusions.h"
+#include "kernels/matmul.h"
 
 namespace pipewright::kernels {
 
@@ -19,8 +19,8 @@ LinearCrossEntropy::LinearCrossEntropy(at::Tensor x, at::Tensor w, at::Tensor bi
 
 void LinearCrossEntropy::take_losses(int64_t first, const at::Tensor& logits) {
   if (!logits.is_cpu() || logits.scalar_type() != at::kFloat) {
-    return tasks::cross_entropy(logits, labels_.narrow(0, first, logits.size(0)), ignored_label_,
-                                losses_.narrow(0, first, logits.size(0)));
+    return gpu::cross_entropy(logits, labels_.narrow(0, first, logits.size(0)), ignored_label_,
+                              losses_.narrow(0, first, logits.size(0)));
   }
   const int64_t classes = w_.size(1);
   for_rows(logits.size(0), classes, [&](int64_t begin, int64_t end) {
@@ -42,7 +42,7 @@ void LinearCrossEntropy::take_losses(int64_t first, const at::Tensor& logits) {
 void LinearCrossEntropy::for_each_chunk(absl::FunctionRef<void(int64_t, const at::Tensor&)> visit) {
   if (dlogits_.defined()) return visit(0, dlogits_);
   for (int64_t first = 0; first < x_.size(0); first += chunk_rows_) {
-    const at::Tensor logits = product(x_.slice(0, first, first + chunk_rows_), w_, bias_);
+    const at::Tensor logits = matmul(x_.slice(0, first, first + chunk_rows_), w_, bias_);
     take_losses(first, logits);
     visit(first, logits);
     if (chunk_rows_ == x_.size(0)) dlogits_ = logits;
@@ -52,7 +52,7 @@ void LinearCrossEntropy::for_each_chunk(absl::FunctionRef<void(int64_t, const at
 at::Tensor LinearCrossEntropy::forward(bool x_needs_gradient) {
   if (x_needs_gradient) dx_ = at::empty(x_.sizes(), x_.options());
   for_each_chunk([&](int64_t first, const at::Tensor& dlogits) {
-    if (x_needs_gradient) add_product(dx_.narrow(0, first, dlogits.size(0)), true, dlogits, w_.t());
+    if (x_needs_gradient) add_matmul(dx_.narrow(0, first, dlogits.size(0)), true, dlogits, w_.t());
   });
   return losses_.clone();
 }
@@ -62,14 +62,14 @@ at::Tensor LinearCrossEntropy::x_gradient(const at::Tensor& dy) { return std::ex
 void LinearCrossEntropy::add_w_gradient(const at::Tensor& sum, bool empty, const at::Tensor& dy) {
   const at::Tensor scaled = (x_ * dy.unsqueeze(1)).to(x_.dtype());
   for_each_chunk([&](int64_t first, const at::Tensor& dlogits) {
-    add_product(sum, empty && first == 0, scaled.narrow(0, first, dlogits.size(0)).t(), dlogits);
+    add_matmul(sum, empty && first == 0, scaled.narrow(0, first, dlogits.size(0)).t(), dlogits);
   });
 }
 
 void LinearCrossEntropy::add_bias_gradient(const at::Tensor& sum, bool empty, const at::Tensor& dy) {
   for_each_chunk([&](int64_t first, const at::Tensor& dlogits) {
-    add_product(sum.unsqueeze(0), empty && first == 0,
-                dy.narrow(0, first, dlogits.size(0)).to(x_.dtype()).contiguous().unsqueeze(0), dlogits);
+    add_matmul(sum.unsqueeze(0), empty && first == 0,
+               dy.narrow(0, first, dlogits.size(0)).to(x_.dtype()).contiguous().unsqueeze(0), dlogits);
   });
 }
 

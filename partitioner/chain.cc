@@ -26,11 +26,11 @@ Work work_of(const proto::Trace::Operator& op, bool training) {
 }
 
 // One that is not used has room for a gradient, but never gets one.
-Holding holding_of(const proto::Trace::Parameter& parameter, bool training, bool used, int shares) {
+Holding holding_of(const proto::Trace::Parameter& parameter, bool training, bool used, int shards) {
   if (!training || !parameter.trainable()) return {parameter.bytes()};
   if (!used) return {parameter.bytes(), parameter.bytes()};
-  return {parameter.bytes(), parameter.bytes(), parameter.optimizer_bytes() / shares,
-          parameter.update_seconds() / shares};
+  return {parameter.bytes(), parameter.bytes(), parameter.optimizer_bytes() / shards,
+          parameter.update_seconds() / shards};
 }
 
 std::vector<Chain::Edge> edges_of(const proto::Trace& trace, const std::vector<int>& piece_of, bool training) {
@@ -80,7 +80,7 @@ Holding& Holding::operator+=(const Holding& other) {
 }
 
 Chain::Chain(const proto::Trace& trace, std::vector<int> order, const Pins& pins, int partitions, bool training,
-             int shares)
+             int shards)
     : anchors(std::move(order)), pieces(std::max<size_t>(anchors.size(), 1)), pinned_unused(partitions) {
   std::vector<int> piece_of(trace.operators_size());
   std::vector<std::vector<int>> users(trace.parameters_size());
@@ -103,7 +103,7 @@ Chain::Chain(const proto::Trace& trace, std::vector<int> order, const Pins& pins
     if (!users[parameter].empty()) used.push_back(parameter);
   }
   for (int parameter = 0; parameter < trace.parameters_size(); ++parameter) {
-    const Holding holding = holding_of(trace.parameters(parameter), training, !users[parameter].empty(), shares);
+    const Holding holding = holding_of(trace.parameters(parameter), training, !users[parameter].empty(), shards);
     std::optional<int>& home = homes.emplace_back();
     if (const std::optional<int> pin = pins.of_parameter(parameter); pin && users[parameter].empty()) {
       pinned_unused[*pin] += holding;

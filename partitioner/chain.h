@@ -58,9 +58,9 @@ struct Chain {
   };
 
   // `order` lists the anchors, each after its ancestors. Without `training` there is no backward and no update.
-  // The optimizer's state and work are split into `shares`.
+  // The optimizer's state and work are split into `shards`.
   Chain(const proto::Trace& trace, std::vector<int> order, const Pins& pins, int partitions, bool training,
-        int shares = 1);
+        int shards = 1);
 
   int size() const { return static_cast<int>(pieces.size()); }
 

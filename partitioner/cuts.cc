@@ -7,7 +7,7 @@
 namespace pipewright {
 namespace {
 
-constexpr Cost kInfinite = Cost{1} << 62;
+constexpr CutCost kInfinite = CutCost{1} << 62;
 
 // The least cost of a growing stage, over all the groups at which it may have begun.
 //
@@ -22,9 +22,9 @@ class CheapestBeginning {
     steps_.assign(1, {0, 0});
   }
 
-  Cost least() const { return least_; }
+  CutCost least() const { return least_; }
 
-  void offer(bool may_begin, Cost cost) {
+  void offer(bool may_begin, CutCost cost) {
     const int next = static_cast<int>(steps_.size());
     if (may_begin && cost < least_) {
       steps_.back().height = std::exchange(least_, cost) - cost;
@@ -34,13 +34,13 @@ class CheapestBeginning {
     steps_.push_back({0, next});
   }
 
-  void add(Cost cost) { least_ += cost; }
+  void add(CutCost cost) { least_ += cost; }
 
   // Adds only for beginnings after `group`, which wears down the steps from there on.
-  void add_after(int group, Cost cost) {
+  void add_after(int group, CutCost cost) {
     const int end = static_cast<int>(steps_.size()) - 1;
     for (int i = find(std::max(group + 1 - first_, 0)); cost > 0 && i < end; i = find(i)) {
-      const Cost worn = std::min(cost, steps_[i].height);
+      const CutCost worn = std::min(cost, steps_[i].height);
       cost -= worn;
       least_ += worn;
       steps_[i].height -= worn;
@@ -50,7 +50,7 @@ class CheapestBeginning {
 
  private:
   struct Step {
-    Cost height;
+    CutCost height;
     int next;  // its own index while it is on the staircase
   };
 
@@ -60,7 +60,7 @@ class CheapestBeginning {
   }
 
   int first_ = 0;
-  Cost least_ = kInfinite;
+  CutCost least_ = kInfinite;
   std::vector<Step> steps_;  // by group, from `first_`, and one for the next to be offered
 };
 
@@ -83,7 +83,7 @@ struct Boundary {
 
 class Cutter {
  public:
-  Cutter(std::span<const Group> groups, std::span<const StagePlace> places)
+  Cutter(std::span<const OperatorGroup> groups, std::span<const StagePlace> places)
       : groups_(groups),
         places_(places),
         size_(static_cast<int>(groups.size())),
@@ -99,11 +99,11 @@ class Cutter {
   }
 
   // No stage costs more.
-  Cost ceiling() const {
-    Cost repeats = 0;
-    Cost widest = 0;
-    for (const Group& group : groups_) {
-      for (const Group::Repeat& repeat : group.repeats) repeats += repeat.cost;
+  CutCost ceiling() const {
+    CutCost repeats = 0;
+    CutCost widest = 0;
+    for (const OperatorGroup& group : groups_) {
+      for (const OperatorGroup::Repeat& repeat : group.repeats) repeats += repeat.cost;
       widest = std::max(widest, group.cut);
     }
     return work_before_.back() + kept_before_.back() * std::ranges::max(places_, {}, &StagePlace::in_flight).in_flight +
@@ -111,7 +111,7 @@ class Cutter {
   }
 
   // Marks where each boundary can be if no stage costs more than `limit`. Returns whether the last has a mark.
-  bool fits(Cost limit) {
+  bool fits(CutCost limit) {
     for (int stage = 0; stage < stages_; ++stage) {
       const Boundary& begins = boundaries_[stage];
       Boundary& ends = boundaries_[stage + 1];
@@ -119,14 +119,14 @@ class Cutter {
       const int lowest = first_that_leaves_room(stages_ - stage - 1, limit);
       cheapest_.reset(begins.first);
       for (int i = begins.first; i < size_ && (i <= begins.last || cheapest_.least() <= limit); ++i) {
-        const Group& group = groups_[i];
+        const OperatorGroup& group = groups_[i];
         if (!may_take(stage, i)) {
           cheapest_.reset(i + 1);
           continue;
         }
         cheapest_.offer(begins.marked[i], group.cut);
         cheapest_.add(group.work + group.kept * places_[stage].in_flight);
-        for (const Group::Repeat& repeat : group.repeats) cheapest_.add_after(repeat.previous, repeat.cost);
+        for (const OperatorGroup::Repeat& repeat : group.repeats) cheapest_.add_after(repeat.previous, repeat.cost);
         if (i + 1 >= lowest && cheapest_.least() + cut(i + 1) <= limit) ends.mark(i + 1);
       }
       if (ends.last < 0) return false;
@@ -135,7 +135,7 @@ class Cutter {
   }
 
   // After fits(limit): walks back through the marks.
-  std::vector<int> stages_of_groups(Cost limit) const {
+  std::vector<int> stages_of_groups(CutCost limit) const {
     std::vector<int> stages(size_);
     for (int stage = stages_ - 1, end = size_; stage > 0; --stage) {
       const int begin = most_even_beginning(stage, end, limit);
@@ -149,24 +149,24 @@ class Cutter {
   bool may_take(int stage, int group) const {
     return groups_[group].pin.value_or(places_[stage].partition) == places_[stage].partition;
   }
-  Cost cut(int group) const { return group < size_ ? groups_[group].cut : 0; }
+  CutCost cut(int group) const { return group < size_ ? groups_[group].cut : 0; }
 
   // Before this group, the work that is left would not fit in `stages` stages however it was cut.
-  int first_that_leaves_room(int stages, Cost limit) const {
+  int first_that_leaves_room(int stages, CutCost limit) const {
     if (stages == 0) return size_;
-    const auto too_early = [&](Cost before) { return (work_before_.back() - before) / stages > limit; };
+    const auto too_early = [&](CutCost before) { return (work_before_.back() - before) / stages > limit; };
     return static_cast<int>(std::ranges::partition_point(work_before_, too_early) - work_before_.begin());
   }
 
   // Leaves out cuts and repeats.
-  Cost load(int begin, int end, int stage) const {
+  CutCost load(int begin, int end, int stage) const {
     return work_before_[end] - work_before_[begin] +
            (kept_before_[end] - kept_before_[begin]) * places_[stage].in_flight;
   }
 
   // An even share, for `stage`, of what lies before `end`. Stages that are forced to take more than that are left out.
-  Cost even_share(int stage, int end) const {
-    Cost share = kInfinite;
+  CutCost even_share(int stage, int end) const {
+    CutCost share = kInfinite;
     for (int from = 0; from <= stage; ++from) {
       share = std::min(share, load(boundaries_[from].first, end, (from + stage) / 2) / (stage - from + 1));
     }
@@ -174,14 +174,14 @@ class Cutter {
   }
 
   // Of the marked beginnings that keep the stage within the limit, one with a narrow cut that gives it an even share.
-  int most_even_beginning(int stage, int end, Cost limit) const {
-    const Cost share = even_share(stage, end);
-    std::pair<Cost, int> best = {kInfinite, 0};
-    Cost repeats = 0;
-    std::vector<Cost> refunds(end);  // by group: the repeats that are free once the stage takes it
+  int most_even_beginning(int stage, int end, CutCost limit) const {
+    const CutCost share = even_share(stage, end);
+    std::pair<CutCost, int> best = {kInfinite, 0};
+    CutCost repeats = 0;
+    std::vector<CutCost> refunds(end);  // by group: the repeats that are free once the stage takes it
     for (int i = end - 1; i >= boundaries_[stage].first && may_take(stage, i); --i) {
       repeats -= refunds[i];
-      for (const Group::Repeat& repeat : groups_[i].repeats) {
+      for (const OperatorGroup::Repeat& repeat : groups_[i].repeats) {
         repeats += repeat.cost;
         refunds[repeat.previous] += repeat.cost;
       }
@@ -192,24 +192,24 @@ class Cutter {
     return best.second;
   }
 
-  std::span<const Group> groups_;
+  std::span<const OperatorGroup> groups_;
   std::span<const StagePlace> places_;
   int size_;
   int stages_;
   std::vector<Boundary> boundaries_;
-  std::vector<Cost> work_before_;
-  std::vector<Cost> kept_before_;
+  std::vector<CutCost> work_before_;
+  std::vector<CutCost> kept_before_;
   CheapestBeginning cheapest_;
 };
 
 }  // namespace
 
-std::optional<Cuts> find_cuts(std::span<const Group> groups, std::span<const StagePlace> places) {
+std::optional<Cuts> find_cuts(std::span<const OperatorGroup> groups, std::span<const StagePlace> places) {
   Cutter cutter(groups, places);
-  Cost low = 0;
-  Cost high = cutter.ceiling();
+  CutCost low = 0;
+  CutCost high = cutter.ceiling();
   while (low < high) {
-    const Cost middle = low + (high - low) / 2;
+    const CutCost middle = low + (high - low) / 2;
     if (cutter.fits(middle)) {
       high = middle;
     } else {

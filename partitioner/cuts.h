@@ -14,19 +14,19 @@
 namespace pipewright {
 
 // An integer, so that sums are exact in any order. Never negative, and the sum of all stays below 2^60.
-using Cost = int64_t;
+using CutCost = int64_t;
 
 // What cannot be cut, and what it adds to the cost of the stage that takes it.
-struct Group {
+struct OperatorGroup {
   // Something that the earlier group `previous` also needs: free if both are in one stage.
   struct Repeat {
     int previous;
-    Cost cost;
+    CutCost cost;
   };
 
-  Cost work = 0;
-  Cost kept = 0;  // for each microbatch in flight
-  Cost cut = 0;   // if a stage begins here, for that stage and for the one before; zero for the first group
+  CutCost work = 0;
+  CutCost kept = 0;  // for each microbatch in flight
+  CutCost cut = 0;   // if a stage begins here, for that stage and for the one before; zero for the first group
   std::vector<Repeat> repeats;
   std::optional<int> pin;  // the partition that it must be on
 };
@@ -38,10 +38,10 @@ struct StagePlace {
 
 struct Cuts {
   std::vector<int> stages;  // by group
-  Cost bottleneck;
+  CutCost bottleneck;
 };
 
 // Of the optimal cuts, it favours those that leave the other stages even. Nothing if some stage would be empty.
-std::optional<Cuts> find_cuts(std::span<const Group> groups, std::span<const StagePlace> places);
+std::optional<Cuts> find_cuts(std::span<const OperatorGroup> groups, std::span<const StagePlace> places);
 
 }  // namespace pipewright

@@ -60,9 +60,9 @@ std::vector<int64_t> crossing_bytes(const Chain& chain) {
   return bytes;
 }
 
-std::vector<Group> weigh(const Chain& chain, std::span<const StagePlace> stages, double memory_weight) {
+std::vector<OperatorGroup> weigh(const Chain& chain, std::span<const StagePlace> stages, double memory_weight) {
   constexpr double kBytesPerSecond = 3e9;
-  // The Cost of the whole model, and the most that one cut can cost however little the model computes.
+  // The CutCost of the whole model, and the most that one cut can cost however little the model computes.
   constexpr double kWhole = 0x1p32;
   constexpr double kWidestCut = 0x1p56;
 
@@ -79,7 +79,7 @@ std::vector<Group> weigh(const Chain& chain, std::span<const StagePlace> stages,
   const double byte = kWhole * memory_weight / bytes;
 
   const std::vector<int64_t> crossing = crossing_bytes(chain);
-  std::vector<Group> groups;
+  std::vector<OperatorGroup> groups;
   for (const auto& [work, holding, pin] : chain.pieces) {
     // No group is quite free, so that a model without costs is still cut evenly.
     groups.push_back({.work = 1 + std::llround(second * work.seconds() + byte * holding.bytes()),
@@ -88,7 +88,7 @@ std::vector<Group> weigh(const Chain& chain, std::span<const StagePlace> stages,
                       .pin = pin});
   }
   for (const auto& [holding, pieces] : chain.shared) {
-    const Cost cost = std::llround(byte * holding.bytes());
+    const CutCost cost = std::llround(byte * holding.bytes());
     groups[pieces.front()].work += cost;
     for (size_t i = 1; i < pieces.size() && cost > 0; ++i) groups[pieces[i]].repeats.push_back({pieces[i - 1], cost});
   }

@@ -12,10 +12,10 @@
 #include "partitioner/dataflow.h"
 #include "partitioner/expectations.h"
 #include "partitioner/first_cuts.h"
+#include "partitioner/out_of_memory.h"
 #include "partitioner/plan_message.h"
 #include "partitioner/saved_plan.h"
 #include "partitioner/search.h"
-#include "partitioner/shortage.h"
 #include "pipewright/error.h"
 #include "proto/limits.h"
 #include "proto/units.h"
@@ -106,7 +106,7 @@ class Planner {
     proto::Plan plan = to_message(trace_, pins_, *best_chain_, *best_);
     plan.set_replicas(cluster_.ranks / config_.partitions());
     plan.set_memory_limit(goal_.memory_limit);
-    if (!goal_.fits(best_->estimate)) throw Error(explain_shortage(plan, config_));
+    if (!goal_.fits(best_->estimate)) throw Error(explain_out_of_memory(plan, config_));
     return plan;
   }
 

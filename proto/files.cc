@@ -14,7 +14,7 @@
 #include "pipewright/error.h"
 #include "proto/encoding.h"
 #include "proto/file_bytes.h"
-#include "proto/soundness.h"
+#include "proto/validation.h"
 
 namespace pipewright::proto {
 namespace {
@@ -81,7 +81,7 @@ T load(const fs::path& file, const Kind& kind) {
                                 kind.noun, kind.remedy));
   }
   try {
-    check_soundness(message);
+    validate(message);
   } catch (const Error& error) {
     throw Error(absl::StrFormat("%s: %s Correct the %s, or make it again.", file.string(), error.what(), kind.noun));
   }

@@ -26,6 +26,8 @@ std::string to_string(const Action& action) {
       return absl::StrCat(stage, "B", microbatch, ">", peer);
     case Action::Kind::kReceiveGradients:
       return absl::StrCat(stage, "B", microbatch, "<", peer);
+    case Action::Kind::kReduce:
+      return absl::StrCat("R", action.bucket());
   }
   ABSL_LOG(FATAL) << "an action of kind " << static_cast<int>(kind);
 }

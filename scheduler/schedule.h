@@ -20,12 +20,18 @@ struct Action {
     kReceiveValues,
     kSendGradients,
     kReceiveGradients,
+    kReduce,  // This starts the all-reduce of one bucket of gradients.
   };
   Kind kind;
   int stage;  // on this rank
   int microbatch;
   int peer = -1;  // for a send or a receive: the stage at the other end, which is on another rank
 
+  // A reduction belongs to no stage and no microbatch, and keeps the number of its bucket in `stage`.
+  static Action reduce(int bucket) { return {Kind::kReduce, bucket, -1}; }
+  int bucket() const { return stage; }
+
+  bool ends_backward() const { return kind == Kind::kBackward || kind == Kind::kBackwardWeights; }
   bool is_send() const { return kind == Kind::kSendValues || kind == Kind::kSendGradients; }
   bool is_receive() const { return kind == Kind::kReceiveValues || kind == Kind::kReceiveGradients; }
   Direction direction() const {

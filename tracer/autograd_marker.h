@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "tracer/backward_node.h"
+#include "tensors/backward_node.h"
 
 namespace pipewright {
 

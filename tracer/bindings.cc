@@ -273,7 +273,8 @@ ValueId Bindings::add_known(const at::Tensor& tensor) {
     TensorType type = TensorType::of(tensor);
     type.requires_grad = false;
     type.offset = 0;
-    found->second = recording_.add_source(Value::Source::kKnown, static_cast<int>(recording_.known.size()), type);
+    found->second =
+        recording_.builder().add_source(Value::Source::kKnown, static_cast<int>(recording_.known.size()), type);
     recording_.known.push_back(std::move(copy));
     recording_.known_digest.add(digest);
   }
@@ -283,7 +284,8 @@ ValueId Bindings::add_known(const at::Tensor& tensor) {
 Binding Bindings::use_parameter(int parameter, const at::Tensor& tensor) {
   const at::Tensor& whole = step_.model->parameters()[parameter].tensor;
   const ValueId value =
-      recording_.add_source(Value::Source::kParameter, parameter, TensorType::of(whole), uses_[parameter]++);
+      recording_.builder().add_source(Value::Source::kParameter, parameter, TensorType::of(whole), uses_[parameter]++);
+  recording_.latest_parameter = parameter;
   const Binding binding{value, add_memory(value)};
   if (tensor.is_same(whole)) return binding;
   // An alias that no recorded operator made: weight.data(), or a view from before the step.
@@ -293,7 +295,7 @@ Binding Bindings::use_parameter(int parameter, const at::Tensor& tensor) {
 
 void Bindings::add_state(int buffer) {
   const at::Tensor& tensor = step_.model->buffers()[buffer].tensor;
-  const int memory = add_memory(recording_.add_source(Value::Source::kState, buffer, TensorType::of(tensor)));
+  const int memory = add_memory(recording_.builder().add_source(Value::Source::kState, buffer, TensorType::of(tensor)));
   memories_[memory].buffer = buffer;
   memories_[memory].root = tensor.unsafeGetTensorImpl();
   memory_by_storage_[storage_of(tensor)] = memory;
@@ -332,7 +334,7 @@ ValueId Bindings::add_view_node(const OperatorInfo& op, std::vector<c10::IValue>
   const Operand operand{recording_.graph.type(input)};
   node.signature = signature_of(node, {&operand, 1});
   const std::optional<TensorType> output = std::move(type);
-  return recording_.add_node(std::move(node), {&output, 1}).outputs.front();
+  return recording_.builder().add_node(std::move(node), {&output, 1}).outputs.front();
 }
 
 }  // namespace pipewright

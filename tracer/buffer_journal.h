@@ -3,8 +3,8 @@
 #include <map>
 #include <set>
 
-#include "tracer/model_tensors.h"
-#include "tracer/tensor_type.h"
+#include "tensors/model_tensors.h"
+#include "tensors/tensor_type.h"
 
 namespace pipewright {
 

@@ -9,7 +9,7 @@
 #include <map>
 
 #include "pipewright/error.h"
-#include "tracer/replay.h"
+#include "tensors/modes.h"
 
 namespace pipewright {
 namespace {
@@ -86,7 +86,7 @@ void FunctionRecorder::settle(const AutogradNodePtr& function) {
   std::vector<ValueId> inputs;
   for (const torch::autograd::Edge& edge : function->next_edges()) inputs.push_back(input_at(edge, recorded->name));
 
-  const auto first_node = static_cast<std::ptrdiff_t>(graph.nodes.size());
+  const size_t first_node = graph.nodes.size();
   {
     bindings_.enter_backward();
     const absl::Cleanup leave = [&] { bindings_.leave_backward(); };
@@ -95,7 +95,7 @@ void FunctionRecorder::settle(const AutogradNodePtr& function) {
       const TensorType type{.dtype = output.scalar_type(),
                             .sizes = at::DimVector(output.sizes()),
                             .strides = c10::contiguous_strides(output.sizes())};
-      recorded->output_gradients.push_back(recording_.add_source(Value::Source::kGradient, 0, type));
+      recorded->output_gradients.push_back(recording_.builder().add_source(Value::Source::kGradient, 0, type));
       gradients[number] = bindings_.add_placeholder({recorded->output_gradients.back()}, nullptr);
     }
     {
@@ -110,14 +110,12 @@ void FunctionRecorder::settle(const AutogradNodePtr& function) {
       recorded->input_gradients.push_back(bindings_.resolve(gradients[i]).value);
     }
   }
-  recorded->backward.assign(std::make_move_iterator(graph.nodes.begin() + first_node),
-                            std::make_move_iterator(graph.nodes.end()));
-  graph.nodes.erase(graph.nodes.begin() + first_node, graph.nodes.end());
+  recorded->backward = recording_.builder().take_nodes(first_node);
 
   capture_inputs(node, *recorded);
   node.signature = Digest(graph.structure.value()).add_all(recorded->input_gradients).value();
   node.function = std::move(recorded);
-  const ValueIds results = recording_.add_node(std::move(node), types).outputs;
+  const ValueIds results = recording_.builder().add_node(std::move(node), types).outputs;
   for (size_t i = 0; const auto& [number, output] : outputs) {
     // If an input was changed in place, its other aliases would miss the backward.
     const bool in_place = std::ranges::any_of(function->next_edges(), [&](const torch::autograd::Edge& edge) {

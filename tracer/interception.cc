@@ -2,7 +2,7 @@
 
 #include <torch/library.h>
 
-#include "tracer/graph.h"
+#include "ir/graph.h"
 #include "tracer/placeholder.h"
 
 namespace pipewright {

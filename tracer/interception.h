@@ -4,7 +4,7 @@
 #include <ATen/core/stack.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
-#include "tracer/operator_info.h"
+#include "ir/operator_info.h"
 
 namespace pipewright {
 

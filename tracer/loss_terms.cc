@@ -169,7 +169,7 @@ class Splitter {
 ValueId add_one(Recording& recording) {
   recording.known.push_back(at::ones({}, at::kDouble));
   const auto index = static_cast<int>(recording.known.size() - 1);
-  return recording.add_source(Value::Source::kKnown, index, TensorType::of(recording.known.back()));
+  return recording.builder().add_source(Value::Source::kKnown, index, TensorType::of(recording.known.back()));
 }
 
 void add_term(Recording& recording, ValueId value, LossTerm term) {

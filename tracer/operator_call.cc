@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "pipewright/error.h"
-#include "tracer/replay.h"
+#include "tensors/modes.h"
 
 namespace pipewright {
 
@@ -82,7 +82,7 @@ torch::jit::Stack OperatorCall::finish(const Inferred& inferred) {
 
   ValueIds outputs(types.size(), kNoValue);
   if (types.empty() || std::ranges::any_of(types, [](const auto& type) { return type.has_value(); })) {
-    const Node& node = recording_.add_node(std::move(node_), types);
+    const Node& node = recording_.builder().add_node(std::move(node_), types);
     outputs = node.outputs;
     for (size_t i = 0; i < node.writes.size(); ++i) {
       const Node::Write& write = node.writes[i];

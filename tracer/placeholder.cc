@@ -7,8 +7,6 @@
 namespace pipewright {
 namespace {
 
-constexpr c10::DispatchKeySet kKeys({c10::DispatchKey::CPU, kTracerKey});
-
 const c10::Storage& placeholder_storage() {
   static const auto& storage = *new c10::Storage(forbidden_storage(
       "raw access to the memory of an activation (data_ptr, accessor, printing) cannot be recorded: inside a step "
@@ -19,22 +17,8 @@ const c10::Storage& placeholder_storage() {
 
 }  // namespace
 
-c10::Storage forbidden_storage(const std::string& message, c10::DataPtr context) {
-  c10::Storage storage(c10::Storage::use_byte_size_t(), 0, std::move(context));
-  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
-  return storage;
-}
-
-at::Tensor without_contents(const TensorType& type, c10::Storage storage) {
-  at::Tensor tensor =
-      at::detail::make_tensor<c10::TensorImpl>(std::move(storage), kKeys, c10::scalarTypeToTypeMeta(type.dtype));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef(type.sizes), at::IntArrayRef(type.strides),
-                                                      type.offset);
-  return tensor;
-}
-
 Placeholder::Placeholder(const TensorType& type, Origin origin)
-    : TensorImpl(c10::Storage(placeholder_storage()), kKeys, c10::scalarTypeToTypeMeta(type.dtype)),
+    : TensorImpl(c10::Storage(placeholder_storage()), kKeysWithoutContents, c10::scalarTypeToTypeMeta(type.dtype)),
       origin_(std::move(origin)) {
   set_sizes_and_strides(at::IntArrayRef(type.sizes), at::IntArrayRef(type.strides), type.offset);
 }
@@ -64,23 +48,6 @@ c10::intrusive_ptr<c10::TensorImpl> Placeholder::shallow_copy_and_detach(const c
 c10::intrusive_ptr<c10::TensorImpl> Placeholder::shallow_copy_and_detach(c10::VariableVersion&& version,
                                                                          bool allow_metadata_change) const {
   return shallow_copy_and_detach(version, allow_metadata_change);
-}
-
-void release_contents(const at::Tensor& parameter, const std::string& message) {
-  restore_contents(parameter, without_contents(TensorType::of(parameter), forbidden_storage(message)));
-}
-
-void restore_contents(const at::Tensor& parameter, const at::Tensor& contents) {
-  parameter.mutable_grad().reset();
-  replace_contents(parameter, contents);
-}
-
-void replace_contents(const at::Tensor& tensor, const at::Tensor& contents) {
-  tensor.unsafeGetTensorImpl()->shallow_copy_from(contents.getIntrusivePtr());
-}
-
-void forbid_access(const at::Tensor& tensor, const std::string& message) {
-  tensor.storage().unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
 }
 
 void refuse_stray(const at::Tensor& tensor, const std::string& use) {

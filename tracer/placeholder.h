@@ -1,22 +1,14 @@
-// Tensors that have a shape and no contents. Each carries the tracer's dispatch key, so that no kernel ever sees one,
-// and a storage that throws when asked for its address.
+// A placeholder is what a step function gets in place of an activation.
 #pragma once
-
-#include <ATen/core/Tensor.h>
 
 #include <memory>
 #include <string>
 
-#include "tracer/model_tensors.h"
-#include "tracer/operator_info.h"
-#include "tracer/tensor_type.h"
+#include "ir/operator_info.h"
+#include "tensors/contents.h"
+#include "tensors/model_tensors.h"
 
 namespace pipewright {
-
-// No part of LibTorch uses it, and it lies above autograd and autocast: linear, lstm and attention arrive whole.
-inline constexpr c10::DispatchKey kTracerKey = c10::DispatchKey::DeferredInit;
-
-inline bool lacks_contents(const at::Tensor& tensor) { return tensor.key_set().has(kTracerKey); }
 
 // What the placeholders of one recording share. They may outlive it.
 struct PlaceholderOwner {
@@ -55,22 +47,6 @@ class Placeholder final : public c10::TensorImpl {
   bool is_shallow_copy_ = false;
   mutable bool was_copied_ = false;
 };
-
-// Asking for its address throws `message`. It owns `context`, whose address is null.
-c10::Storage forbidden_storage(const std::string& message, c10::DataPtr context = {nullptr, at::kCPU});
-// `storage` is a forbidden one.
-at::Tensor without_contents(const TensorType& type, c10::Storage storage);
-
-// Frees a parameter's memory and keeps its identity. Any use outside a recording then throws `message`.
-void release_contents(const at::Tensor& parameter, const std::string& message);
-// Gives it memory again.
-void restore_contents(const at::Tensor& parameter, const at::Tensor& contents);
-
-// Like set_data, between any devices. The gradient stays.
-void replace_contents(const at::Tensor& tensor, const at::Tensor& contents);
-
-// Makes every later access to the memory of `tensor` and its aliases throw `message`.
-void forbid_access(const at::Tensor& tensor, const std::string& message);
 
 // Throws the Error for a tensor without contents that no recording knows. `use` is "aten::add was given".
 [[noreturn]] void refuse_stray(const at::Tensor& tensor, const std::string& use);

@@ -12,7 +12,6 @@
 #include "tracer/interception.h"
 #include "tracer/loss_terms.h"
 #include "tracer/operator_call.h"
-#include "tracer/replay.h"
 
 namespace pipewright {
 namespace {
@@ -99,6 +98,7 @@ class Recorder final : public Interceptor {
       graph.structure.add(name).add(graph.outputs[name]);
     }
     bindings_.finish();
+    for (const auto& [buffer, value] : graph.states) graph.structure.add(buffer).add(value);
     graph.structure.add_all(graph.loss_terms).add_all(graph.roots);
   }
 

@@ -1,11 +1,10 @@
 #pragma once
 
 #include <optional>
-#include <span>
 #include <vector>
 
-#include "tracer/graph.h"
-#include "tracer/random.h"
+#include "ir/builder.h"
+#include "tensors/random.h"
 
 namespace pipewright {
 
@@ -33,10 +32,7 @@ struct Recording {
   std::optional<int> first_batch_norm;
   bool loss_is_sum = false;
 
-  // Both add to the graph's structure digest.
-  ValueId add_source(Value::Source source, int index, TensorType type, int ordinal = 0);
-  // Gives the node a new value for each type that is present.
-  const Node& add_node(Node node, std::span<const std::optional<TensorType>> output_types);
+  GraphBuilder builder() { return GraphBuilder(graph); }
 };
 
 }  // namespace pipewright

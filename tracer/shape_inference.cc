@@ -7,8 +7,8 @@
 #include <bit>
 
 #include "pipewright/error.h"
-#include "tracer/replay.h"
-#include "tracer/shape_rules.h"
+#include "tensors/modes.h"
+#include "tracer/meta_run.h"
 
 namespace pipewright {
 namespace {
@@ -98,7 +98,7 @@ Inferred run_on(at::Device device, const Node& node, std::span<const Operand> op
   for (c10::IValue& argument : stack) {
     if (argument.isDevice() && argument.toDevice().is_cpu()) argument = device;
   }
-  if (!device.is_meta() || !apply_shape_rule(*node.op, stack)) node.op->handle.callBoxed(stack);
+  device.is_meta() ? run_on_meta(*node.op, node.autocast, stack) : node.op->handle.callBoxed(stack);
   return summarize(node, operands, inputs, stack);
 }
 
@@ -139,8 +139,7 @@ std::shared_ptr<const Inferred> ShapeInference::infer(const Node& node, std::spa
 
 std::shared_ptr<const Inferred> ShapeInference::work_out(const Node& node, std::span<const Operand> operands) {
   for (const at::Device device : {at::Device(at::kMeta), at::Device(at::kCPU)}) {
-    // Autocast passes the meta device by, so there it would give the wrong dtypes.
-    if (device.is_meta() && (node.autocast || depends_on_contents(node, operands))) continue;
+    if (device.is_meta() && depends_on_contents(node, operands)) continue;
     real_runs_ += device.is_cpu() ? 1 : 0;
     try {
       torch::jit::Stack stack;

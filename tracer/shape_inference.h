@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "tracer/graph.h"
+#include "ir/graph.h"
 
 namespace pipewright {
 

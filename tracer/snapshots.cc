@@ -4,8 +4,8 @@
 #include <absl/strings/str_cat.h>
 
 #include "pipewright/error.h"
-#include "tracer/replay.h"
-#include "tracer/tensor_type.h"
+#include "tensors/modes.h"
+#include "tensors/tensor_type.h"
 
 namespace pipewright {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <memory>
 
+#include "tensors/model_tensors.h"
 #include "tracer/buffer_journal.h"
-#include "tracer/model_tensors.h"
 #include "tracer/shape_inference.h"
 #include "tracer/snapshots.h"
 

@@ -6,8 +6,8 @@
 #include "kernels/convolution.h"
 #include "kernels/cross_entropy.h"
 #include "kernels/elementwise.h"
+#include "kernels/matmul.h"
 #include "kernels/norm.h"
-#include "kernels/product.h"
 
 namespace pipewright::kernels {
 namespace {
@@ -53,13 +53,13 @@ void row_norm(const Inputs& in, const at::Tensor& dy, const Inputs& /*sums*/) {
 }
 
 const Pair kPairs[] = {
-    {"product",
+    {"linear",
      {{256, 768}, {3072, 768}, {3072}},
      [](const Inputs& in) { return at::linear(in[0], in[1], in[2]); },
      [](const Inputs& in, const at::Tensor& dy, const Inputs& sums) {
-       product(in[0], in[1].t(), in[2]);
-       product(dy, in[1]);
-       add_product(sums[1], false, dy.t(), in[0]);
+       kernels::matmul(in[0], in[1].t(), in[2]);
+       kernels::matmul(dy, in[1]);
+       add_matmul(sums[1], false, dy.t(), in[0]);
        add_rows(sums[2], false, dy);
      }},
     {"cross_entropy",

@@ -2,13 +2,13 @@
 #include <benchmark/benchmark.h>
 
 #include "engine/memory/allocator.h"
-#include "engine/update/optimizer_step.h"
+#include "engine/parameters/optimizer_step.h"
+#include "engine/planning/trace.h"
 #include "models/gpt2.h"
 #include "models/token_loss.h"
 #include "partitioner/planner.h"
 #include "proto/config.h"
 #include "tracer/recorder.h"
-#include "tracer/trace.h"
 
 namespace pipewright {
 namespace {
@@ -29,9 +29,7 @@ class Microbatch {
 
   proto::Trace trace(int64_t length) {
     const Graph graph = record(length).graph;
-    std::vector<int> nodes(graph.nodes.size());
-    std::iota(nodes.begin(), nodes.end(), 0);
-    return make_trace(graph, nodes, *model_, std::bind_front(computed_costs, std::cref(graph)));
+    return make_trace(graph, *model_, std::bind_front(computed_costs, std::cref(graph)));
   }
 
  private:

@@ -5,8 +5,8 @@
 #include <memory>
 #include <string>
 
-#include "engine/launch/membership.h"
 #include "engine/transport/group.h"
+#include "launcher/membership.h"
 
 namespace pipewright {
 

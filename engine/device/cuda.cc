@@ -15,7 +15,7 @@
 #include <thread>
 
 #include "engine/device/accelerator.h"
-#include "kernels/tasks/launcher.h"
+#include "kernels/gpu/launcher.h"
 
 namespace pipewright {
 namespace {
@@ -84,7 +84,7 @@ class NcclGroup final : public Group {
     nccl_ = c10::make_intrusive<c10d::ProcessGroupNCCL>(c10::make_intrusive<c10d::PrefixStore>(name, store), index,
                                                         size(), options);
     // The communicator is made on first use, by all members at once.
-    sum(token())();
+    all_reduce(token())();
     c10::cuda::getCurrentCUDAStream(device.index()).synchronize();
     Endings::get().add(nccl_, device);
   }
@@ -110,11 +110,11 @@ class NcclGroup final : public Group {
     options.rootRank = from;
     return start(bytes_of(tensor), [&](auto& tensors) { return nccl_->broadcast(tensors, options); });
   }
-  Wait sum(const at::Tensor& tensor) override {
+  Wait all_reduce(const at::Tensor& tensor) override {
     return start(tensor.is_complex() ? at::view_as_real(tensor) : tensor,
                  [&](auto& tensors) { return nccl_->allreduce(tensors); });
   }
-  Wait gather(const at::Tensor& all, const at::Tensor& mine) override {
+  Wait all_gather(const at::Tensor& all, const at::Tensor& mine) override {
     return start(bytes_of(mine), [&, whole = bytes_of(all)](auto& tensors) mutable {
       return nccl_->_allgather_base(whole, tensors[0]);
     });
@@ -180,7 +180,7 @@ class Cuda final : public Accelerator {
     const at::Device device(at::kCUDA, static_cast<c10::DeviceIndex>(index));
     at::globalContext().lazyInitDevice(at::kCUDA);
     c10::cuda::set_device(device.index());
-    kernels::tasks::set_launcher(at::kCUDA, kernels::tasks::launch_on_cuda);
+    kernels::gpu::set_launcher(at::kCUDA, kernels::gpu::launch_on_cuda);
     return device;
   }
 

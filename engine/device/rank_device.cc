@@ -7,9 +7,9 @@
 
 #include "engine/device/accelerator.h"
 #include "engine/memory/device_memory.h"
-#include "engine/transport/exchange.h"
-#include "kernels/tasks/checks.h"
-#include "tracer/tensor_type.h"
+#include "engine/transport/collectives.h"
+#include "kernels/gpu/checks.h"
+#include "tensors/tensor_type.h"
 
 namespace pipewright {
 
@@ -39,7 +39,7 @@ RankDevice::RankDevice(Job& job, const proto::Config& config)
   Accelerator& accelerator = *Accelerator::get();
   const int index = job.local_rank() % accelerator.count();
   device_ = accelerator.open(index);
-  static const std::map<std::string, std::string> own_faults = kernels::tasks::check_fusions(device_);
+  static const std::map<std::string, std::string> own_faults = kernels::gpu::check_fusions(device_);
   const Accelerator::Gpu own = accelerator.describe(index);
 
   std::vector<nlohmann::json> all;

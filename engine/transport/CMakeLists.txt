@@ -1,4 +1,4 @@
 pipewright_folder(PCH torch
-  SOURCES agreement.cc exchange.cc gloo_group.cc job.cc
-  USES engine/launch proto
+  SOURCES agreement.cc collectives.cc gloo_group.cc job.cc
+  USES launcher proto
   LINKS pipewright_gloo_declarations)

@@ -9,7 +9,7 @@
 #include <optional>
 #include <span>
 
-#include "engine/transport/exchange.h"
+#include "engine/transport/collectives.h"
 #include "pipewright/error.h"
 
 namespace pipewright {
@@ -33,7 +33,7 @@ class Exchange {
   Exchange(Group& group, const Record& mine) : all_(at::empty({group.size(), sizeof(Record)}, at::kByte)) {
     const at::Tensor bytes = at::empty({sizeof(Record)}, at::kByte);
     *static_cast<Record*>(bytes.data_ptr()) = mine;
-    wait_ = group.gather(all_, bytes);
+    wait_ = group.all_gather(all_, bytes);
   }
 
   std::vector<Record> finish() const {
@@ -159,7 +159,7 @@ void judge(Job& job, Group& group, std::span<const Record> records, const Claim&
   } else if (claim.describe) {
     detail = claim.describe();
   }
-  const std::vector<std::string> details = job.or_end([&] { return all_gather(group, detail); });
+  const std::vector<std::string> details = job.abort_on_error([&] { return all_gather(group, detail); });
   if (records[dispute->first].failed == 0) throw Error(explain(*dispute, records, details, claim));
   const auto culprit = static_cast<int>(records[dispute->first].rank);
   if (!claim.failure) throw Blame(culprit, details[dispute->first]);
@@ -172,7 +172,7 @@ void judge(Job& job, Group& group, std::span<const Record> records, const Claim&
 
 // A rank of the same pipeline may be waiting in agree_within, so the claim goes to each pipeline's group as well.
 void agree_with_world(Job& job, const Claim& claim, const Group* told) {
-  const std::vector<Record> records = job.or_end([&] {
+  const std::vector<Record> records = job.abort_on_error([&] {
     const Record mine = record_of(job, claim);
     std::vector<Exchange> exchanges;
     for (Group* pipeline : job.pipelines()) {
@@ -191,7 +191,8 @@ void agree(Job& job, const Claim& claim) { agree_with_world(job, claim, nullptr)
 
 void agree_within(Job& job, Group& pipeline, const Claim& claim) {
   if (&pipeline == &job.world()) return agree(job, claim);
-  const std::vector<Record> records = job.or_end([&] { return Exchange(pipeline, record_of(job, claim)).finish(); });
+  const std::vector<Record> records =
+      job.abort_on_error([&] { return Exchange(pipeline, record_of(job, claim)).finish(); });
   const auto in_run = [](const Record& record) { return record.call == static_cast<int64_t>(Call::kRun); };
   if (!std::ranges::all_of(records, in_run) && find_dispute(records)) {
     agree_with_world(job, claim, &pipeline);

@@ -54,8 +54,8 @@ class Alone final : public Group {
     throw std::logic_error("no rank to receive from");
   }
   Wait broadcast(const at::Tensor& /*tensor*/, int /*from*/) override { return done; }
-  Wait sum(const at::Tensor& /*tensor*/) override { return done; }
-  Wait gather(const at::Tensor& all, const at::Tensor& mine) override {
+  Wait all_reduce(const at::Tensor& /*tensor*/) override { return done; }
+  Wait all_gather(const at::Tensor& all, const at::Tensor& mine) override {
     all.copy_(mine);
     return done;
   }
@@ -100,14 +100,15 @@ class GlooGroup final : public Group {
     options.rootRank = from;
     return start(bytes_of(tensor), kEveryone, [&](auto& tensors) { return gloo_->broadcast(tensors, options); });
   }
-  Wait sum(const at::Tensor& tensor) override {
-    if (!tensor.is_cpu()) return through_host(tensor, true, true, [&](const at::Tensor& host) { return sum(host); });
+  Wait all_reduce(const at::Tensor& tensor) override {
+    if (!tensor.is_cpu())
+      return through_host(tensor, true, true, [&](const at::Tensor& host) { return all_reduce(host); });
     return start(tensor.is_complex() ? at::view_as_real(tensor) : tensor, kEveryone,
                  [&](auto& tensors) { return gloo_->allreduce(tensors); });
   }
-  Wait gather(const at::Tensor& all, const at::Tensor& mine) override {
+  Wait all_gather(const at::Tensor& all, const at::Tensor& mine) override {
     if (!all.is_cpu())
-      return through_host(all, false, true, [&](const at::Tensor& host) { return gather(host, mine.cpu()); });
+      return through_host(all, false, true, [&](const at::Tensor& host) { return all_gather(host, mine.cpu()); });
     return start(bytes_of(mine), kEveryone, [&](auto& tensors) {
       std::vector<std::vector<at::Tensor>> rows{bytes_of(all).chunk(size())};
       return gloo_->allgather(rows, tensors);

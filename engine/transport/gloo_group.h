@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include "engine/launch/membership.h"
 #include "engine/transport/group.h"
+#include "launcher/membership.h"
 
 namespace pipewright {
 

@@ -41,9 +41,9 @@ class Group {
   [[nodiscard]] virtual Wait receive(const at::Tensor& tensor, int from) = 0;
   [[nodiscard]] virtual Wait broadcast(const at::Tensor& tensor, int from) = 0;
   // In place. Every member ends with the same bits.
-  [[nodiscard]] virtual Wait sum(const at::Tensor& tensor) = 0;
+  [[nodiscard]] virtual Wait all_reduce(const at::Tensor& tensor) = 0;
   // `all` has one more axis than `mine`, in front.
-  [[nodiscard]] virtual Wait gather(const at::Tensor& all, const at::Tensor& mine) = 0;
+  [[nodiscard]] virtual Wait all_gather(const at::Tensor& all, const at::Tensor& mine) = 0;
 
   virtual void set_timeout(std::chrono::milliseconds timeout) = 0;
   // Closes every connection, so that each transfer with this rank fails, here and at its other end. Any thread may

@@ -7,7 +7,7 @@
 #include <csignal>
 #include <numeric>
 
-#include "engine/transport/exchange.h"
+#include "engine/transport/collectives.h"
 #include "engine/transport/gloo_group.h"
 #include "pipewright/error.h"
 
@@ -36,7 +36,7 @@ Job::Job(const std::optional<RankEnvironment>& environment) {
     survive_broken_pipes();
     membership_.emplace(*environment, [this] { close_connections(); });
   }
-  or_end([&] {
+  abort_on_error([&] {
     world_ = &world(Purpose::kControl);
     if (size_ > 1) find_machines(environment.value());
   });

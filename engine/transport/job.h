@@ -13,8 +13,8 @@
 #include <utility>
 #include <vector>
 
-#include "engine/launch/membership.h"
 #include "engine/transport/group.h"
+#include "launcher/membership.h"
 
 namespace pipewright {
 
@@ -52,7 +52,7 @@ class Job {
   // Runs `work`, during which other ranks wait for this one's tensors. If it throws there is no way to go on: the cause
   // is published through the store, the connections are closed, and every rank throws an Error with the first cause.
   template <class Work>
-  decltype(auto) or_end(Work&& work) {
+  decltype(auto) abort_on_error(Work&& work) {
     throw_if_ended();
     try {
       return std::forward<Work>(work)();

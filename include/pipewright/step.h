@@ -48,7 +48,7 @@ class StepResult {
   at::Tensor concat(const std::string& name, int64_t axis = 0) const;
 
  private:
-  friend class Stepper;
+  friend class StepResultBuilder;
 
   double loss_ = 0;
   double weight_ = 0;

@@ -1,13 +1,13 @@
-// Runs the tasks on a GPU: a block of threads for each row.
+// Runs the kernels on a GPU: a block of threads for each row.
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include <algorithm>
 
-#include "kernels/tasks/launcher.h"
+#include "kernels/gpu/launcher.h"
 
-namespace pipewright::kernels::tasks {
+namespace pipewright::kernels::gpu {
 namespace {
 
 constexpr int kWarp = 32;
@@ -57,9 +57,9 @@ struct Start {
 
 }  // namespace
 
-void launch_on_cuda(const Task& task, c10::Device device) {
+void launch_on_cuda(const RowKernel& kernel, c10::Device device) {
   const c10::cuda::CUDAGuard guard(device);
-  std::visit(Start(), task);
+  std::visit(Start(), kernel);
 }
 
-}  // namespace pipewright::kernels::tasks
+}  // namespace pipewright::kernels::gpu

@@ -1,6 +1,6 @@
 #include "python/bindings/calls.h"
 
-#include "engine/launch/failure.h"
+#include "launcher/failure.h"
 
 namespace pipewright::python {
 namespace {

@@ -1,9 +1,9 @@
 // Configs, worlds and launching.
 #include <csignal>
 
-#include "engine/launch/launcher.h"
-#include "engine/launch/membership.h"
-#include "engine/launch/stop_signal.h"
+#include "launcher/launcher.h"
+#include "launcher/membership.h"
+#include "launcher/stop_signal.h"
 #include "pipewright/pipewright.h"
 #include "python/bindings/calls.h"
 

@@ -4,8 +4,9 @@
 
 #include "pipewright/deferred.h"
 #include "pipewright/error.h"
-#include "tracer/deferred.h"
-#include "tracer/placeholder.h"
+#include "tensors/contents.h"
+#include "tensors/deferred.h"
+#include "tensors/model_tensors.h"
 
 namespace pipewright::python {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/update/foreign_optimizer.h"
+#include "engine/parameters/foreign_optimizer.h"
 #include "python/bindings/calls.h"
 
 namespace pipewright::python {

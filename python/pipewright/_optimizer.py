@@ -1,4 +1,4 @@
-"""What the engine asks of an optimizer; see engine/update/foreign_optimizer.h."""
+"""What the engine asks of an optimizer; see engine/parameters/foreign_optimizer.h."""
 
 from collections import deque
 from typing import Any

@@ -54,6 +54,8 @@ def test_python_runs(tmp_path, monkeypatch):
     transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
     script = "\n".join([PRELUDE, *blocks("python"), "assert result.loss > 0 and len(tokens) == 8"])
     succeed(*launchers(2)["pipewright"], sys.executable, "-c", script)
+    for graph in ("graph-recorded.txt", "graph-optimized.txt"):
+        assert (tmp_path / "example" / graph).read_text() in blocks("text")
 
 
 def test_configs_are_read():

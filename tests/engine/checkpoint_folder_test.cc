@@ -1,7 +1,7 @@
 // A folder of checkpoints is shared with other programs, and with whatever the user puts there.
 #include <fstream>
 
-#include "engine/checkpoint/folder.h"
+#include "checkpoint/folder.h"
 #include "tests/engine/resumable.h"
 
 namespace pipewright::testing {

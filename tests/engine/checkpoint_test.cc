@@ -1,6 +1,6 @@
 #include <fstream>
 
-#include "engine/launch/background_task.h"
+#include "launcher/background_task.h"
 #include "tests/engine/resumable.h"
 
 namespace pipewright::testing {

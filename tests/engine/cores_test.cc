@@ -1,4 +1,4 @@
-#include "engine/launch/cores.h"
+#include "launcher/cores.h"
 
 #include <gtest/gtest.h>
 

@@ -2,10 +2,12 @@
 #include <absl/strings/str_cat.h>
 
 #include "engine/device/accelerator.h"
-#include "engine/planning.h"
-#include "engine/recorded_step.h"
-#include "kernels/tasks/checks.h"
-#include "kernels/tasks/launcher.h"
+#include "engine/planning/planning.h"
+#include "engine/runtime/executor.h"
+#include "engine/step/agreed_model.h"
+#include "engine/step/recorded_step.h"
+#include "kernels/gpu/checks.h"
+#include "kernels/gpu/launcher.h"
 #include "models/gpt2.h"
 #include "models/token_loss.h"
 #include "partitioner/expectations.h"
@@ -18,7 +20,7 @@ namespace {
 
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
-namespace tasks = kernels::tasks;
+namespace gpu = kernels::gpu;
 
 class Gpu : public ::testing::Test {
  protected:
@@ -33,24 +35,24 @@ class Gpu : public ::testing::Test {
   at::Device device_ = at::kCPU;
 };
 
-// Notes which tasks run, or spoils one kind.
+// Notes which kernels run, or spoils one kind.
 struct Spy {
-  explicit Spy(at::Device device) : device(device) { real = tasks::set_launcher(device.type(), launch); }
+  explicit Spy(at::Device device) : device(device) { real = gpu::set_launcher(device.type(), launch); }
   ~Spy() {
-    tasks::set_launcher(device.type(), real);
+    gpu::set_launcher(device.type(), real);
     seen.clear();
     spoils_dropout = false;
   }
 
-  static void launch(const tasks::Task& task, c10::Device device) {
-    seen.insert(task.index());
-    tasks::Task changed = task;
-    if (auto* drop = std::get_if<tasks::Drop>(&changed); drop != nullptr && spoils_dropout) drop->residual = {};
+  static void launch(const gpu::RowKernel& kernel, c10::Device device) {
+    seen.insert(kernel.index());
+    gpu::RowKernel changed = kernel;
+    if (auto* drop = std::get_if<gpu::Drop>(&changed); drop != nullptr && spoils_dropout) drop->residual = {};
     real(changed, device);
   }
 
   at::Device device;
-  static inline tasks::Launcher real = nullptr;
+  static inline gpu::Launcher real = nullptr;
   static inline std::set<size_t> seen;
   static inline bool spoils_dropout = false;
 };
@@ -65,11 +67,10 @@ at::Tensor fusable_loss(Toy& net, const Batch& b, double dropout) {
 }
 
 TEST_F(Gpu, KernelsEqualTheUnfusedOperatorsAndTheCheckCanFail) {
-  EXPECT_THAT(tasks::check_fusions(device_), IsEmpty());
+  EXPECT_THAT(gpu::check_fusions(device_), IsEmpty());
   const Spy spy(device_);
   Spy::spoils_dropout = true;
-  EXPECT_THAT(tasks::check_fusions(device_),
-              ::testing::ElementsAre(::testing::Pair("dropout", HasSubstr("is off by"))));
+  EXPECT_THAT(gpu::check_fusions(device_), ::testing::ElementsAre(::testing::Pair("dropout", HasSubstr("is off by"))));
 }
 
 TEST_F(Gpu, RewritesGiveThePlainGradientsAndTheSameMasksInEveryLayout) {
@@ -90,7 +91,7 @@ TEST_F(Gpu, RewritesGiveThePlainGradientsAndTheSameMasksInEveryLayout) {
     gradients.push_back(twins.model.gather_gradients());
     // Rank 0 has tried them all.
     if (World::join().rank() == 0) {
-      EXPECT_EQ(Spy::seen.size(), std::variant_size_v<tasks::Task>);
+      EXPECT_EQ(Spy::seen.size(), std::variant_size_v<gpu::RowKernel>);
     }
   }
   EXPECT_EQ(difference(gradients[0], gradients[1], 1e-6), "");
@@ -141,26 +142,30 @@ TEST_F(Gpu, TheHostWaitsOnlyForTheLossesAtTheEndOfAStep) {
 std::string error_with(const std::function<void(std::vector<Action>&)>& spoil) {
   const auto net = std::make_shared<Toy>();
   const CallScope scope;
-  ModelCore core = ModelCore::create(
-      job_of(World::join()), net,
-      parse_config("microbatches=2,pipeline=interleaved,virtual_stages=2,timeout_seconds=3").message());
+  const auto job = job_of(World::join());
+  const AgreedModel agreed =
+      agree_on_model(*job, net.get(),
+                     parse_config("microbatches=2,pipeline=interleaved,virtual_stages=2,timeout_seconds=3").message());
+  Mesh mesh(job, agreed.resolved);
+  ParameterStore store(mesh, net, agreed.tensors);
+  Compiler compiler(mesh);
   ShapeInference shapes;
-  StepContext context(core.tensors(), shapes, /*training=*/false);
+  StepContext context(store.tensors(), shapes, /*training=*/false);
   auto loss = [&](const Batch& b) { return toy_loss(*net, b); };
-  const RecordedStep step = record_step(core, context, scope, core.claim(Call::kEvalStep), {},
-                                        [&](int count) { return detail::bind_batch(toy_batch(5), count, loss); });
-  core.adopt(agree_on_plan(core, {Call::kEvalStep, step, total_over_replicas(core, step, {}), {}}), {});
-  place(std::array{step.microbatches[0].program.get(), step.microbatches[1].program.get()}, core.placement());
+  RecordedStep step = record_step(store, compiler, context, scope, mesh.claim(Call::kEvalStep), {},
+                                  [&](int count) { return detail::bind_batch(toy_batch(5), count, loss); });
+  store.adopt(agree_on_plan(store, {Call::kEvalStep, step.microbatches, step.as_recorded, 2, 0, {}}), {});
+  compiler.place(step.microbatches, store.placement());
 
   std::vector<Action> actions =
-      make_schedule(core.plan().value(), links_of(step.microbatches), 2, false).ranks[core.partition()];
+      make_schedule(store.plan().value(), links_of(step.microbatches), 2, false).ranks[mesh.partition()];
   const auto run = [&] {
-    StepProducts products{.outputs = {{}, {}}};
-    execute(core.site(), core.job(), actions, step.microbatches, nullptr, products, nullptr);
-    agree(core.job(), core.claim(Call::kEvalStep));
+    BatchResults results{.outputs = {{}, {}}};
+    execute(store.pipeline_rank(), mesh.job(), actions, step.microbatches, nullptr, results, nullptr);
+    agree(mesh.job(), mesh.claim(Call::kEvalStep));
   };
   EXPECT_EQ(error_of(run), "no error");
-  if (core.partition() == 0) spoil(actions);
+  if (mesh.partition() == 0) spoil(actions);
   return error_of(run);
 }
 

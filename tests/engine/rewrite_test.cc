@@ -6,6 +6,7 @@
 #include "models/gpt2.h"
 #include "models/token_loss.h"
 #include "models/unet.h"
+#include "passes/fusion.h"
 #include "proto/files.h"
 #include "tests/engine/shared_folder.h"
 #include "tests/engine/toy.h"
@@ -79,6 +80,15 @@ TEST_F(Rewrites, AGateJoinsItsActivationUnlessThatHasAnotherUse) {
             "gelu mul add");
 }
 
+TEST_F(Rewrites, AGradientPassesThroughAnActivationThatIsAppliedInPlaceWithoutOne) {
+  const Middle straight_through = [](Toy&, const at::Tensor& x) {
+    at::Tensor y = x * 2;
+    const at::NoGradGuard no_grad;
+    return at::silu_(y);
+  };
+  EXPECT_EQ(operators_of(straight_through), "mul silu_");
+}
+
 TEST_F(Rewrites, AProductTakesAnyWeightAndOnlyATrueBias) {
   EXPECT_EQ(operators_of([](Toy& net, const at::Tensor& x) {
               return x.matmul(net.layers[0]->weight.t()) + net.layers[0]->bias;
@@ -90,6 +100,18 @@ TEST_F(Rewrites, AProductTakesAnyWeightAndOnlyATrueBias) {
               return at::layer_norm(x, {kWidth}, net.layers[1]->bias.exp(), net.layers[0]->bias);
             }),
             "exp layer_norm");
+}
+
+TEST_F(Rewrites, TheLinearRuleIsSkippedUnderEitherOfItsNames) {
+  const auto rules_without = [](const std::string& name) {
+    std::vector<std::string_view> names;
+    for (const NamedRule& rule : rules_of(parse_config("rewrites=true,skip_rewrites=" + name).message()))
+      names.push_back(rule.name);
+    return names;
+  };
+  EXPECT_THAT(rules_without("norm"), ::testing::Contains("linear"));
+  EXPECT_THAT(rules_without("linear"), ::testing::Not(::testing::Contains("linear")));
+  EXPECT_EQ(rules_without("product"), rules_without("linear"));
 }
 
 TEST_F(Rewrites, CrossEntropyInEveryFormAndWithItsLogitsInUse) {

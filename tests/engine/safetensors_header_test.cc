@@ -1,4 +1,4 @@
-#include "engine/checkpoint/safetensors_header.h"
+#include "checkpoint/safetensors_header.h"
 
 #include <gmock/gmock.h>
 

@@ -7,9 +7,9 @@
 
 #include "engine/device/accelerator.h"
 #include "engine/memory/allocator.h"
-#include "kernels/tasks/launcher.h"
+#include "ir/graph.h"
+#include "kernels/gpu/launcher.h"
 #include "tests/engine/strict_group.h"
-#include "tracer/graph.h"
 
 namespace pipewright::testing {
 namespace {
@@ -203,7 +203,7 @@ void install_simulated_gpu(bool share) {
   for (const char* name : {"copy_", "convolution", "convolution_backward"}) aten.impl(name, on_cpu());
   tracked.impl("_thnn_fused_lstm_cell", lstm_cell);
 
-  kernels::tasks::set_launcher(kType, kernels::tasks::launch_on_cpu);
+  kernels::gpu::set_launcher(kType, kernels::gpu::launch_on_cpu);
   static SimulatedGpu gpu(share);
   Accelerator::install(&gpu);
   installed = true;

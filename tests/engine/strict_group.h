@@ -41,13 +41,13 @@ class StrictGroup final : public Group {
     expect_all_at(tensor, 3 + from);
     return finished(gloo_->broadcast(on_host(tensor), from));
   }
-  Wait sum(const at::Tensor& tensor) override {
+  Wait all_reduce(const at::Tensor& tensor) override {
     expect_all_at(tensor, 1);
-    return finished(gloo_->sum(on_host(tensor)));
+    return finished(gloo_->all_reduce(on_host(tensor)));
   }
-  Wait gather(const at::Tensor& all, const at::Tensor& mine) override {
+  Wait all_gather(const at::Tensor& all, const at::Tensor& mine) override {
     expect_all_at(mine, 2);
-    return finished(gloo_->gather(on_host(all), on_host(mine)));
+    return finished(gloo_->all_gather(on_host(all), on_host(mine)));
   }
 
   void set_timeout(std::chrono::milliseconds timeout) override { gloo_->set_timeout(timeout); }
@@ -65,7 +65,7 @@ class StrictGroup final : public Group {
 
   void expect_all_at(const at::Tensor& tensor, int64_t call) {
     const at::Tensor all = at::empty({size(), 3}, at::kLong);
-    gloo_->gather(all, header_of(tensor, call))();
+    gloo_->all_gather(all, header_of(tensor, call))();
     TORCH_CHECK(all.equal(header_of(tensor, call).expand_as(all)), "members started different collectives");
   }
 

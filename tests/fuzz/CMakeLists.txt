@@ -15,4 +15,4 @@ pipewright_fuzzer(config
   proto/config.cc proto/encoding.cc proto/fields.cc proto/nearest.cc proto/ranges.cc proto/resolve.cc proto/settings.cc
   proto/settings_json.cc proto/settings_text_format.cc proto/units.cc proto/vocabulary.cc)
 pipewright_fuzzer(npy cli/npy.cc)
-pipewright_fuzzer(safetensors engine/checkpoint/safetensors_header.cc)
+pipewright_fuzzer(safetensors checkpoint/safetensors_header.cc)

@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "engine/checkpoint/safetensors_header.h"
+#include "checkpoint/safetensors_header.h"
 #include "pipewright/error.h"
 
 namespace pipewright {

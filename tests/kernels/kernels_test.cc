@@ -7,8 +7,8 @@
 #include "kernels/convolution.h"
 #include "kernels/cross_entropy.h"
 #include "kernels/elementwise.h"
+#include "kernels/matmul.h"
 #include "kernels/norm.h"
-#include "kernels/product.h"
 
 namespace pipewright::kernels {
 namespace {
@@ -169,13 +169,13 @@ TEST_P(Kernels, ProductsOfBothLibrariesInEveryLayout) {
       const at::Tensor b = random({67, 83}, layouts / 3 % 3);
       const at::Tensor bias = random({83}, 2);
       const at::Tensor truth = exact(a).mm(exact(b));
-      EXPECT_TRUE(near(product(a, b), truth));
-      EXPECT_TRUE(near(product(a, b, bias), truth + bias));
+      EXPECT_TRUE(near(kernels::matmul(a, b), truth));
+      EXPECT_TRUE(near(kernels::matmul(a, b, bias), truth + bias));
 
       const at::Tensor sum = random({size, 83}, layouts / 9).fill_(NAN);
       const at::Tensor rows = at::full({67}, NAN);
       for (const int times : {1, 2}) {
-        add_product(sum, times == 1, a, b);
+        add_matmul(sum, times == 1, a, b);
         add_rows(rows, times == 1, a);
         EXPECT_TRUE(near(sum, times * truth));
         EXPECT_TRUE(near(rows, times * exact(a).sum(0)));

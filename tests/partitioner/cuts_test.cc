@@ -11,11 +11,12 @@
 namespace pipewright {
 namespace {
 
-// Straight from the comments on Group. Nothing if the stages are not contiguous, or break a pin, or one is empty.
-std::optional<Cost> bottleneck(const std::vector<Group>& groups, const std::vector<StagePlace>& places,
-                               const std::vector<int>& stages) {
+// Straight from the comments on OperatorGroup. Nothing if the stages are not contiguous, or break a pin, or one is
+// empty.
+std::optional<CutCost> bottleneck(const std::vector<OperatorGroup>& groups, const std::vector<StagePlace>& places,
+                                  const std::vector<int>& stages) {
   if (stages.front() != 0 || stages.back() + 1 != std::ssize(places)) return std::nullopt;
-  std::vector<Cost> costs(places.size());
+  std::vector<CutCost> costs(places.size());
   for (size_t i = 0; i < groups.size(); ++i) {
     const int stage = stages[i];
     if (groups[i].pin.value_or(places[stage].partition) != places[stage].partition) return std::nullopt;
@@ -29,8 +30,8 @@ std::optional<Cost> bottleneck(const std::vector<Group>& groups, const std::vect
   return std::ranges::max(costs);
 }
 
-std::optional<Cost> exhaustive(const std::vector<Group>& groups, const std::vector<StagePlace>& places) {
-  std::optional<Cost> least;
+std::optional<CutCost> exhaustive(const std::vector<OperatorGroup>& groups, const std::vector<StagePlace>& places) {
+  std::optional<CutCost> least;
   std::vector<int> stages(groups.size());
   for (unsigned cuts = 0; cuts < 1u << (groups.size() - 1); ++cuts) {
     for (size_t i = 0; i < groups.size(); ++i) stages[i] = std::popcount(cuts & ((1u << i) - 1));
@@ -50,14 +51,14 @@ TEST(Cuts, EqualExhaustiveSearch) {
     // Each kind of cost is absent, small or dominant.
     const auto bound = [&] { return std::array{1, 4, 100}[below(3)]; };
     const int work = bound(), kept = bound(), cut = bound(), repeat = bound();
-    std::vector<Group> groups(1 + below(12));
+    std::vector<OperatorGroup> groups(1 + below(12));
     for (int i = 0; i < std::ssize(groups); ++i) {
       groups[i] = {.work = below(work), .kept = below(kept), .cut = i ? below(cut) : 0};
       for (int n = i ? below(3) : 0; n > 0; --n) groups[i].repeats.push_back({below(i), below(repeat)});
       if (below(12) == 0) groups[i].pin = below(partitions);
     }
 
-    const std::optional<Cost> expected = exhaustive(groups, places);
+    const std::optional<CutCost> expected = exhaustive(groups, places);
     const std::optional<Cuts> cuts = find_cuts(groups, places);
     ASSERT_EQ(cuts.has_value(), expected.has_value()) << "trial " << trial;
     if (!cuts) continue;
@@ -69,7 +70,7 @@ TEST(Cuts, EqualExhaustiveSearch) {
 }
 
 TEST(Cuts, StagesBesideADominantOneAreEven) {
-  std::vector<Group> groups(7, Group{.work = 1});
+  std::vector<OperatorGroup> groups(7, OperatorGroup{.work = 1});
   groups.back().work = 100;
   EXPECT_THAT(find_cuts(groups, std::vector<StagePlace>(4, {0, 1}))->stages, testing::ElementsAre(0, 0, 1, 1, 2, 2, 3));
 }

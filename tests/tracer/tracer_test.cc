@@ -3,36 +3,19 @@
 
 #include <functional>
 
+#include "engine/planning/trace.h"
 #include "models/encoder_decoder.h"
 #include "models/gpt2.h"
 #include "models/lstm_language_model.h"
 #include "models/token_loss.h"
 #include "models/unet.h"
-#include "tracer/recorder.h"
-#include "tracer/trace.h"
+#include "tensors/modes.h"
+#include "tests/tracer/tracer.h"
 
 namespace pipewright {
 namespace {
 
 using ::testing::ElementsAre;
-
-class Tracer {
- public:
-  explicit Tracer(const torch::nn::Module& module) : model(std::make_shared<ModelTensors>(module)) {}
-
-  Recording record(const std::function<at::Tensor()>& loss) {
-    StepContext context(model, shapes, /*training=*/true);
-    Recording recording;
-    const ReadValue no_reads = [](ValueId, std::span<const ValueId>) -> at::Tensor {
-      throw std::logic_error("a read");
-    };
-    pipewright::record([&] { return StepOutput{loss()}; }, 1, context, no_reads, recording);
-    return recording;
-  }
-
-  std::shared_ptr<ModelTensors> model;
-  ShapeInference shapes;
-};
 
 at::Tensor ids(int64_t rows, int64_t length) { return at::zeros({rows, length}, at::kLong); }
 
@@ -61,6 +44,65 @@ TEST(ShapeRules, LeaveNoRealWorkInTheReferenceModels) {
 
   torch::nn::Transformer stock(torch::nn::TransformerOptions(8, 2, 1, 1).dim_feedforward(16));
   EXPECT_EQ(real_runs(*stock, [&](int64_t n) { return stock(at::zeros({n, 2, 8}), at::ones({n, 2, 8})).mean(); }), 0);
+}
+
+// The oracle is LibTorch's own autocast, on real tensors.
+TEST(ShapeRules, GiveAutocastsDtypesWithoutRunningAKernel) {
+  namespace F = torch::nn::functional;
+  using T = const at::Tensor&;
+  const at::Tensor labels = at::zeros({2, 4, 4}, at::kLong);
+  const auto flat = [](T w) { return w.flatten().slice(0, 0, 4); };
+  const auto matrix = [](T x) { return x[0][0]; };
+  // Each takes an activation of either dtype, and an fp32 weight. Both have the shape [2, 4, 4, 4].
+  const std::vector<std::pair<const char*, std::function<at::Tensor(T, T)>>> cases = {
+      {"linear", [&](T x, T w) { return at::linear(x, matrix(w), flat(w)); }},
+      {"matmul", [](T x, T w) { return x.matmul(w); }},
+      {"addmm", [&](T x, T w) { return at::addmm(flat(w), matrix(x), matrix(w)); }},
+      {"baddbmm", [](T x, T w) { return at::baddbmm(w[0], x[0], w[1]); }},
+      {"einsum", [](T x, T w) { return at::einsum("abij,abjk->abik", {x, w.type_as(x)}); }},
+      {"einsum without a sum", [](T x, T w) { return at::einsum("abij,abij->abij", {x, w}); }},
+      {"conv2d", [](T x, T w) { return at::conv2d(x, w); }},
+      {"conv_transpose1d", [](T x, T w) { return at::conv_transpose1d(x[0], w[0]); }},
+      {"attention", [](T x, T w) { return at::scaled_dot_product_attention(x, w, w, w); }},
+      {"embedding", [&](T x, T) { return at::embedding(matrix(x), labels); }},
+      {"layer_norm", [&](T x, T w) { return at::layer_norm(x, {4}, flat(w), flat(w)); }},
+      {"rms_norm", [&](T x, T w) { return at::rms_norm(x, {4}, flat(w)); }},
+      {"group_norm", [&](T x, T w) { return at::group_norm(x, 2, flat(w), flat(w)); }},
+      {"batch_norm", [&](T x, T w) { return at::batch_norm(x, flat(w), flat(w), {}, {}, true, 0.1, 1e-5, false); }},
+      {"instance_norm",
+       [&](T x, T w) { return at::instance_norm(x, flat(w), flat(w), {}, {}, true, 0.1, 1e-5, false); }},
+      {"cross_entropy", [&](T x, T) { return F::cross_entropy(x, labels); }},
+      {"nll_loss", [&](T x, T) { return F::nll_loss(x, labels); }},
+      {"mse_loss", [](T x, T w) { return F::mse_loss(x, w); }},
+      {"softmax", [](T x, T) { return x.softmax(-1); }},
+      {"gated", [](T x, T w) { return at::silu(x) * at::gelu(x).relu() + w.mean(); }},
+      {"statistics", [](T x, T) { return x.pow(2).mean(-1, true).rsqrt(); }},
+      {"dropout", [](T x, T) { return at::dropout(x, 0.5, true); }},
+      {"cat", [](T x, T) { return at::cat({x, -x}, -1); }},
+      {"mixed cat", [](T x, T w) { return at::cat({x, w}); }},
+      {"stack", [](T x, T w) { return at::stack({x, w}); }},
+      {"in place", [](T x, T w) { return x.clone().add_(w).relu_(); }},
+  };
+  torch::nn::Module module;
+  const at::Tensor weight = module.register_parameter("weight", at::ones({2, 4, 4, 4}));
+  for (const at::ScalarType reduced : {at::kBFloat16, at::kHalf}) {
+    for (const at::ScalarType given : {reduced, at::kFloat}) {
+      for (const auto& [name, forward] : cases) {
+        SCOPED_TRACE(c10::str(name, " of ", given, " under ", reduced));
+        const ModeGuard modes(true, reduced);
+        const at::Tensor real = forward((weight * 2).to(given), weight);
+        Tracer tracer(module);
+        tracer.record([&] {
+          const at::Tensor recorded = forward((weight * 2).to(given), weight);
+          EXPECT_EQ(recorded.scalar_type(), real.scalar_type());
+          EXPECT_EQ(recorded.sizes(), real.sizes());
+          EXPECT_TRUE(recorded.requires_grad());
+          return recorded.mean();
+        });
+        EXPECT_EQ(tracer.shapes.real_runs(), 0);
+      }
+    }
+  }
 }
 
 TEST(Recorder, EndsALoopThatWouldNot) {
@@ -134,9 +176,9 @@ TEST(Trace, NamesEachOperatorsModuleAndCostsAProductByItsSize) {
       {{"small", torch::nn::Linear(512, 512)}, {"relu", torch::nn::ReLU()}, {"large", torch::nn::Linear(512, 2048)}});
   Tracer tracer(*net);
   const auto linear = [&](const at::Tensor& x, int layer) { return at::linear(x, net[layer]->parameters()[0]); };
-  const Graph graph = tracer.record([&] { return linear(linear(at::ones({256, 512}), 0).relu(), 2).mean(); }).graph;
-  const proto::Trace trace =
-      make_trace(graph, std::vector{0, 1, 2}, *tracer.model, std::bind_front(computed_costs, std::cref(graph)));
+  Graph graph = tracer.record([&] { return linear(linear(at::ones({256, 512}), 0).relu(), 2).mean(); }).graph;
+  GraphBuilder(graph).take_nodes(3);
+  const proto::Trace trace = make_trace(graph, *tracer.model, std::bind_front(computed_costs, std::cref(graph)));
 
   std::vector<std::string> places;
   for (const auto& op : trace.operators()) places.push_back(op.name() + " in " + op.module());

@@ -1,0 +1,24 @@
+// How the names in a file of weights meet a module's.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "checkpoint/safetensors.h"
+#include "pipewright/checkpoint.h"
+#include "tensors/model_tensors.h"
+
+namespace pipewright {
+
+struct WeightMatch {
+  std::vector<std::optional<FileTensor>> parameters;
+  std::vector<std::optional<FileTensor>> buffers;
+  LoadReport report;
+};
+
+// A tied tensor needs only one of its names. This throws an Error, which starts with `where`, for quantised weights,
+// for a shape or a kind of dtype that does not fit, and under `strict` for a missing or an unexpected name.
+WeightMatch match_weights(const ModelTensors& model, const FileTensors& tensors, const LoadOptions& options,
+                          std::string_view where);
+
+}  // namespace pipewright

@@ -1,1 +1,0 @@
-pipewright_folder(PCH torch SOURCES slice.cc)

@@ -1,5 +1,0 @@
-pipewright_folder(PCH torch
-  SOURCES
-    file.cc folder.cc format.cc optimizer_options.cc safetensors.cc safetensors_header.cc weight_files.cc weight_match.cc
-  USES engine/update proto tracer
-  LINKS absl::crc32c nlohmann_json::nlohmann_json)

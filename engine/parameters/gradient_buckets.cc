@@ -1,0 +1,149 @@
+#include "engine/parameters/gradient_buckets.h"
+
+#include <ATen/ATen.h>
+#include <absl/log/absl_check.h>
+
+#include <algorithm>
+#include <map>
+#include <ranges>
+#include <tuple>
+
+#include "engine/parameters/scale_and_square.h"
+
+namespace pipewright {
+namespace {
+
+// Every gradient starts on a cache line, whatever its dtype.
+int64_t padded(int64_t elements) { return (elements + 31) / 32 * 32; }
+
+// The order in which gradients become complete, as near as the plan tells: later stages and later layers first. Tied
+// parameters come last, since their reduction waits for the earliest stage.
+std::vector<int> completion_order(const Placement& placement, const std::vector<bool>& trainable) {
+  std::vector<int> order;
+  for (int parameter = 0; parameter < std::ssize(trainable); ++parameter) {
+    if (trainable[parameter]) order.push_back(parameter);
+  }
+  std::ranges::sort(order, {}, [&](int parameter) {
+    const ParameterUse first_use{parameter, 0};
+    return std::tuple(placement.holders(parameter).size() > 1, -placement.assign({}, {&first_use, 1}), -parameter);
+  });
+  return order;
+}
+
+}  // namespace
+
+GradientBuckets::GradientBuckets(const ModelTensors& model, const Placement& placement, const Layout& layout,
+                                 int partition, const RankDevice& device, int64_t bucket_bytes,
+                                 std::vector<bool> trainable)
+    : model_(model), device_(device), trainable_(std::move(trainable)), slots_(trainable_.size()) {
+  struct Filling {
+    size_t bucket;
+    int64_t bytes;
+  };
+  std::map<std::pair<std::vector<int>, at::ScalarType>, Filling> filling;
+  for (const int parameter : completion_order(placement, trainable_)) {
+    if (!placement.holds(partition, parameter)) continue;
+    const at::Tensor& tensor = model.parameters()[parameter].tensor;
+    const auto bytes = static_cast<int64_t>(tensor.nbytes());
+    const std::vector<int>& holders = placement.holders(parameter);
+    const auto [entry, fresh] = filling.try_emplace({holders, tensor.scalar_type()});
+    if (fresh || entry->second.bytes + bytes > bucket_bytes) {
+      entry->second = {buckets_.size(), 0};
+      buckets_.push_back({.group = &device.group(Job::Purpose::kGradients, layout.ranks_of(holders))});
+    }
+    buckets_[entry->second.bucket].parameters.push_back(parameter);
+    entry->second.bytes += bytes;
+  }
+  for (int i = 0; i < std::ssize(buckets_); ++i) allocate(buckets_[i], i);
+}
+
+void GradientBuckets::allocate(Bucket& bucket, int index) {
+  const auto tensor = [&](int parameter) -> const at::Tensor& { return model_.parameters()[parameter].tensor; };
+  int64_t elements = 0;
+  for (const int parameter : bucket.parameters) elements += padded(tensor(parameter).numel());
+  bucket.flat = at::zeros({elements}, tensor(bucket.parameters.front()).options());
+  for (int64_t offset = 0; const int parameter : bucket.parameters) {
+    const at::Tensor& like = tensor(parameter);
+    slots_[parameter] = {.sum = bucket.flat.as_strided(like.sizes(), like.strides(), offset).tensor_data(),
+                         .bucket = index};
+    offset += padded(like.numel());
+  }
+}
+
+bool GradientBuckets::fits(const std::vector<bool>& trainable) const {
+  return trainable_ == trainable && std::ranges::all_of(buckets_, [&](const Bucket& bucket) {
+           return model_.parameters()[bucket.parameters.front()].tensor.dtype() == bucket.flat.dtype();
+         });
+}
+
+int64_t GradientBuckets::bytes() const {
+  size_t bytes = 0;
+  for (const Bucket& bucket : buckets_) bytes += bucket.flat.nbytes();
+  return static_cast<int64_t>(bytes);
+}
+
+void GradientBuckets::open() {
+  closing_ = false;
+  for (size_t parameter = 0; parameter < slots_.size(); ++parameter) {
+    Slot& slot = slots_[parameter];
+    slot.empty = true;
+    at::Tensor& gradient = model_.parameters()[parameter].tensor.mutable_grad();
+    if (slot.sum.defined() && gradient.defined()) slot.carried = std::exchange(gradient, {}).clone();
+  }
+}
+
+void GradientBuckets::add(int parameter, absl::FunctionRef<void(const at::Tensor&, bool)> add) {
+  Slot& slot = slots_[parameter];
+  ABSL_CHECK(slot.sum.defined() && (!closing_ || slot.bucket >= reduced_));
+  add(slot.sum, std::exchange(slot.empty, false));
+}
+
+void GradientBuckets::scale(double factor) {
+  for (const Slot& slot : slots_) {
+    if (!slot.empty) slot.sum.mul_(factor);
+  }
+}
+
+void GradientBuckets::expect(std::vector<bool> wanted, const std::vector<int>& contributions) {
+  closing_ = true;
+  wanted_ = std::move(wanted);
+  reduced_ = 0;
+  reductions_.clear();
+  for (Bucket& bucket : buckets_) {
+    bucket.incomplete = 0;
+    for (const int parameter : bucket.parameters) bucket.incomplete += contributions[parameter];
+  }
+}
+
+bool GradientBuckets::complete(int parameter) { return closing_ && --buckets_[bucket_of(parameter)].incomplete == 0; }
+
+void GradientBuckets::reduce(int bucket) {
+  ABSL_CHECK(closing_ && bucket == reduced_ && is_complete(bucket));
+  ++reduced_;
+  bool any = false;
+  for (const int parameter : buckets_[bucket].parameters) {
+    if (!wanted_[parameter]) continue;
+    any = true;
+    if (slots_[parameter].empty) slots_[parameter].sum.zero_();
+  }
+  if (any) reductions_.push_back(buckets_[bucket].group->all_reduce(buckets_[bucket].flat));
+}
+
+at::Tensor GradientBuckets::close(std::optional<double> loss_scale) {
+  ABSL_CHECK_EQ(reduced_, count());
+  for (const Wait& wait : std::exchange(reductions_, {})) wait();
+  at::Tensor squares = loss_scale ? at::zeros({1}, at::device(device_.get()).dtype(at::kDouble)) : at::Tensor();
+  for (size_t parameter = 0; parameter < slots_.size(); ++parameter) {
+    Slot& slot = slots_[parameter];
+    if (!slot.sum.defined()) continue;
+    at::Tensor gradient = std::exchange(slot.carried, {});
+    if (loss_scale && wanted_[parameter]) squares += scale_and_square(device_, slot.sum, 1 / *loss_scale);
+    if (loss_scale && gradient.defined()) squares += scale_and_square(device_, gradient, 1);
+    if (wanted_[parameter]) gradient = gradient.defined() ? slot.sum.add_(gradient) : slot.sum;
+    model_.parameters()[parameter].tensor.mutable_grad() = std::move(gradient);
+  }
+  closing_ = false;
+  return squares;
+}
+
+}  // namespace pipewright

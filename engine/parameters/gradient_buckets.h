@@ -1,0 +1,79 @@
+// Where this rank's gradients are summed: over microbatches in place, then over every rank that has a copy of the
+// parameter, be it a replica or another stage of a tied parameter.
+//
+// Gradients are views of flat buckets. The schedule says when each bucket is reduced, and backward work goes on
+// meanwhile. Nothing is ever zeroed ahead, because the first gradient of a step overwrites.
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <vector>
+
+#include "engine/device/rank_device.h"
+#include "partitioner/layout.h"
+#include "partitioner/placement.h"
+#include "tensors/model_tensors.h"
+
+namespace pipewright {
+
+class GradientBuckets {
+ public:
+  // Collective. Holds the parameters that are `trainable`.
+  GradientBuckets(const ModelTensors& model, const Placement& placement, const Layout& layout, int partition,
+                  const RankDevice& device, int64_t bucket_bytes, std::vector<bool> trainable);
+
+  bool holds(int parameter) const { return trainable_[parameter]; }
+  // Whether it holds just these, in the dtypes that they have now.
+  bool fits(const std::vector<bool>& trainable) const;
+
+  int count() const { return static_cast<int>(buckets_.size()); }
+  int bucket_of(int parameter) const { return slots_[parameter].bucket; }
+  int64_t bytes() const;
+
+  // Starts a sum. Gradients that the parameters have now are added to it at the end, as backward() would.
+  void open();
+  // `add` gets the parameter's sum so far, and whether that is empty and to be overwritten.
+  void add(int parameter, absl::FunctionRef<void(const at::Tensor& sum, bool empty)> add);
+  void scale(double factor);
+
+  // Announces the end of the sum. By parameter: whether any rank has a gradient for it, and how many calls of
+  // `complete` are to come on this one.
+  void expect(std::vector<bool> wanted, const std::vector<int>& contributions);
+  // Returns whether that was the last call that the parameter's bucket waited for.
+  bool complete(int parameter);
+  bool is_complete(int bucket) const { return buckets_[bucket].incomplete == 0; }
+  // Starts the all-reduce of a complete bucket. Every bucket must be reduced, in their order.
+  void reduce(int bucket);
+  // Waits for the reductions, and gives each wanted parameter its gradient. With a `loss_scale` they are divided by
+  // that, and the sum of their squares comes back.
+  at::Tensor close(std::optional<double> loss_scale);
+
+ private:
+  struct Slot {
+    at::Tensor sum;  // undefined if the parameter is frozen or lives elsewhere
+    at::Tensor carried;
+    int bucket = -1;
+    bool empty = true;
+  };
+  struct Bucket {
+    std::vector<int> parameters;
+    at::Tensor flat;
+    Group* group = nullptr;
+    int incomplete = 0;
+  };
+
+  void allocate(Bucket& bucket, int index);
+
+  const ModelTensors& model_;
+  const RankDevice& device_;
+  std::vector<bool> trainable_;
+  std::vector<Slot> slots_;  // by parameter
+  std::vector<Bucket> buckets_;
+
+  bool closing_ = false;
+  std::vector<bool> wanted_;
+  int reduced_ = 0;
+  std::vector<Wait> reductions_;
+};
+
+}  // namespace pipewright

@@ -1,0 +1,40 @@
+// With `shard_optimizer_state`, each replica updates one run of every parameter's memory, and has state for that alone.
+// The stock optimizers treat each element on its own, so nothing else changes.
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include "engine/transport/group.h"
+#include "tensors/model_tensors.h"
+
+namespace pipewright {
+
+class OptimizerShards {
+ public:
+  // `replicas` takes tensors on `device`.
+  OptimizerShards(Group& replicas, at::Device device) : replicas_(replicas), device_(device) {}
+
+  // Throws an Error for an optimizer whose state cannot be split.
+  static void check(const torch::optim::Optimizer& optimizer);
+
+  // The type of this replica's shard of such a parameter, or of its state.
+  TensorType type_of(const TensorType& whole) const;
+  // A copy of that shard, from a tensor of the parameter's shape. A shard comes back as it is.
+  at::Tensor cut(const at::Tensor& tensor, const TensorType& parameter) const;
+  // Collective. The reverse.
+  at::Tensor join(const at::Tensor& shard, const TensorType& parameter) const;
+
+  // Collective. Steps this replica's shards, and then gets the others'.
+  void step(const ModelTensors& model, torch::optim::Optimizer& optimizer) const;
+
+ private:
+  std::pair<int64_t, int64_t> range(int64_t elements, int replica) const;
+  at::Tensor view(const at::Tensor& dense, int replica) const;
+  void cut_whole_state(torch::optim::Optimizer& optimizer) const;
+  void exchange(std::span<const at::Tensor> tensors) const;
+
+  Group& replicas_;
+  at::Device device_;
+};
+
+}  // namespace pipewright

@@ -1,0 +1,119 @@
+#include "engine/parameters/parameter_store.h"
+
+#include <ATen/ATen.h>
+#include <absl/strings/str_cat.h>
+
+#include "engine/memory/allocator.h"
+#include "engine/parameters/relocation.h"
+#include "engine/parameters/same_module.h"
+#include "engine/transport/collectives.h"
+#include "tensors/contents.h"
+#include "tensors/deferred.h"
+
+namespace pipewright {
+namespace {
+
+// A buffer as a transfer can fill it, if it can be filled.
+std::optional<at::Tensor> fillable(const at::Tensor& tensor) {
+  if (tensor.layout() != at::kStrided) return std::nullopt;
+  return without_repeats(tensor.detach());
+}
+
+}  // namespace
+
+ParameterStore::ParameterStore(Mesh& mesh, std::shared_ptr<torch::nn::Module> module,
+                               std::shared_ptr<ModelTensors> tensors)
+    : mesh_(mesh),
+      module_(std::move(module)),
+      tensors_(std::move(tensors)),
+      placement_(Placement::unplanned(mesh.layout().partitions(), static_cast<int>(tensors_->parameters().size()))) {
+  mesh.job().abort_on_error([&] {
+    if (mesh.config().shard_optimizer_state() && mesh.layout().replicas() > 1) {
+      shards_.emplace(mesh.device().group(Job::Purpose::kGradients, mesh.layout().ranks_of({mesh.partition()})),
+                      mesh.device().get());
+    }
+    std::vector<Shared> shared;
+    for (const at::Tensor& contents : contents_or_seeds(*tensors_)) {
+      if (const auto tensor = fillable(contents)) shared.push_back({*tensor, 0});
+    }
+    broadcast_all(mesh.job().world(), shared);
+  });
+}
+
+PipelineRank ParameterStore::pipeline_rank() const {
+  return {*tensors_, placement_, mesh_.pipeline(), plan_ ? mesh_.device().get() : at::kCPU,
+          plan_ ? mesh_.links() : mesh_.pipeline()};
+}
+
+int64_t ParameterStore::bytes() const {
+  int64_t bytes = 0;
+  for (const auto* entries : {&tensors_->parameters(), &tensors_->buffers()}) {
+    for (const auto& [tensor, names] : *entries) bytes += lacks_contents(tensor) ? 0 : TensorType::of(tensor).bytes();
+  }
+  return bytes;
+}
+
+void ParameterStore::take_up_resizing(Claim& claim, bool has_trained) {
+  const std::vector<int> resized = tensors_->resized();
+  if (resized.empty()) return;
+  if (has_trained || (plan_ && mesh_.layout().partitions() > 1)) {
+    if (claim.call != Call::kEvalStep) claim.attempt([&] { tensors_->check_not_resized(); });
+    return;
+  }
+  Digest types;
+  std::vector<Shared> shared;
+  for (const int index : resized) {
+    const at::Tensor& parameter = tensors_->parameters()[index].tensor;
+    types.add(index).add(TensorType::of(parameter).to_string());
+    if (!lacks_contents(parameter)) shared.push_back({parameter.detach(), 0});
+  }
+  Claim same = claim;
+  same.arguments = types.value();
+  same.arguments_are = "parameters resized";
+  agree(mesh_.job(), same);
+  mesh_.job().abort_on_error([&] { broadcast_all(mesh_.job().world(), shared); });
+  tensors_->accept_sizes();
+}
+
+void ParameterStore::adopt(proto::Plan plan, const Optimizers& optimizers) {
+  Placement next(plan);
+  relocate(*this, next, optimizers, [&](int index) {
+    return absl::StrCat("parameter '", tensors_->parameters()[index].name(), "' lives on rank ",
+                        mesh_.layout().rank_of(next.holders(index).front(), mesh_.replica()), ", and this is rank ",
+                        mesh_.job().rank(),
+                        ". Use the module inside its own model's train_step, eval_step or run; read parameters "
+                        "with local_parameters() or gather_state(), and save them with save_weights().");
+  });
+  placement_ = std::move(next);
+  plan_ = std::move(plan);
+  for (const auto& [parameter, names] : tensors_->parameters()) {
+    fill_deferred(parameter);
+    if (lacks_contents(parameter) || parameter.device() == mesh_.device().get()) continue;
+    replace_contents(parameter, parameter.tensor_data().to(mesh_.device().get()));
+    if (parameter.grad().defined()) parameter.mutable_grad() = parameter.grad().to(mesh_.device().get());
+  }
+  for (const auto& [parameter, tensor] : std::exchange(unfilled_, {})) fill_with(parameter, tensor);
+  release_free_memory();
+}
+
+void ParameterStore::fill_with(int parameter, const at::Tensor& tensor) {
+  if (!plan_is_final()) {
+    unfilled_.emplace(parameter, tensor);
+  } else if (placement_.holds(mesh_.partition(), parameter)) {
+    fill_deferred(tensor);
+  }
+}
+
+void ParameterStore::note_changed_buffer(int buffer) {
+  if (mesh_.layout().replicas() > 1) differing_buffers_.insert(buffer);
+}
+
+void ParameterStore::align_buffers() {
+  std::vector<Shared> shared;
+  for (const int buffer : std::exchange(differing_buffers_, {})) {
+    if (const auto tensor = fillable(tensors_->buffers()[buffer].tensor)) shared.push_back({*tensor, 0});
+  }
+  broadcast_all(mesh_.replicas(), shared);
+}
+
+}  // namespace pipewright

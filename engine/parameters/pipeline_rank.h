@@ -1,0 +1,18 @@
+#pragma once
+
+#include "engine/transport/group.h"
+#include "partitioner/placement.h"
+#include "tensors/model_tensors.h"
+
+namespace pipewright {
+
+// This is one rank's part of a model, as the runtime needs it. Its rank in either group is its partition.
+struct PipelineRank {
+  const ModelTensors& model;
+  const Placement& placement;
+  Group& pipeline;
+  at::Device device;
+  Group& links;  // This is the pipeline again, for tensors on that device.
+};
+
+}  // namespace pipewright

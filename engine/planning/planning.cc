@@ -1,0 +1,143 @@
+#include "engine/planning/planning.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+
+#include "engine/parameters/optimizer_state.h"
+#include "engine/parameters/optimizer_step.h"
+#include "engine/planning/calibration.h"
+#include "engine/planning/report_dir.h"
+#include "engine/planning/trace.h"
+#include "engine/runtime/trial.h"
+#include "engine/transport/collectives.h"
+#include "ir/printer.h"
+#include "partitioner/planner.h"
+
+namespace pipewright {
+namespace {
+
+// Those of the nominal core of computed_cost.
+constexpr double kRecordSecondsPerNode = 2e-6;
+constexpr double kUpdateSecondsPerByte = 1 / 15e9;
+constexpr double kUpdateSecondsPerTensor = 3e-6;
+
+void add_update_costs(const ParameterStore& store, const Optimizers& optimizers, bool timed, proto::Trace& trace) {
+  std::vector<std::optional<int>> states(trace.parameters_size(), optimizers.empty() ? std::optional(2) : std::nullopt);
+  for (const torch::optim::Optimizer& optimizer : optimizers) {
+    for (size_t i = 0; const auto* options : options_by_parameter(*store.tensors(), optimizer)) {
+      if (options != nullptr) states[i] = states[i].value_or(0) + state_tensors(*options);
+      ++i;
+    }
+  }
+  int64_t all = 0;
+  for (const proto::Trace::Parameter& parameter : trace.parameters()) all += 4 * parameter.bytes();
+  const double rate = timed
+                          ? measure_update(all / store.mesh().layout().partitions(), store.mesh().device().for_trials())
+                          : kUpdateSecondsPerByte;
+  for (size_t i = 0; proto::Trace::Parameter& parameter : *trace.mutable_parameters()) {
+    if (const std::optional<int> count = states[i++]; count && parameter.trainable()) {
+      parameter.set_optimizer_bytes(*count * parameter.bytes());
+      parameter.set_update_seconds(kUpdateSecondsPerTensor +
+                                   rate * static_cast<double>((2 + *count) * parameter.bytes()));
+    }
+  }
+}
+
+const Microbatch& largest_of(const PlanRequest& request) {
+  return *std::ranges::max_element(request.microbatches, {}, size_of);
+}
+
+proto::Trace trace_of(const ParameterStore& store, const PlanRequest& request, bool timed) {
+  const Microbatch& microbatch = largest_of(request);
+  const Graph& recorded = request.as_recorded.at(microbatch.graph.get());
+  // If every label of the first batch is masked, nothing is live; later batches will need it all.
+  const Graph& graph = recorded.loss_terms.empty() && recorded.outputs.empty() ? recorded : *microbatch.graph;
+  const TrialSubject subject{graph, microbatch.known, microbatch.random, *store.tensors(),
+                             store.mesh().device().for_trials()};
+  const GeneratorGuard generator;
+  const bool costs_matter = store.mesh().config().plan_file().empty() || !store.mesh().config().report_dir().empty();
+  proto::Trace trace = make_trace(graph, *store.tensors(), [&](std::span<const Node* const> distinct) {
+    return costs_matter ? try_nodes(subject, distinct, timed) : std::vector<Cost>(distinct.size());
+  });
+  add_update_costs(store, request.optimizers, timed, trace);
+  trace.set_known_bytes(known_bytes(request.microbatches) / std::ssize(request.microbatches));
+  trace.set_record_seconds(kRecordSecondsPerNode * static_cast<double>(recorded.nodes.size()));
+  trace.set_microbatches(request.all_microbatches);
+  return trace;
+}
+
+// Collective. Ranks wait for each other, so the slowest sets the pace. `counts` on those that traced the same graph.
+void scale_to_slowest(Job& job, bool counts, proto::Trace& trace) {
+  double own = 0;
+  for (const proto::Trace::Operator& op : trace.operators()) {
+    own += op.forward_seconds() + op.backward_input_seconds() + op.backward_weight_seconds();
+  }
+  const at::Tensor all = at::empty({job.size(), 1}, at::kDouble);
+  job.world().all_gather(all, at::full({1}, counts ? own : 0, at::kDouble))();
+  const double factor = own > 0 ? all.max().item<double>() / own : 1;
+  for (proto::Trace::Operator& op : *trace.mutable_operators()) {
+    op.set_forward_seconds(factor * op.forward_seconds());
+    op.set_backward_input_seconds(factor * op.backward_input_seconds());
+    op.set_backward_weight_seconds(factor * op.backward_weight_seconds());
+  }
+}
+
+template <class Message>
+void broadcast_message(Job& job, Message& message, int from) {
+  ABSL_CHECK(message.ParseFromString(
+      job.abort_on_error([&] { return broadcast(job.world(), message.SerializeAsString(), from); })));
+}
+
+}  // namespace
+
+proto::Plan agree_on_plan(const ParameterStore& store, const PlanRequest& request) {
+  Job& job = store.mesh().job();
+  const int planner = store.mesh().layout().rank_of(0, request.largest_replica);
+  const auto on_rank = [&](int rank, auto work) {
+    Claim claim = store.mesh().claim(request.call);
+    job.rank() == rank ? agree_after(job, claim, work) : agree(job, claim);
+  };
+
+  const bool timed = store.mesh().config().trace_execution_times();
+  proto::Trace trace;
+  if (timed) job.abort_on_error([&] { measure_links(job, store.mesh().device(), trace); });
+  // Ranks on one machine share its caches, its memory and perhaps its cores, so they are timed while all are at work.
+  const bool traces = job.rank() == planner || (timed && !request.microbatches.empty());
+  on_rank(traces ? job.rank() : planner, [&] { trace.MergeFrom(trace_of(store, request, timed)); });
+  if (timed)
+    job.abort_on_error([&] { scale_to_slowest(job, store.mesh().replica() == request.largest_replica, trace); });
+
+  // Before planning, which may fail: `pipewright plan` can then try other clusters.
+  const bool reports = !store.mesh().config().report_dir().empty();
+  if (reports) {
+    broadcast_message(job, trace, planner);
+    const auto text_of = [&](bool optimized) {
+      return job.abort_on_error([&] {
+        if (job.rank() != planner) return broadcast(job.world(), {}, planner);
+        const Graph& graph = *largest_of(request).graph;
+        return broadcast(job.world(), to_string(optimized ? graph : request.as_recorded.at(&graph), *store.tensors()),
+                         planner);
+      });
+    };
+    const std::string recorded = text_of(false);
+    const std::string optimized = text_of(true);
+    on_rank(0, [&] {
+      report_graphs(store.mesh().config(), recorded, optimized);
+      report_trace(store.mesh().config(), trace);
+    });
+  }
+  proto::Plan plan;
+  on_rank(planner, [&] {
+    proto::Config config = store.mesh().config();
+    config.set_microbatches(static_cast<int>(request.microbatches.size()));
+    plan =
+        make_plan(trace, config,
+                  {job.size(), job.machines(), store.mesh().device().memory_bytes(), request.call != Call::kEvalStep});
+  });
+  broadcast_message(job, plan, planner);
+  if (reports) on_rank(0, [&] { report_plan(store.mesh().config(), plan); });
+  return plan;
+}
+
+}  // namespace pipewright

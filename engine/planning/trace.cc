@@ -1,0 +1,162 @@
+#include "engine/planning/trace.h"
+
+#include <absl/container/flat_hash_map.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "proto/files.h"
+
+namespace pipewright {
+namespace {
+
+// Follows the memory of activations through a forward. A view shares that of its base, and the first node to keep a
+// memory is charged for it. Parameters and known values are counted elsewhere.
+class MemoryLedger {
+ public:
+  explicit MemoryLedger(const Graph& graph) : graph_(graph), memories_(graph.values.size()) {
+    for (size_t value = 0; value < memories_.size(); ++value) memories_[value].base = static_cast<ValueId>(value);
+    for (const Node& node : graph.nodes) {
+      for (const ValueId input : node.inputs) memory(input).last_user = &node;
+      for (const ValueId output : node.outputs) {
+        if (output == kNoValue) continue;
+        if (node.is_view) memories_[output].base = memories_[node.inputs[0]].base;
+        memories_[output].bytes = graph.type(output).bytes();
+      }
+      for (const Node::Write& write : node.writes) {
+        memories_[node.outputs[write.output]].base = memories_[node.inputs[write.input]].base;
+      }
+    }
+  }
+
+  void charge(const Node& node, const Cost& cost, proto::Trace::Operator& op) {
+    int64_t gradients = gradient_bytes_;
+    for (const ValueId output : node.outputs) {
+      if (output == kNoValue) continue;
+      if (memories_[output].base == output) open(memories_[output], output);
+      if (graph_.type(output).requires_grad && !node.is_view) gradients += graph_.type(output).bytes();
+    }
+    op.set_kept_bytes(hold(node, cost.kept, [&](Memory& kept) {
+      if (kept.open && !kept.kept) passing_bytes_ -= kept.bytes;
+      return !std::exchange(kept.kept, true);
+    }));
+    op.set_weight_kept_bytes(
+        hold(node, cost.weight_kept, [](Memory& kept) { return !std::exchange(kept.weight_kept, true); }));
+    op.set_forward_scratch_bytes(passing_bytes_ + cost.forward_scratch);
+    op.set_backward_scratch_bytes(gradients + cost.backward_scratch);
+    op.set_weight_scratch_bytes(cost.weight_scratch);
+
+    for (const ValueIds* values : {&node.inputs, &node.outputs}) {
+      for (const ValueId value : *values) {
+        if (value != kNoValue && memory(value).last_user == &node) close(memory(value));
+      }
+    }
+  }
+
+ private:
+  struct Memory {
+    ValueId base;
+    int64_t bytes = 0;
+    const Node* last_user = nullptr;
+    bool open = false;  // made, and yet to be read
+    bool kept = false;
+    bool weight_kept = false;
+    bool has_gradient = false;
+  };
+
+  Memory& memory(ValueId value) { return memories_[memories_[value].base]; }
+
+  void open(Memory& made, ValueId value) {
+    made.open = true;
+    made.has_gradient = graph_.type(value).requires_grad;
+    passing_bytes_ += made.bytes;
+    if (made.has_gradient) gradient_bytes_ += made.bytes;
+  }
+  void close(Memory& used) {
+    if (!std::exchange(used.open, false)) return;
+    if (!used.kept) passing_bytes_ -= used.bytes;
+    if (used.has_gradient) gradient_bytes_ -= used.bytes;
+  }
+
+  template <class IsFirst>
+  int64_t hold(const Node& node, const Cost::Held& held, IsFirst is_first) {
+    int64_t bytes = held.bytes;
+    const auto add = [&](ValueId value) {
+      bytes += value != kNoValue && is_first(memory(value)) ? memory(value).bytes : 0;
+    };
+    for (const int input : held.inputs) add(node.inputs[input]);
+    for (const int output : held.outputs) add(node.outputs[output]);
+    return bytes;
+  }
+
+  const Graph& graph_;
+  std::vector<Memory> memories_;  // by value
+  int64_t passing_bytes_ = 0;     // open, and kept by no node so far
+  int64_t gradient_bytes_ = 0;    // what the gradients of the open memories will take, when the backward is here
+};
+
+uint64_t cost_key(const Graph& graph, const Node& node) {
+  Digest key(node.signature);
+  key.add(node.outputs.size());
+  for (const ValueId input : node.inputs) key.add(graph.values[input].source);
+  return key.value();
+}
+
+}  // namespace
+
+proto::Trace make_trace(const Graph& graph, const ModelTensors& model, CostsOf costs_of) {
+  proto::Trace trace;
+  trace.set_format(proto::kTraceFormat);
+  for (const ModelTensors::Entry& entry : model.parameters()) {
+    proto::Trace::Parameter& parameter = *trace.add_parameters();
+    parameter.mutable_names()->Assign(entry.names.begin(), entry.names.end());
+    parameter.set_bytes(static_cast<int64_t>(entry.tensor.nbytes()));
+    parameter.set_trainable(entry.tensor.requires_grad());
+  }
+  for (const ModelTensors::Entry& buffer : model.buffers()) {
+    trace.set_buffer_bytes(trace.buffer_bytes() + TensorType::of(buffer.tensor).bytes());
+  }
+
+  absl::flat_hash_map<uint64_t, size_t> kinds;
+  std::vector<const Node*> distinct;
+  for (const Node& node : graph.nodes) {
+    if (kinds.try_emplace(cost_key(graph, node), distinct.size()).second) distinct.push_back(&node);
+  }
+  const std::vector<Cost> costs = costs_of(distinct);
+
+  MemoryLedger ledger(graph);
+  std::vector<int> traced(graph.values.size(), -1);
+  std::vector<int> ordinals(model.parameters().size());
+  for (const Node& node : graph.nodes) {
+    proto::Trace::Operator& op = *trace.add_operators();
+    op.set_name(node.recorded_name());
+    op.set_module(model.module_of(graph.anchor(node)));
+
+    for (const ValueId input : node.inputs) {
+      const Value& value = graph.values[input];
+      if (traced[input] >= 0) op.add_inputs(traced[input]);
+      if (value.source != Value::Source::kParameter) continue;
+      proto::Trace::Use& use = *op.add_uses();
+      use.set_parameter(value.index);
+      // A kernel may use its weight later than the operator did that it replaces.
+      use.set_ordinal(ordinals[value.index] = std::max(ordinals[value.index], value.ordinal));
+    }
+    for (const ValueId output : node.outputs) {
+      if (output == kNoValue) continue;
+      traced[output] = trace.values_size();
+      op.add_outputs(traced[output]);
+      proto::Trace::Value& value = *trace.add_values();
+      value.set_bytes(graph.type(output).bytes());
+      value.set_has_gradient(graph.type(output).requires_grad);
+    }
+
+    const Cost& cost = costs[kinds.at(cost_key(graph, node))];
+    op.set_forward_seconds(cost.seconds.forward);
+    op.set_backward_input_seconds(cost.seconds.backward_input);
+    op.set_backward_weight_seconds(cost.seconds.backward_weight);
+    ledger.charge(node, cost, op);
+  }
+  return trace;
+}
+
+}  // namespace pipewright

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <span>
+
+#include "ir/costs.h"
+#include "proto/trace.pb.h"
+#include "tensors/model_tensors.h"
+
+namespace pipewright {
+
+using CostsOf = absl::FunctionRef<std::vector<Cost>(std::span<const Node* const> nodes)>;
+
+// Sums a graph up for the partitioner. `costs_of` is asked about one node of each signature. What
+// the optimizer, the batch and the links cost is left to the caller.
+proto::Trace make_trace(const Graph& graph, const ModelTensors& model, CostsOf costs_of);
+
+}  // namespace pipewright

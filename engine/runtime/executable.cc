@@ -1,0 +1,145 @@
+#include "engine/runtime/executable.h"
+
+#include <absl/container/flat_hash_set.h>
+#include <absl/container/inlined_vector.h>
+
+#include <algorithm>
+#include <ranges>
+
+namespace pipewright {
+namespace {
+
+using Owners = std::map<int, int>;  // the stage of each buffer
+
+ParameterUse use_of(const Value& value) { return {value.index, value.ordinal}; }
+
+int place_inputs(const Graph& graph, std::span<const ValueId> inputs, const Placement& placement,
+                 std::vector<int>& stage_of) {
+  absl::InlinedVector<int, 4> stages;
+  absl::InlinedVector<ParameterUse, 4> uses;
+  for (const ValueId input : inputs) {
+    if (stage_of[input] >= 0) {
+      stages.push_back(stage_of[input]);
+    } else if (graph.values[input].source == Value::Source::kParameter) {
+      uses.push_back(use_of(graph.values[input]));
+    }
+  }
+  const int stage = placement.assign(stages, uses);
+  for (const ValueId input : inputs) {
+    const Value& value = graph.values[input];
+    if (stage_of[input] < 0 && value.source == Value::Source::kParameter)
+      stage_of[input] = placement.source_of(use_of(value), stage);
+  }
+  return stage;
+}
+
+// Returns whether a buffer is written on a later stage than its owner, which then moves there.
+bool assign_stages(Executable& executable, const Placement& placement, Owners& owners) {
+  const Graph& graph = *executable.graph;
+  executable.stage_of.assign(graph.values.size(), -1);
+  for (size_t i = 0; i < graph.values.size(); ++i) {
+    if (graph.values[i].source == Value::Source::kState) executable.stage_of[i] = owners[graph.values[i].index];
+  }
+  executable.stages.assign(placement.stages(), {});
+  for (const Node& node : graph.nodes) {
+    executable.stages[place_node(graph, node, placement, executable.stage_of)].instructions.push_back({&node});
+  }
+  for (const ValueId result : graph.results()) place_result(graph, result, placement, executable.stage_of);
+
+  bool moved = false;
+  for (const auto& [buffer, value] : graph.states) {
+    moved |= executable.stage_of[value] > owners[buffer];
+    owners[buffer] = std::max(owners[buffer], executable.stage_of[value]);
+  }
+  return moved;
+}
+
+void find_crossings(Executable& executable) {
+  for (int stage = 0; stage < std::ssize(executable.stages); ++stage) {
+    absl::flat_hash_set<ValueId> received;
+    for (const Instruction& instruction : executable.stages[stage].instructions) {
+      for (const ValueId input : instruction.node->inputs) {
+        const int from = executable.stage_of[input];
+        if (from < 0 || from == stage || !received.insert(input).second) continue;
+        Crossing& crossing = executable.crossings[{from, stage}];
+        crossing.values.push_back(input);
+        if (executable.graph->values[input].has_gradient) crossing.gradients.push_back(input);
+      }
+    }
+  }
+}
+
+void find_last_uses(Executable& executable, int stage) {
+  absl::flat_hash_set<ValueId> needed;
+  for (const ValueId result : executable.graph->results()) {
+    if (executable.stage_of[result] == stage) needed.insert(result);
+  }
+  for (const auto& [link, crossing] : executable.crossings) {
+    if (link.from == stage) needed.insert(crossing.values.begin(), crossing.values.end());
+  }
+  for (Instruction& instruction : std::views::reverse(executable.stages[stage].instructions)) {
+    for (const ValueIds* values : {&instruction.node->outputs, &instruction.node->inputs}) {
+      for (const ValueId value : *values) {
+        if (value != kNoValue && needed.insert(value).second) instruction.last_uses.push_back(value);
+      }
+    }
+  }
+}
+
+void find_direct_inputs(Executable& executable, int stage) {
+  for (Instruction& instruction : executable.stages[stage].instructions) {
+    for (size_t i = 0; instruction.node->kernel && i < instruction.node->inputs.size(); ++i) {
+      const ValueId input = instruction.node->inputs[i];
+      // A parameter that travels here has its bucket on another rank.
+      instruction.direct[i] = executable.graph->values[input].source == Value::Source::kParameter &&
+                              executable.graph->values[input].has_gradient && executable.stage_of[input] == stage;
+    }
+  }
+}
+
+void find_trained(Executable& executable) {
+  absl::flat_hash_set<std::pair<int, int>> seen;
+  for (size_t i = 0; i < executable.graph->values.size(); ++i) {
+    const Value& value = executable.graph->values[i];
+    if (value.source != Value::Source::kParameter || !value.has_gradient) continue;
+    if (seen.insert({executable.stage_of[i], value.index}).second)
+      executable.stages[executable.stage_of[i]].trained.push_back(value.index);
+  }
+}
+
+}  // namespace
+
+Executables make_executables(const Graphs& graphs, const Placement& placement) {
+  std::vector<Executable> executables;
+  for (const auto& graph : graphs) executables.push_back({graph});
+  Owners owners;
+  for (bool moved = true; moved;) {
+    moved = false;
+    for (Executable& executable : executables) moved |= assign_stages(executable, placement, owners);
+  }
+  Executables result;
+  for (Executable& executable : executables) {
+    find_crossings(executable);
+    find_trained(executable);
+    for (int stage = 0; stage < placement.stages(); ++stage) {
+      find_last_uses(executable, stage);
+      find_direct_inputs(executable, stage);
+    }
+    result.push_back(std::make_shared<const Executable>(std::move(executable)));
+  }
+  return result;
+}
+
+int place_node(const Graph& graph, const Node& node, const Placement& placement, std::vector<int>& stage_of) {
+  const int stage = place_inputs(graph, node.inputs, placement, stage_of);
+  for (const ValueId output : node.outputs) {
+    if (output != kNoValue) stage_of[output] = stage;
+  }
+  return stage;
+}
+
+int place_result(const Graph& graph, ValueId value, const Placement& placement, std::vector<int>& stage_of) {
+  return place_inputs(graph, {&value, 1}, placement, stage_of);
+}
+
+}  // namespace pipewright

@@ -1,0 +1,33 @@
+// Runs one rank's share of any schedule.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "engine/parameters/gradient_buckets.h"
+#include "engine/parameters/pipeline_rank.h"
+#include "engine/runtime/microbatch.h"
+#include "engine/transport/job.h"
+#include "scheduler/schedule.h"
+
+namespace pipewright {
+
+struct Backward {
+  GradientBuckets& gradients;
+  std::vector<double> pool_scales;  // Each is one over a pool's total weight.
+  bool reduces = false;             // The last batch of a sum also reduces it over ranks.
+};
+
+// The links that any of the microbatches has.
+std::vector<Link> links_of(std::span<const Microbatch> microbatches);
+
+// Told of each computation as it finishes, with the time that it took once its inputs had arrived. It may be
+// empty; otherwise a GPU is waited for after each.
+using OnComputed = std::function<void(const Action& action, double seconds)>;
+
+// `backward` is null for a schedule of forwards only. A failure ends the job.
+void execute(const PipelineRank& rank, Job& job, std::span<const Action> actions,
+             std::span<const Microbatch> microbatches, const Backward* backward, BatchResults& results,
+             const OnComputed& on_computed);
+
+}  // namespace pipewright

@@ -1,0 +1,60 @@
+#include "engine/runtime/interpreter.h"
+
+#include <absl/strings/str_cat.h>
+
+#include <algorithm>
+
+#include "engine/device/rank_device.h"
+#include "engine/runtime/kernel_call.h"
+#include "engine/runtime/replay.h"
+#include "engine/transport/job.h"
+#include "pipewright/error.h"
+
+namespace pipewright {
+
+std::span<const ValueId> inputs_read(const Node& node, bool with_gradients) {
+  return std::span(node.inputs).first(node.function && !with_gradients ? node.outputs.size() : node.inputs.size());
+}
+
+at::Tensor Interpreter::fetch(ValueId value) {
+  if (const auto found = values_.find(value); found != values_.end()) return found->second;
+  const Value& source = graph_.values[value];
+  ABSL_CHECK(source.source != Value::Source::kNode) << "%" << value << " is used where it is not held";
+  if (source.source != Value::Source::kKnown) return environment_.load(value);
+  if (device_.is_cpu()) return known_[source.index];
+  return values_[value] = upload(known_[source.index], device_);
+}
+
+void Interpreter::release_all_but(absl::FunctionRef<bool(ValueId)> is_kept) {
+  absl::erase_if(values_, [&](const auto& entry) { return !is_kept(entry.first); });
+}
+
+void Interpreter::run(const Instruction& instruction) {
+  const Node& node = *instruction.node;
+  const bool tracked = at::GradMode::is_enabled();
+  const InputSet direct = tracked ? instruction.direct : InputSet();
+  Tensors inputs;
+  for (const ValueId input : inputs_read(node, tracked))
+    inputs.push_back(direct.any() && direct[inputs.size()] ? environment_.load_direct(input) : fetch(input));
+  // They go before the operator runs, so that one which writes in place may find itself the only owner.
+  for (const ValueId value : instruction.last_uses) release(value);
+
+  Tensors outputs = call(node, std::move(inputs), direct);
+  for (size_t i = 0; i < node.outputs.size(); ++i) {
+    const ValueId output = node.outputs[i];
+    if (output != kNoValue && std::ranges::count(instruction.last_uses, output) == 0)
+      bind(output, std::move(outputs[i]));
+  }
+}
+
+Tensors Interpreter::call(const Node& node, Tensors inputs, InputSet direct) try {
+  if (!node.kernel) return replay(graph_, node, std::move(inputs), random_);
+  return run_kernel(graph_, node, std::move(inputs), random_, direct, [this, &node](int input, Gradient gradient) {
+    environment_.take_gradient(node.inputs[input], std::move(gradient));
+  });
+} catch (const std::exception&) {
+  throw Error(absl::StrCat(node.recorded_name(), ", ", model_.describe_place(graph_.anchor(node)), ": ",
+                           message_of(std::current_exception())));
+}
+
+}  // namespace pipewright

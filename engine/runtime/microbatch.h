@@ -1,0 +1,45 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/runtime/executable.h"
+#include "tracer/recording.h"
+
+namespace pipewright {
+
+// A recording on its way to being run. Those of the same structure share their graph and their executable.
+struct Microbatch {
+  std::shared_ptr<const Graph> graph;  // It has been through the passes.
+  std::vector<at::Tensor> known;
+  RandomKey random;
+  std::vector<LossTerm> terms;
+  std::vector<double> pool_weights;
+  std::shared_ptr<const Executable> executable;  // It is null until Compiler::place.
+};
+
+// Returns the bytes that a microbatch's operators produce.
+int64_t size_of(const Microbatch& microbatch);
+
+// Returns the bytes of the known tensors. Microbatches share those that are equal, such as a causal mask.
+int64_t known_bytes(std::span<const Microbatch> microbatches);
+
+// What running a step's microbatches leaves on one rank.
+struct BatchResults {
+  struct Loss {
+    int pool;
+    double factor;  // its coefficient times its weight
+    at::Tensor value;
+  };
+  // The terms that were computed here. Reading one waits for the device, so that is left until the end.
+  std::vector<Loss> losses;
+  // By microbatch: the outputs that were computed here.
+  std::vector<std::map<std::string, at::Tensor>> outputs;
+  // By buffer. Starts as the buffers before the step; right, after it, on the rank that owns each.
+  std::map<int, at::Tensor> states;
+};
+
+}  // namespace pipewright

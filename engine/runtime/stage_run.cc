@@ -1,0 +1,181 @@
+#include "engine/runtime/stage_run.h"
+
+#include <ATen/ATen.h>
+
+#include "engine/runtime/kernel_call.h"
+#include "tensors/backward_node.h"
+#include "tensors/modes.h"
+
+namespace pipewright {
+namespace {
+
+// An alias of `tensor` whose gradient goes to `take`.
+at::Tensor with_sink(const at::Tensor& tensor, std::function<void(at::Tensor)> take) {
+  at::Tensor alias = tensor.tensor_data();
+  attach_backward({&alias, 1}, {}, [take = std::move(take)](Gradients gradients) {
+    if (gradients[0].defined()) take(std::move(gradients[0]));
+    return Gradients();
+  });
+  return alias;
+}
+
+}  // namespace
+
+StageRun::StageRun(const Microbatch& microbatch, int stage, const ModelTensors& model, at::Device device,
+                   GradientBuckets* gradients, bool recompute, std::function<void()> on_bucket_complete)
+    : microbatch_(microbatch),
+      executable_(*microbatch.executable),
+      graph_(*microbatch.graph),
+      stage_(stage),
+      model_(model),
+      device_(device),
+      gradients_(gradients),
+      recompute_(recompute && gradients != nullptr),
+      on_bucket_complete_(std::move(on_bucket_complete)),
+      interpreter_(graph_, microbatch.known, microbatch.random, model, device, *this) {}
+
+Messages StageRun::forward(Messages received, int microbatch_index, BatchResults& results) {
+  states_ = results.states;
+  if (recompute_) inputs_ = received;
+  compute(std::move(received), gradients_ != nullptr && !recompute_);
+
+  Messages sent;
+  for (const auto& [link, crossing] : executable_.crossings) {
+    if (link.from != stage_) continue;
+    for (const ValueId value : crossing.values) sent[link].push_back(interpreter_.fetch(value).detach());
+  }
+  collect(microbatch_index, results);
+  seal();
+  return sent;
+}
+
+Messages StageRun::backward(Messages received, std::span<const double> pool_scales, bool defer_weight_gradients) {
+  if (recompute_) {
+    compute(std::move(inputs_), true);
+    seal();
+  }
+  if (defer_weight_gradients) deferred_.emplace();
+  torch::autograd::edge_list roots;
+  Gradients seeds;
+  const auto start_at = [&](ValueId value, at::Tensor gradient) {
+    const auto exit = exits_.find(value);
+    if (exit == exits_.end()) return;
+    roots.push_back(exit->second);
+    seeds.push_back(std::move(gradient));
+  };
+  for (auto& [link, tensors] : received) {
+    for (size_t i = 0; i < tensors.size(); ++i)
+      start_at(executable_.crossings.at(link).gradients[i], std::move(tensors[i]));
+  }
+  for (size_t i = 0; i < microbatch_.terms.size(); ++i) {
+    const auto [coefficient, pool, differentiable] = microbatch_.terms[i];
+    const ValueId value = graph_.loss_terms[i];
+    if (!differentiable || executable_.stage_of[value] != stage_) continue;
+    const double seed = coefficient * microbatch_.pool_weights[pool] * pool_scales[pool];
+    start_at(value, graph_.type(value).empty(device_).fill_(seed));
+  }
+  exits_.clear();
+  run_backward(std::move(roots), std::move(seeds));
+
+  Messages sent;
+  for (const auto& [link, crossing] : executable_.crossings) {
+    if (link.to != stage_) continue;
+    for (const ValueId value : crossing.gradients) {
+      const at::Tensor& gradient = entry_gradients_[value];
+      sent[link].push_back(gradient.defined() ? gradient.to_dense() : graph_.type(value).empty(device_).zero_());
+    }
+  }
+  entry_gradients_.clear();
+  return sent;
+}
+
+void StageRun::finish() {
+  for (; deferred_ && !deferred_->empty(); deferred_->pop_front()) {
+    add_gradient(deferred_->front().first, deferred_->front().second);
+  }
+  for (const int parameter : executable_.stages[stage_].trained) {
+    const auto due = due_.find(parameter);
+    if (due == due_.end() || due->second > 0) complete(parameter);
+  }
+}
+
+void StageRun::compute(Messages received, bool tracked) {
+  tracked_ = tracked;
+  const ModeGuard modes(tracked, std::nullopt);
+  for (auto& [link, tensors] : received) accept(executable_.crossings.at(link), std::move(tensors));
+  for (const Instruction& instruction : executable_.stages[stage_].instructions) interpreter_.run(instruction);
+}
+
+void StageRun::seal() {
+  const auto note_exit = [&](ValueId value) {
+    if (!tracked_ || executable_.owner_of(value) != stage_) return;
+    if (const at::Tensor tensor = interpreter_.fetch(value); tensor.requires_grad()) {
+      exits_[value] = torch::autograd::impl::gradient_edge(tensor);
+    }
+  };
+  for (const auto& [link, crossing] : executable_.crossings) std::ranges::for_each(crossing.gradients, note_exit);
+  std::ranges::for_each(graph_.loss_terms, note_exit);
+  interpreter_.release_all();
+  tracked_parameters_.clear();
+}
+
+void StageRun::accept(const Crossing& crossing, Tensors tensors) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const ValueId value = crossing.values[i];
+    const auto keep = [this, value](at::Tensor gradient) { entry_gradients_[value] = std::move(gradient); };
+    const bool tracked = tracked_ && graph_.values[value].has_gradient;
+    interpreter_.bind(value, tracked ? with_sink(tensors[i], keep) : std::move(tensors[i]));
+  }
+}
+
+at::Tensor StageRun::load(ValueId value) {
+  const Value& source = graph_.values[value];
+  if (source.source == Value::Source::kState) return states_.at(source.index);
+  const at::Tensor& parameter = model_.parameters()[source.index].tensor;
+  if (!tracked_ || !source.has_gradient) return parameter.tensor_data();
+  at::Tensor& alias = tracked_parameters_[source.index];
+  if (!alias.defined()) {
+    ++due_[source.index];
+    alias = with_sink(parameter, [this, &source](const at::Tensor& gradient) { add_gradient(source.index, gradient); });
+  }
+  return alias;
+}
+
+at::Tensor StageRun::load_direct(ValueId value) {
+  const int parameter = graph_.values[value].index;
+  ++due_[parameter];
+  return model_.parameters()[parameter].tensor.tensor_data();
+}
+
+void StageRun::take_gradient(ValueId value, Gradient gradient) {
+  const int parameter = graph_.values[value].index;
+  if (!deferred_ || std::holds_alternative<at::Tensor>(gradient)) return add_gradient(parameter, gradient);
+  deferred_->emplace_back(parameter, std::move(gradient));
+}
+
+void StageRun::collect(int microbatch_index, BatchResults& results) {
+  const auto here = [&](ValueId value) { return executable_.owner_of(value) == stage_; };
+  for (size_t i = 0; i < microbatch_.terms.size(); ++i) {
+    if (!here(graph_.loss_terms[i])) continue;
+    const LossTerm& term = microbatch_.terms[i];
+    results.losses.push_back({term.pool, term.coefficient * microbatch_.pool_weights[term.pool],
+                              interpreter_.fetch(graph_.loss_terms[i]).detach()});
+  }
+  for (const auto& [name, value] : graph_.outputs) {
+    if (here(value)) results.outputs[microbatch_index][name] = interpreter_.fetch(value).detach();
+  }
+  for (const auto& [buffer, value] : graph_.states) {
+    if (here(value)) results.states[buffer] = interpreter_.fetch(value).detach();
+  }
+}
+
+void StageRun::add_gradient(int parameter, const Gradient& gradient) {
+  gradients_->add(parameter, [&](const at::Tensor& sum, bool empty) { add_gradient_to(sum, empty, gradient); });
+  if (--due_[parameter] == 0) complete(parameter);
+}
+
+void StageRun::complete(int parameter) {
+  if (gradients_->complete(parameter)) on_bucket_complete_();
+}
+
+}  // namespace pipewright

@@ -1,0 +1,77 @@
+// One microbatch on one stage, from its forward until its last weight gradient.
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+#include <torch/csrc/autograd/edge.h>
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "engine/parameters/gradient_buckets.h"
+#include "engine/runtime/microbatch.h"
+#include "tensors/model_tensors.h"
+
+namespace pipewright {
+
+// The tensors of one crossing, or their gradients, by link.
+using Messages = std::map<Link, Tensors>;
+
+class StageRun final : Interpreter::Environment {
+ public:
+  // Without `gradients` there is no backward. With `recompute` the forward keeps only its inputs, and is run again at
+  // the start of the backward, with the same draws and buffers.
+  // `on_bucket_complete` is called when a bucket has got its last gradient, which may be in the middle of a backward.
+  StageRun(const Microbatch& microbatch, int stage, const ModelTensors& model, at::Device device,
+           GradientBuckets* gradients, bool recompute, std::function<void()> on_bucket_complete);
+  StageRun(const StageRun&) = delete;
+  StageRun& operator=(const StageRun&) = delete;
+
+  // Takes the values of the links that end here, and returns those of the links that start here.
+  Messages forward(Messages received, int microbatch_index, BatchResults& results);
+  // The same for gradients, the other way. `pool_scales` is one over each pool's total weight. The weight gradients of
+  // kernels are added at once, unless they are deferred until `finish`.
+  Messages backward(Messages received, std::span<const double> pool_scales, bool defer_weight_gradients);
+  void finish();
+
+ private:
+  at::Tensor load(ValueId value) override;
+  at::Tensor load_direct(ValueId value) override;
+  void take_gradient(ValueId value, Gradient gradient) override;
+
+  // Leaves the stage's results in the interpreter.
+  void compute(Messages received, bool tracked);
+  // Notes where the backward starts, and lets go of all that autograd has not saved.
+  void seal();
+  void accept(const Crossing& crossing, Tensors tensors);
+  void collect(int microbatch_index, BatchResults& results);
+  void add_gradient(int parameter, const Gradient& gradient);
+  void complete(int parameter);
+
+  const Microbatch& microbatch_;
+  const Executable& executable_;
+  const Graph& graph_;
+  int stage_;
+  const ModelTensors& model_;
+  at::Device device_;
+  GradientBuckets* gradients_;
+  bool recompute_;
+  std::function<void()> on_bucket_complete_;
+  Interpreter interpreter_;
+
+  bool tracked_ = false;
+  Messages inputs_;  // for recomputing
+  std::map<int, at::Tensor> states_;
+  absl::flat_hash_map<int, at::Tensor> tracked_parameters_;
+  // Only edges are kept, so a value's memory goes as soon as it is sent, unless autograd saved it.
+  absl::flat_hash_map<ValueId, torch::autograd::Edge> exits_;
+  absl::flat_hash_map<ValueId, at::Tensor> entry_gradients_;
+  // By parameter: the gradients that the backward has yet to add.
+  absl::flat_hash_map<int, int> due_;
+  std::optional<std::deque<std::pair<int, Gradient>>> deferred_;
+};
+
+}  // namespace pipewright

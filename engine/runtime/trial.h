@@ -1,0 +1,27 @@
+// Runs nodes one at a time on made-up inputs, as a stage would, to see what they cost.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "ir/costs.h"
+#include "tensors/model_tensors.h"
+#include "tensors/random.h"
+
+namespace pipewright {
+
+// The nodes to try are of this graph.
+struct TrialSubject {
+  const Graph& graph;
+  const std::vector<at::Tensor>& known;
+  RandomKey random;
+  const ModelTensors& model;
+  at::Device device;
+};
+
+// Memory is always measured: which tensors autograd saves is known to nobody else. Times are the mean of several runs
+// if `timed`, and otherwise computed. All is computed for an operator that fails on made-up inputs, and for a custom
+// one unless it is `timed`, since it may have effects of its own.
+std::vector<Cost> try_nodes(const TrialSubject& subject, std::span<const Node* const> nodes, bool timed);
+
+}  // namespace pipewright

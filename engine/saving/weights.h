@@ -1,0 +1,17 @@
+// A model's parameters and buffers, to and from safetensors files.
+#pragma once
+
+#include "checkpoint/weight_match.h"
+#include "engine/parameters/parameter_store.h"
+
+namespace pipewright {
+
+// Both are collective, and make their own agreement. `claim` may hold a failure already.
+LoadReport load_weights(ParameterStore& store, Claim claim, const std::filesystem::path& path,
+                        const LoadOptions& options);
+void save_weights(ParameterStore& store, Claim claim, const std::filesystem::path& file);
+
+// Reads what this rank has contents for. A deferred parameter stays so, with the file as its source.
+void assign_weights(const ModelTensors& model, const WeightMatch& match);
+
+}  // namespace pipewright

@@ -1,0 +1,51 @@
+#include "engine/step/accumulator.h"
+
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_cat.h>
+
+#include "pipewright/error.h"
+
+namespace pipewright {
+
+void Accumulator::check_can_add(const StepTotals& totals) const {
+  for (int parameter = 0; is_open() && parameter < std::ssize(totals.trained); ++parameter) {
+    if (!totals.trained[parameter] || buckets_.value().holds(parameter)) continue;
+    throw Error(absl::StrCat("parameter '", store_.tensors()->parameters()[parameter].name(),
+                             "' was unfrozen between accumulated batches. Do that after the closing train_step."));
+  }
+}
+
+BatchResults Accumulator::add(const ReadyBatch& batch, const StepTotals& totals, std::vector<bool> trainable,
+                              bool closing, const RunBatch& run) {
+  GradientSum& sum = sum_ ? *sum_ : open(totals, std::move(trainable));
+  absl::Cleanup end_sum = [&] { sum_.reset(); };
+  BatchResults results = closing ? sum.close(batch, totals, run) : sum.add(batch, totals, run);
+  if (!closing) std::move(end_sum).Cancel();
+  if (closing && loss_scale_) review(*loss_scale_, sum.squares());
+  return results;
+}
+
+GradientSum& Accumulator::open(const StepTotals& totals, std::vector<bool> trainable) {
+  // A step function may unfreeze a parameter for a while.
+  for (size_t i = 0; i < trainable.size(); ++i) trainable[i] = trainable[i] || totals.trained[i];
+  if (!buckets_ || !buckets_->fits(trainable)) {
+    const Mesh& mesh = store_.mesh();
+    const auto bytes = static_cast<int64_t>(mesh.config().bucket_cap_mb() * (1 << 20));
+    buckets_.emplace(*store_.tensors(), store_.placement(), mesh.layout(), mesh.partition(), mesh.device(), bytes,
+                     std::move(trainable));
+  }
+  return sum_.emplace(*buckets_, store_.pipeline_rank(),
+                      loss_scale_ ? std::optional(loss_scale_->scale) : std::nullopt);
+}
+
+void Accumulator::review(LossScale& loss_scale, const at::Tensor& squares) {
+  overflowed_ = !loss_scale.review(squares, store_.mesh().job().world());
+  if (overflowed_ && loss_scale.scale < 1) {
+    store_.mesh().warn_once(
+        "overflow",
+        "gradients overflow under fp16 even without a loss scale, so updates are being skipped. Look for "
+        "a NaN in the data, lower the learning rate, or use bf16.");
+  }
+}
+
+}  // namespace pipewright

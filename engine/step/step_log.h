@@ -1,0 +1,41 @@
+// A log times one step for the report and the timeline in the config's `report_dir`, which rank 0 writes.
+#pragma once
+
+#include "engine/device/mesh.h"
+#include "engine/device/meters.h"
+#include "proto/plan.pb.h"
+#include "proto/run.pb.h"
+#include "scheduler/schedule.h"
+
+namespace pipewright {
+
+// One step on this rank, from the start of its train_step until the end of its update.
+class StepLog {
+ public:
+  // `resident_bytes` are in the model's tensors now: parameters, buffers, gradients and optimizer state.
+  StepLog(int64_t step, double record_seconds, int64_t resident_bytes, at::Device device);
+
+  // A computation that has just finished.
+  void add(const Action& action, double seconds);
+  // What the program does between these two is left out.
+  void end_train_step();
+  void begin_update();
+
+  // Collective, at the end of the update. Rewrites the report with every rank's log, and writes the timeline. Failing
+  // to is only a warning.
+  void publish(Mesh& mesh, const proto::Plan& plan);
+
+ private:
+  void add(proto::Run::Span::Kind kind, double start);
+
+  int64_t step_;
+  int64_t resident_bytes_;
+  // Starts when the ranks have agreed, which is the one moment that they share.
+  Stopwatch clock_;
+  at::Device device_;
+  MemoryMeter memory_{device_};
+  double update_start_ = 0;
+  proto::Run::Rank own_;
+};
+
+}  // namespace pipewright

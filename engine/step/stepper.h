@@ -1,0 +1,77 @@
+// The stepper takes a batch to its result: it records, agrees, plans if need be, runs, and shares what came out. Each
+// of those is the job of another file, and this one holds their order.
+#pragma once
+
+#include <bit>
+#include <functional>
+#include <optional>
+
+#include "engine/parameters/updater.h"
+#include "engine/runtime/compiler.h"
+#include "engine/step/accumulator.h"
+#include "engine/step/recorded_step.h"
+#include "engine/step/result_builder.h"
+#include "engine/step/step_log.h"
+#include "launcher/stop_signal.h"
+#include "pipewright/step.h"
+#include "tracer/shape_inference.h"
+
+namespace pipewright {
+
+// This is what a run has come to, beside its tensors.
+struct Progress {
+  // The calls are counted apart, so that evaluating does not change the draws of training.
+  uint64_t train_steps = 0;
+  uint64_t eval_steps = 0;
+  uint64_t runs = 0;
+  std::optional<LossScale> loss_scale;  // It is present under fp16.
+};
+
+class Stepper {
+ public:
+  explicit Stepper(ParameterStore& store);
+
+  StepResult train(const BindBatch& bind, StepOptions options);
+  StepResult evaluate(const BindBatch& bind);
+  NamedTensors run(const std::function<NamedTensors()>& code);
+  void prepare(const BindBatch& bind, const Optimizers& optimizers);
+
+  // Call these two only after all ranks have agreed on the call and its arguments.
+  bool update(torch::optim::Optimizer& optimizer);
+  void adopt(proto::Plan plan, const Optimizers& optimizers);
+
+  Updater& updater() { return updater_; }
+  Progress& progress() { return progress_; }
+  const Progress& progress() const { return progress_; }
+  bool accumulating() const { return accumulator_.is_open(); }
+
+ private:
+  using Execute = std::function<BatchResults(const ReadyBatch& batch, const StepTotals& totals)>;
+
+  StepResult step(const CallScope& scope, const Claim& claim, RandomKey random, const BindBatch& bind,
+                  const Execute& execute);
+  Claim begin_call(Call call);
+  bool has_plan_for(bool training) const { return training ? store_.plan_is_final() : store_.plan().has_value(); }
+  void replan(Call call, const RecordedStep& step, const StepTotals& totals, const Optimizers& optimizers);
+  ReadyBatch make_ready(RecordedStep step, const std::set<int>& states);
+  void begin_log(Call call, const ReadyBatch& batch, double overhead_seconds);
+  BatchResults run_batch(const ReadyBatch& batch, const Backward* backward);
+  void share(const ReadyBatch& batch, BatchResults results, StepResultBuilder& result);
+  // Ever fewer steps are timed and sampled, so that it costs next to nothing and still follows a long run.
+  bool is_watched() const { return std::has_single_bit(closed_steps_); }
+  RandomKey key_for(Call call, uint64_t count) const;
+
+  ParameterStore& store_;
+  Mesh& mesh_;
+  Progress progress_;
+  uint64_t closed_steps_ = 0;
+  ShapeInference shapes_;
+  Compiler compiler_{mesh_};
+  BatchRunner runner_{store_};
+  Accumulator accumulator_{store_, progress_.loss_scale};
+  Updater updater_{store_};
+  std::optional<StepLog> log_;
+  std::optional<StopSignal> stop_signal_;
+};
+
+}  // namespace pipewright

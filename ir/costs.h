@@ -1,0 +1,40 @@
+// What a node costs for one microbatch.
+#pragma once
+
+#include <vector>
+
+#include "ir/graph.h"
+
+namespace pipewright {
+
+struct Times {
+  double forward = 0;
+  double backward_input = 0;
+  double backward_weight = 0;
+};
+
+struct Cost {
+  // From one of its parts until the next: which inputs and outputs, by position, and how many bytes of its own making.
+  struct Held {
+    std::vector<int> inputs;
+    std::vector<int> outputs;
+    int64_t bytes = 0;
+  };
+
+  Times seconds;
+  Held kept;         // after its forward
+  Held weight_kept;  // after the gradients of its inputs, if the weight's is deferred
+  // The most that each part has at once beside its inputs, its outputs and what it holds.
+  int64_t forward_scratch = 0;
+  int64_t backward_scratch = 0;
+  int64_t weight_scratch = 0;
+};
+
+// From FLOPs and bytes, at the fixed rates of a nominal core. The same on every machine, so plans are reproducible.
+// Memory is only guessed: the node keeps its outputs.
+Cost computed_cost(const Graph& graph, const Node& node);
+std::vector<Cost> computed_costs(const Graph& graph, std::span<const Node* const> nodes);
+// The same for a kernel that does the node's arithmetic, on these inputs, in one pass over memory.
+Times computed_times(const Graph& graph, const Node& node, std::span<const ValueId> inputs);
+
+}  // namespace pipewright

@@ -1,0 +1,73 @@
+#include "ir/graph.h"
+
+#include "ir/kernel.h"
+
+namespace pipewright {
+
+const std::string& Node::name() const { return op != nullptr ? op->name : kernel ? kernel->name : function->name; }
+
+const std::string& Node::recorded_name() const { return kernel ? kernel->replaces : name(); }
+
+std::optional<int> Node::input_for(int argument) const {
+  for (int i = 0; i < std::ssize(slots); ++i) {
+    if (slots[i].argument == argument) return i;
+  }
+  return std::nullopt;
+}
+
+torch::jit::Stack Node::bind(std::span<const at::Tensor> tensors) const {
+  torch::jit::Stack stack = arguments;
+  for (size_t i = 0; i < slots.size(); ++i) {
+    const auto [argument, element] = slots[i];
+    if (element < 0) {
+      stack[argument] = tensors[i];
+      continue;
+    }
+    // A list is shared by reference, and the node's own must stay empty.
+    if (i == 0 || slots[i - 1].argument != argument) stack[argument] = stack[argument].toList().copy();
+    stack[argument].toList().set(element, tensors[i]);
+  }
+  if (draw) std::ranges::replace_if(stack, &c10::IValue::isGenerator, c10::IValue());
+  return stack;
+}
+
+std::vector<ValueId> Graph::results() const {
+  std::vector<ValueId> result = loss_terms;
+  for (const auto& [name, value] : outputs) result.push_back(value);
+  for (const auto& [buffer, value] : states) result.push_back(value);
+  return result;
+}
+
+int Graph::anchor(const Node& node) const {
+  // A parameter's value is made just before its use, so it is among the latest inputs.
+  ValueId latest = kNoValue;
+  for (const ValueId input : node.inputs) {
+    if (values[input].anchor >= 0) latest = std::max(latest, input);
+  }
+  return latest == kNoValue ? -1 : values[latest].anchor;
+}
+
+c10::IValue map_tensors(const c10::IValue& value, absl::FunctionRef<at::Tensor(const at::Tensor&)> visit) {
+  if (value.isTensor()) return visit(value.toTensor());
+  if (!value.isList()) return value;
+  c10::impl::GenericList list(value.toList().elementType());
+  list.reserve(value.toListRef().size());
+  for (const c10::IValue& element : value.toListRef()) list.push_back(map_tensors(element, visit));
+  return list;
+}
+
+Tensors flatten_tensors(std::span<const c10::IValue> values) {
+  Tensors tensors;
+  for (const c10::IValue& value : values) {
+    if (value.isTensor()) {
+      tensors.push_back(value.toTensor());
+    } else if (value.isList()) {
+      for (const c10::IValue& element : value.toListRef()) {
+        if (element.isTensor()) tensors.push_back(element.toTensor());
+      }
+    }
+  }
+  return tensors;
+}
+
+}  // namespace pipewright

@@ -1,0 +1,142 @@
+// What one call of a step function did to everything that depends on a parameter.
+//
+// The graph is functional: a value never changes. An operator that writes in place takes the old contents of the whole
+// memory that it writes to, and gives the new contents as another value; views of that memory are then taken afresh.
+// So the graph may be cut anywhere, and no alias ever spans two ranks.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+#include <ATen/core/stack.h>
+#include <absl/container/inlined_vector.h>
+#include <absl/functional/function_ref.h>
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ir/operator_info.h"
+#include "tensors/tensor_type.h"
+
+namespace pipewright {
+
+using ValueId = int32_t;
+using ValueIds = absl::InlinedVector<ValueId, 4>;
+inline constexpr ValueId kNoValue = -1;
+inline constexpr int32_t kNoNode = -1;
+
+struct Value {
+  enum class Source : uint8_t {
+    kNode,
+    kKnown,      // computed while recording, on every rank
+    kParameter,  // one use of one parameter
+    kState,      // a buffer that steps write activations to, as the microbatch before left it
+    kGradient,   // given to a RecordedFunction's backward
+  };
+  Source source;
+  // This numbers the node, known tensor, parameter or buffer. It is kNoNode if the node has been dropped, or belongs to
+  // the backward of a RecordedFunction.
+  int32_t index;
+  int32_t ordinal = 0;  // of a parameter's use
+  // For messages and reports: the latest parameter that the value depends on.
+  int32_t anchor = -1;
+  TensorType type;
+  // The pass mark_gradients sets this if the loss's gradient reaches the value.
+  bool has_gradient = false;
+};
+
+struct Kernel;
+struct RecordedFunction;
+
+struct Node {
+  // Where a tensor goes among the arguments.
+  struct Slot {
+    int32_t argument;
+    int32_t element;  // in a list, or -1
+  };
+  // Input `input` is the old contents of a memory, and output `output` the new. The operator gets a view of it.
+  struct Write {
+    int32_t input;
+    int32_t output;
+    std::optional<TensorType> view;  // the whole if absent
+    bool detached;
+  };
+
+  // A node has exactly one of these three: an operator of LibTorch's, a torch::autograd::Function, or a fused kernel.
+  const OperatorInfo* op = nullptr;
+  std::shared_ptr<const RecordedFunction> function;
+  std::shared_ptr<const Kernel> kernel;
+
+  std::vector<c10::IValue> arguments;  // without their tensors
+  absl::InlinedVector<Slot, 4> slots;  // one for each input
+  ValueIds inputs;
+  // One for each tensor that the operator returns, kNoValue for those that are not new; then the written memories.
+  ValueIds outputs;
+  std::vector<Write> writes;
+
+  bool grad_mode = false;
+  bool is_view = false;
+  // Its input is a view that the node before has just taken, and it reaches through that to the memory.
+  bool reaches_through = false;
+  std::optional<at::ScalarType> autocast;
+  // Its number among the microbatch's random operators.
+  std::optional<int32_t> draw;
+  // Equal for nodes that do the same work on inputs of the same types.
+  uint64_t signature = 0;
+
+  bool is(std::string_view builtin) const { return op != nullptr && op->builtin == builtin; }
+  // Whether it is there to fail: an assertion, or the check that two tensors do differ.
+  bool is_check() const { return outputs.empty(); }
+  const std::string& name() const;
+  // Returns the name that the user knows. For a kernel, that is the last of the operators that it replaces.
+  const std::string& recorded_name() const;
+  // The position in `inputs` of the tensor given for an argument.
+  std::optional<int> input_for(int argument) const;
+  // The arguments with `tensors` in their slots. Generators are left out, because the program's own would differ
+  // between ranks; draws come from the keyed default one.
+  torch::jit::Stack bind(std::span<const at::Tensor> tensors) const;
+};
+
+// The backward of a torch::autograd::Function. Its forward is in the graph already, as operators without gradients.
+// The node's inputs are those operators' results (one for each output), then the function's differentiable inputs,
+// then whatever else the backward reads.
+struct RecordedFunction {
+  std::string name;
+  std::vector<Node> backward;
+  ValueIds output_gradients;  // given to `backward`, one for each output
+  ValueIds input_gradients;   // left by it, one for each differentiable input
+};
+
+struct Graph {
+  std::vector<Value> values;
+  std::vector<Node> nodes;  // each after those that produce its inputs
+
+  // What the step needs of it.
+  std::vector<ValueId> loss_terms;
+  std::vector<ValueId> roots;  // the loss terms that gradients start from
+  std::map<std::string, ValueId> outputs;
+  std::map<int, ValueId> states;  // by buffer: what this microbatch leaves in it
+
+  // Equal for graphs that differ only in the contents of known tensors.
+  Digest structure;
+
+  const TensorType& type(ValueId value) const { return values[value].type; }
+  // The loss terms, the outputs and the states.
+  std::vector<ValueId> results() const;
+  int anchor(const Node& node) const;
+  // Returns null unless a node of this graph makes the value.
+  const Node* producer(ValueId value) const {
+    const Value& made = values[value];
+    return made.source == Value::Source::kNode && made.index != kNoNode ? &nodes[made.index] : nullptr;
+  }
+};
+
+// Calls `visit` on each tensor in `value`, undefined ones too, and returns `value` with the results in their place.
+c10::IValue map_tensors(const c10::IValue& value, absl::FunctionRef<at::Tensor(const at::Tensor&)> visit);
+// The tensors in `values`, undefined ones too.
+Tensors flatten_tensors(std::span<const c10::IValue> values);
+
+}  // namespace pipewright

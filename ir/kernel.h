@@ -1,0 +1,48 @@
+// A kernel is a fused operator: it runs in place of recorded operators, and has a backward of its own.
+//
+// That backward may return a gradient as work that is still to be done. For a parameter, the work can wait for a gap
+// in the schedule, and then adds straight into the bucket, so the gradient never exists as a tensor of its own.
+#pragma once
+
+#include <bitset>
+#include <functional>
+#include <string>
+#include <variant>
+
+#include "ir/costs.h"
+#include "ir/graph.h"
+#include "tensors/random.h"
+
+namespace pipewright {
+
+// Adds one microbatch's gradient to `sum`. If that is `empty`, its contents are to be ignored.
+using AddGradient = std::function<void(const at::Tensor& sum, bool empty)>;
+// The tensor may be undefined.
+using Gradient = std::variant<at::Tensor, AddGradient>;
+using InputSet = std::bitset<8>;
+
+struct Kernel {
+  struct Call {
+    Tensors inputs;   // without history, and in any strides
+    InputSet wanted;  // those that need a gradient
+    RandomKey random;
+
+    at::Tensor optional_input(size_t index) const { return index < inputs.size() ? inputs[index] : at::Tensor(); }
+  };
+  using Gradients = absl::InlinedVector<Gradient, 4>;
+  struct Result {
+    Tensors outputs;
+    // This maps the gradients of the differentiable outputs, in their order, to those of the first inputs. An output is
+    // differentiable if its value requires a gradient, and gets zeros if none reaches it. The backward runs at most
+    // once, and what it gives for an input that is not wanted is ignored.
+    std::function<Gradients(const Tensors& output_gradients)> backward;
+  };
+
+  std::function<Result(const Call&)> run;
+  Times seconds;  // These are computed, not measured; see computed_times.
+  // The fusion pass fills in these two: "fused::linear", and "aten::addmm" for the last operator that it replaces.
+  std::string name;
+  std::string replaces;
+};
+
+}  // namespace pipewright

@@ -1,0 +1,425 @@
+#include "ir/operators.h"
+
+#include <ATen/ATen.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/core/Reduction.h>
+#include <absl/container/flat_hash_map.h>
+#include <absl/log/absl_check.h>
+#include <absl/strings/str_split.h>
+
+#include <algorithm>
+#include <numeric>
+
+namespace pipewright {
+namespace {
+
+using torch::jit::Stack;
+using Labels = Axes::Labels;
+
+// Rules label leading axes 0, 1, 2 and so on, and the axes that they single out with these.
+constexpr int kWhole = Axes::kWhole;
+constexpr int kRows = -2;
+constexpr int kColumns = -3;
+constexpr int kSummed = -4;
+
+double number(int64_t count) { return static_cast<double>(count); }
+int64_t rank(const TensorType& type) { return std::ssize(type.sizes); }
+
+Labels counted(int64_t axes) {
+  Labels labels(std::max<int64_t>(axes, 0));
+  std::iota(labels.begin(), labels.end(), 0);
+  return labels;
+}
+
+Labels joined(Labels first, const Labels& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+Labels whole_after(Labels leading, const TensorType& type) {
+  leading.resize(rank(type), kWhole);
+  return leading;
+}
+
+// Returns the labels of an input, which may be absent, that is broadcast to a tensor with these labels.
+Labels broadcast_from(const Labels& labels, const OperatorView& op, int input) {
+  const int64_t axes = input < std::ssize(op.node.inputs) ? std::min(rank(op.input(input)), std::ssize(labels)) : 0;
+  return {labels.end() - axes, labels.end()};
+}
+
+bool has_tensor(const c10::IValue& argument) { return argument.isTensor() && argument.toTensor().defined(); }
+
+// An optional weight or bias must have the input's dtype and these sizes.
+void expect_like(const c10::IValue& argument, const at::Tensor& input, at::IntArrayRef sizes) {
+  TORCH_CHECK(!has_tensor(argument) ||
+              (argument.toTensor().sizes() == sizes && argument.toTensor().dtype() == input.dtype()));
+}
+
+// A norm also takes fp32 weights for a 16-bit input.
+void expect_norm_weight(const c10::IValue& argument, const at::Tensor& input, at::IntArrayRef sizes) {
+  const bool is_mixed = has_tensor(argument) && argument.toTensor().scalar_type() == at::kFloat &&
+                        at::isReducedFloatingType(input.scalar_type());
+  expect_like(argument, is_mixed ? argument.toTensor() : input, sizes);
+}
+
+at::Tensor with_sizes(const at::Tensor& like, at::IntArrayRef sizes) { return at::empty(sizes, like.options()); }
+
+// The arguments are (weight, indices, ...).
+Tensors embedding_shape(const Stack& arguments) {
+  const at::Tensor& weight = arguments[0].toTensor();
+  const at::Tensor& indices = arguments[1].toTensor();
+  TORCH_CHECK(weight.dim() == 2 && (indices.scalar_type() == at::kLong || indices.scalar_type() == at::kInt));
+  at::DimVector sizes(indices.sizes());
+  sizes.push_back(weight.size(1));
+  return {with_sizes(weight, sizes)};
+}
+
+std::optional<Axes> embedding_axes(const OperatorView& op) {
+  // Scaling by frequency counts each index over the whole input.
+  if (op.argument(3).toBool()) return std::nullopt;
+  return Axes{{{kWhole, kColumns}, counted(rank(op.input(1)))}, joined(counted(rank(op.input(1))), {kColumns})};
+}
+
+// Only the rows that it looks up are read.
+double embedding_traffic(const OperatorView& op, double /*bytes*/, bool /*fused*/) {
+  return 2 * number(op.result().bytes());
+}
+
+// The arguments are (input, normalized_shape, weight, ...).
+Tensors layer_norm_shape(const Stack& arguments) {
+  const at::Tensor& input = arguments[0].toTensor();
+  const at::DimVector shape = arguments[1].toDimVector();
+  TORCH_CHECK(input.dim() >= std::ssize(shape) && input.sizes().slice(input.dim() - shape.size()).equals(shape));
+  expect_norm_weight(arguments[2], input, shape);
+  return {with_sizes(input, input.sizes())};
+}
+
+std::optional<Axes> layer_norm_axes(const OperatorView& op) {
+  const Labels normalized(op.argument(1).toListRef().size(), kWhole);
+  const Labels labels = joined(counted(rank(op.result()) - std::ssize(normalized)), normalized);
+  return Axes{{labels, normalized, normalized}, labels};
+}
+
+// The arguments are (input, ...), where every other tensor has one element for each channel.
+Tensors channel_norm_shape(const Stack& arguments) {
+  const at::Tensor& input = arguments[0].toTensor();
+  for (size_t i = 1; i < arguments.size(); ++i) expect_norm_weight(arguments[i], input, {input.size(1)});
+  return {at::empty(input.sizes(), input.options(), input.suggest_memory_format())};
+}
+
+std::optional<Axes> batch_norm_axes(const OperatorView& op) {
+  const Labels labels = whole_after({kWhole, kColumns}, op.result());
+  return Axes{{labels, {kColumns}, {kColumns}, {kColumns}, {kColumns}}, labels};
+}
+
+// Group norm and instance norm take their statistics within each example.
+std::optional<Axes> example_norm_axes(const OperatorView& op) {
+  const Labels labels = whole_after({kRows}, op.result());
+  return Axes{{labels, {kWhole}, {kWhole}, {kWhole}, {kWhole}}, labels};
+}
+
+// The arguments are (query, key, value, mask, dropout, causal, scale, grouped).
+Tensors attention_shape(const Stack& arguments) {
+  const at::Tensor& query = arguments[0].toTensor();
+  const at::Tensor& key = arguments[1].toTensor();
+  const at::Tensor& value = arguments[2].toTensor();
+  TORCH_CHECK(query.dim() == 4 && key.dim() == 4 && key.sizes().slice(0, 3) == value.sizes().slice(0, 3));
+  TORCH_CHECK(query.dtype() == key.dtype() && query.dtype() == value.dtype());
+  TORCH_CHECK(query.size(0) == key.size(0) && query.size(3) == key.size(3));
+  TORCH_CHECK(arguments[7].toBool() ? query.size(1) % std::max<int64_t>(key.size(1), 1) == 0
+                                    : query.size(1) == key.size(1));
+  if (has_tensor(arguments[3])) {
+    TORCH_CHECK(at::is_expandable_to(arguments[3].toTensor().sizes(),
+                                     {query.size(0), query.size(1), query.size(2), key.size(2)}));
+  }
+  return {with_sizes(query, {query.size(0), query.size(1), query.size(2), value.size(3)})};
+}
+
+std::optional<Axes> attention_axes(const OperatorView& op) {
+  Labels batch = counted(rank(op.result()) - 2);
+  const bool is_grouped = op.argument(7).toBool();
+  if (is_grouped && !batch.empty()) batch.back() = kWhole;
+  // A causal mask follows from the position of each query.
+  const Labels queries = joined(batch, {op.argument(5).toBool() ? kWhole : kRows, kWhole});
+  const Labels keys = joined(batch, {kWhole, kWhole});
+  return Axes{{queries, keys, keys, broadcast_from(queries, op, 3)}, queries};
+}
+
+double attention_flops(const OperatorView& op) {
+  return 4 * number(op.result().numel()) * number(op.input(1).sizes.end()[-2]);
+}
+
+// The attention weights are passed over several times, and many more if LibTorch writes them out for dropout.
+double attention_traffic(const OperatorView& op, double bytes, bool fused) {
+  const TensorType& query = op.input(0);
+  const int64_t scores = query.bytes() / std::max<int64_t>(query.sizes.back(), 1) * op.input(1).sizes.end()[-2];
+  return bytes + (!fused && op.argument(4).toDouble() > 0 ? 20 : 4) * number(scores);
+}
+
+// The arguments are (input, target, class weights, reduction, ...).
+Tensors classification_loss_shape(const Stack& arguments) {
+  const at::Tensor& input = arguments[0].toTensor();
+  const at::Tensor& target = arguments[1].toTensor();
+  TORCH_CHECK(input.dim() >= 2);
+  at::DimVector rows(input.sizes());
+  rows.erase(rows.begin() + 1);
+  TORCH_CHECK(target.is_floating_point() ? target.sizes() == input.sizes() && target.dtype() == input.dtype()
+                                         : target.sizes().equals(rows) && target.scalar_type() == at::kLong);
+  expect_like(arguments[2], input, {input.size(1)});
+  if (arguments[3].toInt() != at::Reduction::None) rows.clear();
+  return {with_sizes(input, rows)};
+}
+
+std::optional<Axes> classification_loss_axes(const OperatorView& op) {
+  // A mean divides by the count of labels that are not ignored, which no part knows.
+  if (op.argument(3).toInt() == at::Reduction::Mean || rank(op.input(0)) < 2) return std::nullopt;
+  const Labels rows = counted(rank(op.input(0)) - 1);
+  Labels logits = rows;
+  logits.insert(logits.begin() + 1, kWhole);
+  const Labels& target = rank(op.input(1)) == rank(op.input(0)) ? logits : rows;
+  return Axes{{logits, target, {kWhole}}, op.argument(3).toInt() == at::Reduction::None ? rows : Labels()};
+}
+
+// The arguments are (input, state or states, weights, has biases, layers, dropout, train, bidirectional, batch first).
+Tensors recurrent_shape(const Stack& arguments) {
+  const at::Tensor& input = arguments[0].toTensor();
+  const Tensors states = flatten_tensors({&arguments[1], 1});
+  const Tensors weights = flatten_tensors({&arguments[2], 1});
+  const int64_t directions = arguments[7].toBool() ? 2 : 1;
+  const bool batch_first = arguments[8].toBool();
+  TORCH_CHECK(input.dim() == 3 && input.size(2) == weights.at(0).size(1) && input.dtype() == weights[0].dtype());
+
+  const int64_t batch = input.size(batch_first ? 0 : 1);
+  const at::Tensor output =
+      with_sizes(input, {input.size(batch_first ? 1 : 0), batch, directions * states.at(0).size(2)});
+  Tensors results{batch_first ? output.transpose(0, 1) : output};
+  for (const at::Tensor& state : states) {
+    TORCH_CHECK(state.size(0) == arguments[4].toInt() * directions && state.size(1) == batch);
+    results.push_back(with_sizes(input, state.sizes()));
+  }
+  return results;
+}
+
+double recurrent_flops(const OperatorView& op) {
+  double weights = 0;
+  for (int i = 1; i < std::ssize(op.node.inputs); ++i) {
+    if (rank(op.input(i)) == 2) weights += number(op.input(i).numel());
+  }
+  return 2 * weights * number(op.input(0).numel()) / number(std::max<int64_t>(op.input(0).sizes.back(), 1));
+}
+
+// The arguments are (input, weight, bias, stride, padding, dilation, groups), or if transposed
+// (input, weight, bias, stride, padding, output padding, groups, dilation).
+template <bool kTransposed>
+Tensors convolution_shape(const Stack& arguments) {
+  const at::Tensor& input = arguments[0].toTensor();
+  const at::Tensor& weight = arguments[1].toTensor();
+  const int64_t groups = arguments[6].toInt();
+  const int64_t inputs = kTransposed ? weight.size(0) : weight.size(1) * groups;
+  const int64_t outputs = kTransposed ? weight.size(1) * groups : weight.size(0);
+  TORCH_CHECK(input.dim() == weight.dim() && input.size(1) == inputs && input.dtype() == weight.dtype());
+  expect_like(arguments[2], input, {outputs});
+
+  at::DimVector sizes{input.size(0), outputs};
+  for (int64_t axis = 2; axis < input.dim(); ++axis) {
+    const auto setting = [&](int argument) {
+      const at::DimVector numbers = arguments[argument].toDimVector();
+      TORCH_CHECK(numbers.size() == 1 || std::ssize(numbers) == input.dim() - 2);
+      return numbers[numbers.size() == 1 ? 0 : axis - 2];
+    };
+    const int64_t length = input.size(axis);
+    const int64_t stride = setting(3);
+    const int64_t reach = setting(kTransposed ? 7 : 5) * (weight.size(axis) - 1) + 1;
+    if (arguments[4].isString()) {
+      TORCH_CHECK(stride == 1);
+      sizes.push_back(arguments[4].toStringRef() == "same" ? length : length - reach + 1);
+    } else if (kTransposed) {
+      sizes.push_back((length - 1) * stride - 2 * setting(4) + reach + setting(5));
+    } else {
+      TORCH_CHECK(stride > 0 && length + 2 * setting(4) >= reach);
+      sizes.push_back((length + 2 * setting(4) - reach) / stride + 1);
+    }
+    TORCH_CHECK(sizes.back() > 0);
+  }
+  return {at::empty(sizes, input.options(), input.suggest_memory_format())};
+}
+
+template <bool kTransposed>
+std::optional<Axes> convolution_axes(const OperatorView& op) {
+  if (rank(op.input(0)) != rank(op.input(1))) return std::nullopt;
+  const bool is_grouped = op.argument(6).toInt() > 1;
+  const int inputs = is_grouped ? kWhole : kSummed;
+  const int outputs = is_grouped ? kWhole : kColumns;
+  const Labels weight = kTransposed ? Labels{inputs, outputs} : Labels{outputs, inputs};
+  return Axes{{whole_after({kRows, inputs}, op.input(0)), whole_after(weight, op.input(1)), {outputs}},
+              whole_after({kRows, outputs}, op.result()),
+              2};
+}
+
+template <bool kTransposed>
+double convolution_flops(const OperatorView& op) {
+  const double filter = number(op.input(1).numel()) / number(std::max<int64_t>(op.input(1).sizes[0], 1));
+  return 2 * filter * number((kTransposed ? op.input(0) : op.result()).numel());
+}
+
+// An activation gives a result that is like its input, or overwrites that.
+Tensors like_input(const Stack& arguments) { return {at::empty_like(arguments[0].toTensor())}; }
+Tensors input_itself(const Stack& arguments) { return {arguments[0].toTensor()}; }
+
+std::optional<Axes> pointwise_axes(const OperatorView& op) {
+  Axes axes{.result = counted(rank(op.result()))};
+  for (int i = 0; i < std::ssize(op.node.inputs); ++i) axes.inputs.push_back(broadcast_from(axes.result, op, i));
+  return axes;
+}
+
+// The arguments are (input, weight, bias).
+std::optional<Axes> linear_axes(const OperatorView& op) {
+  const Labels rows = counted(rank(op.input(0)) - 1);
+  const Labels result = joined(rows, {kColumns});
+  return Axes{{joined(rows, {kSummed}), {kColumns, kSummed}, broadcast_from(result, op, 2)}, result, 2};
+}
+
+// The factors are the inputs from `kFirst` on. If that is 1, as in addmm, input 0 is added to their product.
+template <int kFirst>
+std::optional<Axes> matmul_axes(const OperatorView& op) {
+  if (rank(op.input(kFirst)) < 2 || rank(op.input(kFirst + 1)) < 2) return std::nullopt;
+  const Labels batch = counted(rank(op.result()) - 2);
+  Axes axes{.result = joined(batch, {kRows, kColumns})};
+  if (kFirst == 1) axes.inputs.push_back(broadcast_from(axes.result, op, *(axes.addend = 0)));
+  axes.inputs.push_back(broadcast_from(joined(batch, {kRows, kSummed}), op, kFirst));
+  axes.inputs.push_back(broadcast_from(joined(batch, {kSummed, kColumns}), op, kFirst + 1));
+  return axes;
+}
+
+template <int kFirst>
+double matmul_flops(const OperatorView& op) {
+  return 2 * number(op.result().numel()) * number(op.input(kFirst).sizes.back());
+}
+
+// Returns the axis of the first input that an argument names, or nothing if it is a name or the input has no axes.
+std::optional<int64_t> axis_in(const OperatorView& op, int argument) {
+  if (!op.argument(argument).isInt() || rank(op.input(0)) == 0) return std::nullopt;
+  return c10::maybe_wrap_dim(op.argument(argument).toInt(), rank(op.input(0)));
+}
+
+// The arguments are (input or inputs, axis, ...), and that axis must be whole in all of them.
+std::optional<Axes> along_axis_axes(const OperatorView& op) {
+  const std::optional<int64_t> axis = axis_in(op, 1);
+  if (!axis) return std::nullopt;
+  Labels labels = counted(rank(op.input(0)));
+  labels[*axis] = kWhole;
+  return Axes{std::vector(op.node.inputs.size(), labels), labels};
+}
+
+// The arguments are (input, axis, axis), or the input alone if all axes are reversed.
+std::optional<Axes> transpose_axes(const OperatorView& op) {
+  const Labels labels = counted(rank(op.input(0)));
+  if (op.node.arguments.size() == 1) return Axes{{labels}, {labels.rbegin(), labels.rend()}};
+  const std::optional<int64_t> first = axis_in(op, 1);
+  const std::optional<int64_t> second = axis_in(op, 2);
+  if (!first || !second) return std::nullopt;
+  Axes axes{{labels}, labels};
+  std::swap(axes.result[*first], axes.result[*second]);
+  return axes;
+}
+
+std::optional<Axes> permute_axes(const OperatorView& op) {
+  Axes axes{{counted(rank(op.input(0)))}};
+  for (const int64_t axis : op.argument(1).toDimVector())
+    axes.result.push_back(static_cast<int>(c10::maybe_wrap_dim(axis, rank(op.input(0)))));
+  return axes;
+}
+
+// The elements keep their order. An axis survives if the result has one of its size, with as many elements before it.
+// Whoever splits that axis must also change the sizes among the arguments.
+std::optional<Axes> reshape_axes(const OperatorView& op) {
+  const at::DimVector& from = op.input(0).sizes;
+  const at::DimVector& to = op.result().sizes;
+  if (op.input(0).dtype != op.result().dtype) return std::nullopt;
+  Axes axes{{Labels(from.size(), kWhole)}, Labels(to.size(), kWhole)};
+  const auto before = [](const at::DimVector& sizes, size_t axis) {
+    return c10::multiply_integers(sizes.begin(), sizes.begin() + axis);
+  };
+  for (size_t i = 0; i < from.size(); ++i) {
+    for (size_t j = 0; j < to.size(); ++j) {
+      if (from[i] > 1 && from[i] == to[j] && before(from, i) == before(to, j) && before(from, i) > 0)
+        axes.inputs[0][i] = axes.result[j] = static_cast<int>(i);
+    }
+  }
+  return axes;
+}
+
+// LibTorch's kernel passes over its memory this many times, and a fused one does so once.
+template <int kPasses>
+double passes(const OperatorView& /*op*/, double bytes, bool fused) {
+  return fused ? bytes : kPasses * bytes;
+}
+
+struct Entry {
+  std::string_view names;  // These are separated by spaces.
+  OperatorDefinition definition;
+};
+
+using enum Precision;
+// The columns are the operators' names, and their shape, axes, FLOPs, memory traffic and precision.
+constexpr Entry kOperators[] = {
+    {"linear", {nullptr, linear_axes, matmul_flops<0>, nullptr, kReduced}},
+    {"matmul mm bmm", {nullptr, matmul_axes<0>, matmul_flops<0>, nullptr, kReduced}},
+    {"addmm baddbmm", {nullptr, matmul_axes<1>, matmul_flops<1>, nullptr, kReduced}},
+    {"conv1d conv2d conv3d",
+     {convolution_shape<false>, convolution_axes<false>, convolution_flops<false>, nullptr, kReduced}},
+    {"conv_transpose1d conv_transpose2d conv_transpose3d",
+     {convolution_shape<true>, convolution_axes<true>, convolution_flops<true>, nullptr, kReduced}},
+    {"convolution conv_tbc", {.flops = convolution_flops<false>, .precision = kVaries}},
+    {"scaled_dot_product_attention", {attention_shape, attention_axes, attention_flops, attention_traffic, kReduced}},
+    {"lstm gru rnn_tanh rnn_relu", {recurrent_shape, nullptr, recurrent_flops, nullptr, kVaries}},
+    {"rnn_tanh_cell rnn_relu_cell", {.flops = recurrent_flops}},
+    {"embedding", {embedding_shape, embedding_axes, nullptr, embedding_traffic}},
+    {"layer_norm rms_norm", {layer_norm_shape, layer_norm_axes}},
+    {"batch_norm", {channel_norm_shape, batch_norm_axes, nullptr, passes<2>}},
+    {"group_norm instance_norm", {channel_norm_shape, example_norm_axes}},
+    {"cross_entropy_loss", {classification_loss_shape, classification_loss_axes, nullptr, passes<4>, kFull}},
+    {"nll_loss_nd", {classification_loss_shape, classification_loss_axes, nullptr, nullptr, kFull}},
+    {"softmax log_softmax", {.axes = along_axis_axes, .traffic = passes<2>}},
+    {"relu relu6 hardtanh hardswish log_sigmoid", {like_input, pointwise_axes}},
+    {"relu_ relu6_ hardtanh_ hardswish_", {input_itself, pointwise_axes}},
+    {"gelu", {.axes = pointwise_axes, .traffic = passes<3>}},
+    {"tanh", {.axes = pointwise_axes, .traffic = passes<2>}},
+    {"dropout", {.axes = pointwise_axes, .traffic = passes<6>}},
+    {"to contiguous detach", {.axes = pointwise_axes}},
+    {"t transpose", {.axes = transpose_axes}},
+    {"permute", {.axes = permute_axes}},
+    {"view reshape flatten unflatten squeeze unsqueeze", {.axes = reshape_axes}},
+    {"slice narrow cumsum", {.axes = along_axis_axes}},
+    {"cat", {.axes = along_axis_axes, .precision = kWidest}},
+    {"stack index_copy", {.precision = kWidest}},
+    {"addbmm prelu linalg_vecdot", {.precision = kReduced}},
+    {"mse_loss l1_loss smooth_l1_loss huber_loss kl_div nll_loss nll_loss2d binary_cross_entropy "
+     "binary_cross_entropy_with_logits reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d "
+     "replication_pad3d view_as_complex polar prod",
+     {.precision = kFull}},
+};
+
+}  // namespace
+
+const OperatorDefinition& find_definition(const OperatorInfo& op) {
+  static const auto& by_name = *[] {
+    auto* definitions = new absl::flat_hash_map<std::string_view, const OperatorDefinition*>;
+    for (const Entry& entry : kOperators) {
+      for (const std::string_view name : absl::StrSplit(entry.names, ' '))
+        ABSL_CHECK(definitions->emplace(name, &entry.definition).second) << name << " is defined twice";
+    }
+    return definitions;
+  }();
+  static constexpr OperatorDefinition kUnknown;
+  static constexpr OperatorDefinition kPointwise{.axes = pointwise_axes};
+  // A packed sequence has other arguments than the rules expect, and so has a call with `out=`.
+  static constexpr OperatorDefinition kPacked{.flops = recurrent_flops, .precision = kVaries};
+  const c10::FunctionSchema& schema = op.handle.schema();
+  if (std::ranges::any_of(schema.arguments(), &c10::Argument::is_out)) return kUnknown;
+  const auto found = by_name.find(op.builtin);
+  if (found == by_name.end()) return op.handle.hasTag(at::Tag::pointwise) ? kPointwise : kUnknown;
+  return schema.overload_name() == "data" ? kPacked : *found->second;
+}
+
+}  // namespace pipewright

@@ -1,0 +1,69 @@
+// The job's store, on which its processes find each other, show that they are alive, and post the first failure.
+//
+// A c10d::TCPStore waits for ever for a server that is frozen or cut off. A JobStore's calls do not.
+#pragma once
+
+#include <absl/time/time.h>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/network.h"
+#include "pipewright/error.h"
+
+namespace pipewright {
+
+class StoreLost : public Error {
+ public:
+  StoreLost(const Endpoint& endpoint, bool silent);
+  // Otherwise it closed the connection.
+  bool silent() const { return silent_; }
+
+ private:
+  bool silent_;
+};
+
+// Copies share a connection, and any thread may use one. Every call may throw StoreLost.
+class JobStore {
+ public:
+  // Listens at `endpoint` alone. Port 0 picks a free one.
+  static JobStore serve(Endpoint endpoint, absl::Duration patience);
+  // Nothing if no store answers within a few seconds.
+  static std::optional<JobStore> connect(const Endpoint& endpoint, absl::Duration patience);
+
+  const Endpoint& endpoint() const { return endpoint_; }
+  absl::Duration patience() const { return patience_; }
+  // The same, with `prefix` before every key that does not start with a slash.
+  JobStore under(const std::string& prefix) const;
+  // A connection of its own, for calls that block.
+  c10::intrusive_ptr<c10d::Store> open_store() const;
+
+  void set(const std::string& key, const std::string& value) const;
+  // Sets it unless it has a value, and returns the value that it has then.
+  std::string claim(const std::string& key, const std::string& value) const;
+  // Empty if it has none.
+  std::string get(const std::string& key) const;
+  // Those of `stem`0, `stem`1 and so on.
+  std::vector<std::string> get_all(const std::string& stem, int count) const;
+
+ private:
+  JobStore(c10::intrusive_ptr<c10d::Store> store, Endpoint endpoint, absl::Duration patience)
+      : store_(std::move(store)), endpoint_(std::move(endpoint)), patience_(patience) {}
+
+  template <class Call>
+  auto ask(Call call) const;
+  std::string full(const std::string& key) const { return key.starts_with('/') ? key : prefix_ + key; }
+
+  c10::intrusive_ptr<c10d::Store> store_;
+  Endpoint endpoint_;
+  absl::Duration patience_;
+  std::string prefix_;
+  // Once one call has waited in vain, no other waits.
+  std::shared_ptr<std::atomic<bool>> silent_ = std::make_shared<std::atomic<bool>>();
+};
+
+}  // namespace pipewright

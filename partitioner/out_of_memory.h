@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+
+#include "proto/config.pb.h"
+#include "proto/plan.pb.h"
+
+namespace pipewright {
+
+// Why nothing fits in the plan's memory limit: what is largest in `leanest`, the plan that needs the least, and what
+// would fit.
+std::string explain_out_of_memory(const proto::Plan& leanest, const proto::Config& resolved);
+
+}  // namespace pipewright

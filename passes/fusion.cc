@@ -1,0 +1,99 @@
+#include "passes/fusion.h"
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
+
+#include <ranges>
+
+#include "ir/builder.h"
+#include "passes/liveness.h"
+#include "pipewright/error.h"
+#include "proto/settings.h"
+#include "proto/vocabulary.h"
+
+namespace pipewright {
+namespace {
+
+struct KnownRule {
+  std::string_view name;
+  Rule* on_cpu;
+  Rule* on_gpu = nullptr;
+  std::string_view alias;  // A config may also use this name.
+};
+constexpr KnownRule kRules[] = {{"linear", match_linear, match_linear, "product"},
+                                {"cross_entropy", match_cross_entropy, match_gpu_cross_entropy},
+                                {"embedding", match_embedding, match_embedding},
+                                {"convolution", match_convolution},
+                                {"batch_norm", match_batch_norm},
+                                {"attention", match_attention},
+                                {"norm", match_norm, match_gpu_norm},
+                                {"dropout", match_dropout, match_gpu_dropout},
+                                {"activation", match_activation, match_gpu_activation}};
+
+// Autocast may have given the recorded operators another dtype than their inputs have.
+bool keeps_dtype(const Graph& graph, const Node& last, const Rewrite& rewrite) {
+  return graph.type(result_of(last)).dtype == graph.type(rewrite.inputs[0]).dtype;
+}
+
+// A gradient passes through a write that autograd does not see, but it would stop at a kernel.
+bool hides_write(const Graph& graph, const Node& node) {
+  return !node.grad_mode && std::ranges::any_of(node.writes, [&](const Node::Write& write) {
+    return graph.type(node.outputs[write.output]).requires_grad;
+  });
+}
+
+void apply(Graph& graph, const Node& last, Rewrite rewrite, std::string_view rule) {
+  const Node& place = rewrite.place != nullptr ? *rewrite.place : last;
+  rewrite.kernel.name = absl::StrCat("fused::", rule);
+  rewrite.kernel.replaces = place.name();
+  Digest signature = Digest(last.signature).add(rule);
+  for (const ValueId input : rewrite.inputs) graph.type(input).add_to(signature);
+  Node fused{.kernel = std::make_shared<const Kernel>(std::move(rewrite.kernel)),
+             .inputs = rewrite.inputs,
+             .outputs = rewrite.outputs.empty() ? ValueIds{result_of(last)} : rewrite.outputs,
+             .grad_mode = last.grad_mode,
+             .autocast = last.autocast,
+             .signature = signature.value()};
+  GraphBuilder(graph).replace(static_cast<int>(&place - graph.nodes.data()), std::move(fused));
+}
+
+}  // namespace
+
+std::vector<NamedRule> rules_of(const proto::Config& config) {
+  std::vector<NamedRule> rules;
+  for (const auto& [name, on_cpu, on_gpu, alias] : kRules) {
+    if (Rule* match = config.device() == proto::Config::GPU ? on_gpu : on_cpu) rules.push_back({name, match});
+  }
+  for (const std::string_view word :
+       absl::StrSplit(config.skip_rewrites(), absl::ByAnyChar(" +,"), absl::SkipEmpty())) {
+    const KnownRule* named = std::ranges::find_if(kRules, [&](const KnownRule& rule) {
+      return proto::same_name(rule.name, word) || (!rule.alias.empty() && proto::same_name(rule.alias, word));
+    });
+    if (named == std::end(kRules)) {
+      const auto append_name = [](std::string* text, const KnownRule& rule) { *text += rule.name; };
+      throw Error(absl::StrCat("config: skip_rewrites names ", proto::quote(word),
+                               ", which is no rewrite. Choose among ", absl::StrJoin(kRules, ", ", append_name), "."));
+    }
+    std::erase_if(rules, [&](const NamedRule& rule) { return rule.name == named->name; });
+  }
+  if (!config.rewrites()) rules.clear();
+  return rules;
+}
+
+// The walk goes from the last node to the first, so that a pattern is taken whole before its parts are looked at.
+void fuse(Graph& graph, std::span<const NamedRule> rules, bool may_draw) {
+  const Matcher matcher(graph, may_draw);
+  for_each_live_node(graph, [&](int index) {
+    const Node& node = graph.nodes[index];
+    if (node.op == nullptr || hides_write(graph, node)) return;
+    for (const auto& [name, match] : rules) {
+      std::optional<Rewrite> found = match(matcher, node);
+      if (found && (found->casts || keeps_dtype(graph, node, *found)))
+        return apply(graph, node, *std::move(found), name);
+    }
+  });
+  eliminate_dead_code(graph);
+}
+
+}  // namespace pipewright

@@ -1,0 +1,189 @@
+// Rules for what multiplies by a weight matrix, or looks rows up in one.
+#include <ATen/ATen.h>
+
+#include "kernels/cross_entropy.h"
+#include "kernels/matmul.h"
+#include "passes/matcher.h"
+
+namespace pipewright {
+namespace {
+
+at::Tensor as_rows(const at::Tensor& tensor) { return tensor.reshape({-1, tensor.size(-1)}); }
+
+// x w + bias, with the matrix w or its transpose.
+struct Linear {
+  ValueIds inputs;  // x, w, and perhaps the bias
+  bool transposed;
+  const Node* node;
+  at::ScalarType dtype;  // that it computes in
+
+  at::Tensor oriented(const at::Tensor& matrix) const { return transposed ? matrix.t() : matrix; }
+  at::Tensor cast(const at::Tensor& tensor) const {
+    return tensor.defined() && tensor.dtype() != dtype ? tensor.to(dtype) : tensor;
+  }
+};
+
+bool swaps_axes(const Node* node) {
+  if (node == nullptr || !node->writes.empty()) return false;
+  if (applies(node, "transpose")) return (node->arguments[1].toInt() - node->arguments[2].toInt()) % 2 != 0;
+  return applies(node, "t") || applies(node, "numpy_T") || applies(node, "mT");
+}
+
+std::optional<Linear> bare_linear(const Node& node) {
+  const ValueIds& inputs = node.inputs;
+  if (!node.writes.empty()) return std::nullopt;
+  if (applies(&node, "linear")) return Linear{inputs, true, &node};
+  if (applies(&node, "matmul") || applies(&node, "mm")) return Linear{inputs, false, &node};
+  const auto is_one = [&](int argument) { return node.arguments[argument].toScalar().equal(1); };
+  if (applies(&node, "addmm") && node.arguments.size() == 5 && is_one(3) && is_one(4)) {
+    return Linear{{inputs[1], inputs[2], inputs[0]}, false, &node};
+  }
+  return std::nullopt;
+}
+
+// In every spelling. nn::Linear, for one, records t, matmul and add_.
+std::optional<Linear> linear_at(const Matcher& matcher, const Node& node) {
+  const Node* first = matcher.is_sum(node) ? matcher.only_for(node, node.inputs[0]) : &node;
+  std::optional<Linear> linear = first != nullptr ? bare_linear(*first) : std::nullopt;
+  if (!linear) return std::nullopt;
+  ValueIds& inputs = linear->inputs;
+  if (first != &node) inputs.push_back(node.inputs[1]);
+
+  const TensorType& result = matcher.type(result_of(*first));
+  linear->dtype = result.dtype;
+  const auto fits = [&](ValueId input) {
+    return matcher.all_are({&input, 1}, result.dtype) || (node.autocast && matcher.all_are({&input, 1}, at::kFloat));
+  };
+  const bool covered = at::isFloatingType(result.dtype) && matcher.type(result_of(node)).dtype == result.dtype &&
+                       std::ranges::all_of(inputs, fits) && matcher.type(inputs[1]).sizes.size() == 2 &&
+                       inputs.size() <= 3 &&
+                       (inputs.size() == 2 || matcher.type(inputs[2]).sizes == at::DimVector{result.sizes.back()});
+  if (!covered) return std::nullopt;
+  if (const Node* flip = matcher.before(node, inputs[1]); swaps_axes(flip)) {
+    inputs[1] = flip->inputs[0];
+    linear->transposed = !linear->transposed;
+  }
+  return linear;
+}
+
+Kernel::Result run_linear(const Linear& linear, const Kernel::Call& call) {
+  const at::Tensor x = linear.cast(as_rows(call.inputs[0]));
+  const at::Tensor w = linear.oriented(call.inputs[1]);
+  const at::DimVector x_sizes(call.inputs[0].sizes());
+  at::DimVector sizes = x_sizes;
+  sizes.back() = w.size(1);
+  const auto backward = [&linear, x_sizes, w, needs_x = call.wanted[0],
+                         x = call.wanted[1] ? x : at::Tensor()](const Tensors& given) -> Kernel::Gradients {
+    const at::Tensor& gradient = given[0];
+    const at::Tensor dy = as_rows(gradient);
+    return {needs_x ? kernels::matmul(dy, linear.cast(w).t()).view(x_sizes) : at::Tensor(),
+            [&linear, x, dy](const at::Tensor& sum, bool empty) {
+              kernels::add_matmul(linear.oriented(sum), empty, x.t(), dy);
+            },
+            [dy](const at::Tensor& sum, bool empty) { kernels::add_rows(sum, empty, dy); }};
+  };
+  return {{kernels::matmul(x, linear.cast(w), linear.cast(call.optional_input(2))).view(sizes)}, backward};
+}
+
+// The labels are the last input.
+Kernel::Result run_cross_entropy(const Linear& linear, int64_t reduction, int64_t ignored_label,
+                                 const Kernel::Call& call) {
+  const at::Tensor& labels = call.inputs.back();
+  const auto head = std::make_shared<kernels::LinearCrossEntropy>(
+      linear.cast(as_rows(call.inputs[0])), linear.cast(linear.oriented(call.inputs[1])),
+      linear.cast(call.inputs.size() > 3 ? call.inputs[2] : at::Tensor()), labels, ignored_label);
+  const at::Tensor losses = head->forward(call.wanted[0]);
+  const at::Tensor divisor = reduction == at::Reduction::Mean ? labels.ne(ignored_label).sum() : labels.new_ones({});
+
+  const auto backward = [&linear, head, divisor, rows = losses.size(0), x_sizes = at::DimVector(call.inputs[0].sizes()),
+                         needs_x = call.wanted[0]](const Tensors& given) -> Kernel::Gradients {
+    const at::Tensor& gradient = given[0];
+    const at::Tensor dy = (gradient / divisor.clamp_min(1)).expand({rows});
+    return {needs_x ? head->x_gradient(dy).view(x_sizes) : at::Tensor(),
+            [&linear, head, dy](const at::Tensor& sum, bool empty) {
+              head->add_w_gradient(linear.oriented(sum), empty, dy);
+            },
+            [head, dy](const at::Tensor& sum, bool empty) { head->add_bias_gradient(sum, empty, dy); }};
+  };
+  return {{reduction == at::Reduction::None ? losses : losses.sum() / divisor}, backward};
+}
+
+bool merges_rows(const Matcher& matcher, const Node* node) {
+  if (!applies(node, "view") && !applies(node, "reshape") && !applies(node, "flatten") && !applies(node, "contiguous"))
+    return false;
+  const TensorType& from = matcher.type(node->inputs[0]);
+  const TensorType& to = matcher.type(result_of(*node));
+  return from.dtype == to.dtype && !from.sizes.empty() && from.sizes.back() == to.sizes.back();
+}
+
+}  // namespace
+
+std::optional<Rewrite> match_linear(const Matcher& matcher, const Node& node) {
+  const std::optional<Linear> linear = linear_at(matcher, node);
+  if (!linear) return std::nullopt;
+  return Rewrite{linear->inputs,
+                 {std::bind_front(run_linear, *linear), computed_times(matcher.graph(), *linear->node, linear->inputs)},
+                 nullptr,
+                 {},
+                 /*casts=*/true};
+}
+
+// (logits, labels, class weights, reduction, ignored label, smoothing)
+// Not in fp16: the gradient of the logits is stored before the loss scale is known, and would vanish.
+std::optional<Rewrite> match_gpu_cross_entropy(const Matcher& matcher, const Node& node) {
+  if (!applies(&node, "cross_entropy_loss") || node.inputs.size() != 2 || node.arguments[5].toDouble() != 0)
+    return std::nullopt;
+  const ValueId logits = node.inputs[0];
+  const ValueId labels = node.inputs[1];
+  if (matcher.type(logits).sizes.size() != 2 ||
+      !(matcher.all_are({&logits, 1}, at::kFloat) || matcher.all_are({&logits, 1}, at::kBFloat16)) ||
+      matcher.type(result_of(node)).dtype != at::kFloat || !matcher.all_are({&labels, 1}, at::kLong)) {
+    return std::nullopt;
+  }
+  const Node* head = matcher.only_for(node, logits);
+  while (merges_rows(matcher, head)) head = matcher.only_for(node, head->inputs[0]);
+  const std::optional<Linear> linear = head != nullptr ? linear_at(matcher, *head) : std::nullopt;
+  if (!linear) return std::nullopt;
+
+  Rewrite rewrite{linear->inputs,
+                  {std::bind_front(run_cross_entropy, *linear, node.arguments[3].toInt(), node.arguments[4].toInt()),
+                   computed_times(matcher.graph(), *linear->node, linear->inputs)}};
+  rewrite.inputs.push_back(labels);
+  rewrite.casts = true;
+  Times& seconds = rewrite.kernel.seconds;
+  seconds.forward +=
+      std::exchange(seconds.backward_input, 0) + computed_times(matcher.graph(), node, node.inputs).forward;
+  return rewrite;
+}
+
+std::optional<Rewrite> match_cross_entropy(const Matcher& matcher, const Node& node) {
+  const bool in_fp32 = !node.inputs.empty() && matcher.type(node.inputs[0]).dtype == at::kFloat;
+  return in_fp32 ? match_gpu_cross_entropy(matcher, node) : std::nullopt;
+}
+
+// (weight, indices, padding index, scale by frequency, sparse)
+std::optional<Rewrite> match_embedding(const Matcher& matcher, const Node& node) {
+  if (!applies(&node, "embedding") || node.arguments[3].toBool()) return std::nullopt;
+  const at::ScalarType dtype = matcher.type(node.inputs[0]).dtype;
+  if (!at::isFloatingType(dtype) || !matcher.all_are(ValueIds{node.inputs[0], result_of(node)}, dtype))
+    return std::nullopt;
+
+  const auto run = [padding = node.arguments[2].toInt()](const Kernel::Call& call) -> Kernel::Result {
+    const auto backward = [padding, indices = call.inputs[1]](const Tensors& given) -> Kernel::Gradients {
+      const at::Tensor& dy = given[0];
+      return {[=](const at::Tensor& sum, bool empty) {
+        if (empty) sum.zero_();
+        const at::Tensor ids = indices.reshape({-1});
+        const at::Tensor rows = padding < 0 ? as_rows(dy) : as_rows(dy).masked_fill(ids.eq(padding).unsqueeze(1), 0);
+        // On a GPU, index_add_ adds in an order that changes from run to run.
+        sum.is_cpu() ? sum.index_add_(0, ids, rows) : sum.index_put_({ids}, rows, /*accumulate=*/true);
+      }};
+    };
+    return {{at::embedding(call.inputs[0], call.inputs[1])}, backward};
+  };
+  Rewrite rewrite{node.inputs, {run, computed_times(matcher.graph(), node, node.inputs)}};
+  std::swap(rewrite.kernel.seconds.backward_input, rewrite.kernel.seconds.backward_weight);
+  return rewrite;
+}
+
+}  // namespace pipewright

@@ -1,0 +1,36 @@
+#include "passes/pipeline.h"
+
+#include <absl/strings/str_cat.h>
+
+#include "ir/verifier.h"
+#include "passes/liveness.h"
+#include "pipewright/error.h"
+
+namespace pipewright {
+namespace {
+
+struct Pass {
+  std::string_view name;
+  void (*run)(Graph& graph, const PassOptions& options);
+};
+
+constexpr Pass kPasses[] = {
+    {"eliminate_dead_code", [](Graph& graph, const PassOptions&) { eliminate_dead_code(graph); }},
+    {"fuse", [](Graph& graph, const PassOptions& options) { fuse(graph, options.rules, options.may_draw); }},
+    {"mark_gradients", [](Graph& graph, const PassOptions&) { mark_gradients(graph); }},
+};
+
+}  // namespace
+
+Graph run_passes(Graph graph, const PassOptions& options) {
+  for (const auto& [name, run] : kPasses) {
+    run(graph, options);
+    if (const std::optional<std::string> defect = find_defect(graph)) {
+      throw Error(absl::StrCat("the pass ", name, " left a malformed graph: ", *defect,
+                               ". This is a fault in Pipewright. Report it; the config rewrites=false may avoid it."));
+    }
+  }
+  return graph;
+}
+
+}  // namespace pipewright

@@ -1,0 +1,21 @@
+// The passes turn a recorded graph into the one that runs. pipeline.cc lists them in order.
+#pragma once
+
+#include <span>
+
+#include "ir/graph.h"
+#include "passes/fusion.h"
+
+namespace pipewright {
+
+struct PassOptions {
+  std::span<const NamedRule> rules;
+  // Unless this is set, random operators must stay as they are, because the program has seen their draws.
+  bool may_draw = true;
+};
+
+// Runs every pass, and the verifier after each. The result depends only on the graph's structure and on the options,
+// so it may be cached by those.
+Graph run_passes(Graph graph, const PassOptions& options);
+
+}  // namespace pipewright

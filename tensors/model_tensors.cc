@@ -1,0 +1,167 @@
+#include "tensors/model_tensors.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <absl/strings/str_cat.h>
+
+#include <algorithm>
+
+#include "pipewright/error.h"
+#include "tensors/contents.h"
+#include "tensors/deferred.h"
+
+namespace pipewright {
+namespace {
+
+std::vector<ModelTensors::Entry> distinct(const torch::OrderedDict<std::string, at::Tensor>& named) {
+  std::vector<ModelTensors::Entry> entries;
+  absl::flat_hash_map<const c10::TensorImpl*, size_t> seen;
+  for (const auto& item : named) {
+    if (!item.value().is_cpu()) {
+      throw Error(absl::StrCat("'", item.key(), "' is on ", item.value().device().str(),
+                               ". Build the module on the CPU; each rank moves its own parameters to its device."));
+    }
+    if (lacks_contents(item.value()) && source_of(item.value()) == nullptr) {
+      throw Error(absl::StrCat("'", item.key(),
+                               "' lives on another rank: an earlier DistributedModel has spread this module. Build a "
+                               "new module, and fill it from that model's gather_state()."));
+    }
+    const auto [found, fresh] = seen.try_emplace(item.value().unsafeGetTensorImpl(), entries.size());
+    if (fresh) entries.push_back({item.value(), {}});
+    entries[found->second].names.push_back(item.key());
+  }
+  return entries;
+}
+
+}  // namespace
+
+bool fills_storage(const at::Tensor& tensor) {
+  return tensor.is_non_overlapping_and_dense() && tensor.storage_offset() == 0 &&
+         tensor.storage().nbytes() == tensor.nbytes();
+}
+
+ModelTensors::ModelTensors(const torch::nn::Module& module)
+    : parameters_(distinct(module.named_parameters())), buffers_(distinct(module.named_buffers())) {
+  for (const Entry& buffer : buffers_) fill_deferred(buffer.tensor);
+  if (const auto* marked = dynamic_cast<const HasTransientBuffers*>(&module)) transient_ = marked->transient_buffers;
+  separate_parameters();
+  index_parameters();
+}
+
+void ModelTensors::sort(absl::FunctionRef<int(const std::string&)> place_of) {
+  for (std::vector<Entry>* entries : {&parameters_, &buffers_}) {
+    for (Entry& entry : *entries) std::ranges::sort(entry.names, {}, place_of);
+    std::ranges::sort(*entries, {}, [&](const Entry& entry) { return place_of(entry.name()); });
+  }
+  index_parameters();
+}
+
+void ModelTensors::index_parameters() {
+  index_storages();
+  accept_sizes();
+  fake_storages_.clear();
+  for (const Entry& parameter : parameters_) {
+    fake_storages_.push_back(
+        forbidden_storage(absl::StrCat("raw access to the memory of parameter '", parameter.name(),
+                                       "' (data_ptr, accessor, printing) cannot be recorded. Use "
+                                       "operators, or do it between steps through local_parameters().")));
+  }
+}
+
+ModelTensors::FakeMode::FakeMode(ModelTensors& model) : model_(model) {
+  model.index_storages();
+  for (int i = 0; i < std::ssize(model.parameters_); ++i) {
+    const at::Tensor& parameter = model.parameters_[i].tensor;
+    model.real_parameters_.push_back(parameter.tensor_data());
+    replace_contents(parameter, without_contents(TensorType::of(parameter), model.fake_storages_[i]));
+    model.parameter_storages_[storage_of(parameter)] = i;
+  }
+}
+
+ModelTensors::FakeMode::~FakeMode() {
+  for (size_t i = 0; i < model_.parameters_.size(); ++i)
+    replace_contents(model_.parameters_[i].tensor, model_.real_parameters_[i]);
+  model_.real_parameters_.clear();
+}
+
+void ModelTensors::separate_parameters() {
+  absl::flat_hash_map<const c10::StorageImpl*, std::vector<const Entry*>> sharing;
+  for (const Entry& parameter : parameters_) {
+    if (parameter.tensor.layout() != at::kStrided) {
+      throw Error(absl::StrCat("parameter '", parameter.name(), "' is sparse. Make it dense, or a buffer."));
+    }
+    std::vector<const Entry*>& others = sharing[storage_of(parameter.tensor)];
+    for (const Entry* other : others) {
+      const bool apart = !lacks_contents(parameter.tensor) &&
+                         at::get_overlap_status(parameter.tensor, other->tensor) == at::MemOverlapStatus::No;
+      if (apart) continue;
+      throw Error(absl::StrCat("parameters '", other->name(), "' and '", parameter.name(),
+                               "' are different tensors in the same memory. To tie them, use one tensor for both."));
+    }
+    others.push_back(&parameter);
+  }
+  for (const Entry& parameter : parameters_) {
+    if (lacks_contents(parameter.tensor) || fills_storage(parameter.tensor)) continue;
+    parameter.tensor.set_data(parameter.tensor.detach().clone());
+  }
+}
+
+std::vector<bool> ModelTensors::trainable() const {
+  std::vector<bool> result;
+  result.reserve(parameters_.size());
+  for (const Entry& parameter : parameters_) result.push_back(parameter.tensor.requires_grad());
+  return result;
+}
+
+std::vector<int> ModelTensors::resized() const {
+  std::vector<int> indices;
+  for (int i = 0; i < std::ssize(parameters_); ++i) {
+    if (parameters_[i].tensor.sizes() != at::IntArrayRef(accepted_[i].sizes)) indices.push_back(i);
+  }
+  return indices;
+}
+
+void ModelTensors::check_not_resized() const {
+  const std::vector<int> indices = resized();
+  if (indices.empty()) return;
+  const Entry& parameter = parameters_[indices.front()];
+  throw Error(absl::StrCat("parameter '", parameter.name(), "' was ", accepted_[indices.front()].to_string(),
+                           " and is now ", TensorType::of(parameter.tensor).to_string(),
+                           ", but the plan, its gradient and its optimizer state are for what it was. Resize "
+                           "it before the first step, as with resize_token_embeddings."));
+}
+
+void ModelTensors::accept_sizes() {
+  accepted_.clear();
+  for (const Entry& parameter : parameters_) accepted_.push_back(TensorType::of(parameter.tensor));
+}
+
+void ModelTensors::index_storages() {
+  const auto index = [](const std::vector<Entry>& entries, Storages& storages) {
+    storages.clear();
+    for (int i = 0; i < std::ssize(entries); ++i) storages.emplace(storage_of(entries[i].tensor), i);
+    storages.erase(nullptr);
+  };
+  index(parameters_, parameter_storages_);
+  index(buffers_, buffer_storages_);
+}
+
+std::optional<int> ModelTensors::find(const Storages& storages, const at::Tensor& tensor) {
+  const auto found = storages.find(storage_of(tensor));
+  return found == storages.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::string ModelTensors::module_of(int parameter) const {
+  if (parameter < 0) return "";
+  const std::string& name = parameters_[parameter].name();
+  const size_t dot = name.rfind('.');
+  return dot == std::string::npos ? "" : name.substr(0, dot);
+}
+
+std::string ModelTensors::describe_place(int parameter) const {
+  if (parameter < 0) return "before the first parameter";
+  const std::string module = module_of(parameter);
+  return module.empty() ? absl::StrCat("at or after parameter '", parameters_[parameter].name(), "'")
+                        : absl::StrCat("in or after module '", module, "'");
+}
+
+}  // namespace pipewright
