@@ -19,7 +19,7 @@ all: $(BUILD)/build.ninja
 # Trains a small GPT-2 on two ranks, on DATA or else on the project's own text.
 demo: $(BUILD)/build.ninja
 	cmake --build --preset default --target pipewright_command
-	@find README.md docs include proto scheduler partitioner tracer engine models cli -type f | sort | xargs cat >build/demo.txt
+	@find README.md docs include ir tracer passes partitioner scheduler engine launcher cli -type f | sort | xargs cat >build/demo.txt
 	$(BUILD)/bin/pipewright train -n 2 --model gpt2-tiny --data "$(or $(DATA),build/demo.txt)" --steps 600
 
 test: python all

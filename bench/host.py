@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from collections.abc import Callable
 
 import torch
 import transformers
@@ -12,13 +11,7 @@ import pipewright as pw
 CHAIN_LAYERS = 500
 OPERATORS_PER_LAYER = 3
 CHAIN_STEPS = 200
-LENGTHS = range(32, 44)
-
-
-def seconds_of(work: Callable[[], object]) -> float:
-    begin = time.perf_counter()
-    work()
-    return time.perf_counter() - begin
+LENGTHS = range(8, 13)
 
 
 def time_per_operator(world: pw.World) -> None:
@@ -54,15 +47,19 @@ def time_new_lengths(world: pw.World) -> None:
     net = transformers.LlamaForCausalLM(config)
     model = pw.DistributedModel(world, net, microbatches=1, bf16=True)
 
-    def step(length: int) -> float:
+    def step(length: int) -> tuple[float, float]:
+        """Returns the seconds of the whole step, and of its recording and compiling."""
         ids = torch.randint(config.vocab_size, (1, length))
         net.zero_grad()
-        return seconds_of(lambda: model.train_step(ids, lambda part: net(part, labels=part, use_cache=False).loss))
+        begin = time.perf_counter()
+        result = model.train_step(ids, lambda part: net(part, labels=part, use_cache=False).loss)
+        return time.perf_counter() - begin, result.overhead_seconds
 
     step(LENGTHS.start - 1)
-    new, known = zip(*((step(length), step(length)) for length in LENGTHS), strict=True)
-    ratio = statistics.median(first / second for first, second in zip(new, known, strict=True))
-    print(f"new length {statistics.median(new):.3f} s, known {statistics.median(known):.3f} s, ratio {ratio:.3f}")
+    pairs = [(step(length), step(length)) for length in LENGTHS]
+    for index, name in enumerate(["a new length", "a known length"]):
+        whole, recording = (statistics.median(pair[index][part] for pair in pairs) for part in (0, 1))
+        print(f"{name}: {whole:.3f} s a step, of which {1e3 * recording:.1f} ms for recording and compiling")
 
 
 def main() -> None:

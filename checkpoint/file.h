@@ -1,4 +1,4 @@
-// Files as checkpoints need them: read at any offset, and written so that they outlast a loss of power. Every failure
+// These classes read checkpoint files at any offset, and write them so that they outlast a loss of power. Every failure
 // is an Error that names the file.
 #pragma once
 
@@ -11,7 +11,7 @@
 
 namespace pipewright {
 
-// It stays readable if it is deleted or replaced meanwhile.
+// The file stays readable if it is deleted or replaced meanwhile.
 class InputFile {
  public:
   explicit InputFile(std::filesystem::path path, bool follow_link = true);
@@ -32,7 +32,7 @@ class InputFile {
   int64_t size_ = 0;
 };
 
-// It takes its name, and replaces what had that name, only once it is whole and on the disk.
+// The file takes its name, and replaces what had that name, only once it is whole and on the disk.
 class OutputFile {
  public:
   explicit OutputFile(std::filesystem::path path);
@@ -54,7 +54,7 @@ class OutputFile {
   absl::crc32c_t checksum_{0};
 };
 
-// Renames, and waits until the disk has the new name.
+// Renames a file or folder, and waits until the disk has the new name.
 void rename_durably(const std::filesystem::path& from, const std::filesystem::path& to);
 void flush_folder(const std::filesystem::path& folder);
 

@@ -21,11 +21,12 @@ namespace fs = std::filesystem;
 constexpr std::string_view kPrefix = "checkpoint-";
 constexpr std::string_view kDraft = ".partial";
 
-// The files that we write, and OutputFile's drafts of them. They are deleted in this order, the proofs last.
+// These patterns match the files that we write, and OutputFile's drafts of them. They are deleted in this order, the
+// proofs last.
 constexpr const char* kOwnFiles[] = {"part-[0-9][0-9][0-9][0-9][0-9].safetensors",
                                      "part-[0-9][0-9][0-9][0-9][0-9].safetensors.[0-9]*.tmp", "manifest.pb.[0-9]*.tmp",
                                      "manifest.pb", ".pipewright-checkpoint-[0-9]*"};
-// What torch.save, transformers, Lightning, DeepSpeed and torch.distributed.checkpoint call their files.
+// These patterns match the files of torch.save, transformers, Lightning, DeepSpeed and torch.distributed.checkpoint.
 constexpr const char* kSavedWeights[] = {"*.safetensors", "*.pt", "*.pth", "*.ckpt", "*.distcp", "pytorch_model*"};
 
 bool matches(const fs::path& path, const char* pattern) { return fnmatch(pattern, path.filename().c_str(), 0) == 0; }
@@ -68,7 +69,7 @@ std::vector<fs::path> list(const fs::path& folder, std::string_view suffix) {
   return found;
 }
 
-// Returns 0 if its manifest cannot be read.
+// Returns 0 if the checkpoint's manifest cannot be read.
 int format_of(const fs::path& checkpoint) {
   try {
     return read_manifest(checkpoint).format();

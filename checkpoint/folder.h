@@ -1,4 +1,4 @@
-// A folder of checkpoints, which other programs may use too:
+// These functions manage a folder of checkpoints, which other programs may use too:
 //
 //   checkpoint-000007/manifest.pb, part-00000.safetensors, ..., .pipewright-checkpoint-000007
 //   checkpoint-000008.partial/     is being written or deleted, and is never read
@@ -20,22 +20,24 @@
 
 namespace pipewright {
 
-// The checkpoints in which `resume` has found damage, by their canonical paths.
+// The set holds the checkpoints in which `resume` has found damage, by their canonical paths.
 using Damaged = std::set<std::filesystem::path>;
 
-// Whether it has any file of a checkpoint.
+// Returns whether the folder has the manifest, the first part or the marker of a checkpoint.
 bool is_checkpoint(const std::filesystem::path& path);
-// Returns those in the folder, the newest first; or the one that it is. A folder that does not exist has none.
+// Returns the checkpoints in the folder, the newest first, or the folder itself if it is a checkpoint. A folder that
+// does not exist has none.
 std::vector<std::filesystem::path> checkpoints_at(const std::filesystem::path& folder);
-// For a folder without checkpoints: returns a sentence that names whatever looks like saved weights there, or "".
+// Call for a folder without checkpoints. Returns a sentence that names whatever looks like saved weights there, or "".
 std::string describe_foreign_checkpoints(const std::filesystem::path& folder);
 
 // Makes an empty draft of the next checkpoint, and deletes the drafts that earlier tries left.
 std::filesystem::path begin_checkpoint(const std::filesystem::path& folder);
-// Adds the manifest, reads the draft back and makes it count. Then it deletes those older than `keep` whole ones.
+// Adds the manifest, reads the draft back and gives it its final name. Then it deletes the checkpoints that are older
+// than the newest `keep` whole ones.
 void commit_checkpoint(const std::filesystem::path& draft, const proto::Checkpoint& manifest, int keep,
                        const Damaged& damaged);
-// It never throws, and does nothing after a commit.
+// Deletes the draft. It never throws, and does nothing after a commit.
 void discard_draft(const std::filesystem::path& draft);
 
 }  // namespace pipewright

@@ -1,4 +1,4 @@
-// The files of one checkpoint: manifest.pb, and part-00000.safetensors and so on. proto/checkpoint.proto describes
+// One checkpoint consists of the files manifest.pb, part-00000.safetensors and so on. proto/checkpoint.proto describes
 // them.
 #pragma once
 
@@ -13,13 +13,13 @@ namespace pipewright {
 
 inline constexpr int kCheckpointFormat = 2;
 
-// A file of a checkpoint is missing, unreadable, cut off or altered. The message names it.
+// Damage is thrown if a file of a checkpoint is missing, unreadable, cut off or altered. The message names the file.
 class Damage : public Error {
  public:
   using Error::Error;
 };
 
-// A checkpoint whose files have been verified.
+// An OpenCheckpoint is a checkpoint whose files have been verified.
 struct OpenCheckpoint {
   std::filesystem::path path;
   proto::Checkpoint manifest;

@@ -1,4 +1,5 @@
-// Tensors in safetensors files, read and written one at a time. Every failure is an Error that names the file.
+// These classes read and write the tensors of safetensors files, one at a time. Every failure is an Error that names
+// the file.
 #pragma once
 
 #include <functional>
@@ -12,7 +13,7 @@
 
 namespace pipewright {
 
-// One tensor of an open file.
+// A FileTensor is one tensor of an open file.
 class FileTensor final : public Source {
  public:
   FileTensor(std::shared_ptr<const InputFile> file, std::string name, StoredTensor stored)
@@ -20,7 +21,7 @@ class FileTensor final : public Source {
 
   const std::filesystem::path& path() const { return file_->path(); }
   const StoredTensor& stored() const { return stored_; }
-  // Returns the type that it is stored with. It throws if LibTorch has no such dtype.
+  // Returns the type that the tensor is stored with. It throws if LibTorch has no such dtype.
   TensorType type() const;
   // `wanted` has the stored sizes, and any dtype and dense strides.
   at::Tensor read(const TensorType& wanted) const override;
@@ -42,13 +43,13 @@ struct NamedType {
 
 class SafetensorsWriter {
  public:
-  // The format has no names for complex32 and complex128. Ours are for files that only Pipewright reads.
+  // The format has no names for complex32 and complex128. Our extended names are for files that only Pipewright reads.
   enum class Dtypes : uint8_t { kStandard, kExtended };
 
   SafetensorsWriter(const std::filesystem::path& path, std::span<const NamedType> tensors,
                     Dtypes dtypes = Dtypes::kStandard);
 
-  // Each of the tensors, in their order.
+  // Call once for each tensor, in the order given to the constructor.
   void append(const at::Tensor& tensor);
   const OutputFile& finish();
 

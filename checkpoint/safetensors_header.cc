@@ -41,7 +41,7 @@ std::vector<int64_t> counts(const json& entry, const char* field, std::string_vi
   return list->get<std::vector<int64_t>>();
 }
 
-// Its offset counts from the end of the header.
+// The returned offset counts from the end of the header.
 StoredTensor parse_entry(std::string_view name, const json& entry) {
   if (!entry.contains("dtype") || !entry["dtype"].is_string()) refuse(name, "has no dtype");
   StoredTensor tensor{entry["dtype"].get<std::string>(), counts(entry, "shape", name)};

@@ -1,4 +1,4 @@
-// The start of a safetensors file: eight bytes of length, then JSON that says where each tensor's bytes are. This part
+// A safetensors file starts with eight bytes of length, then JSON that says where each tensor's bytes are. This part
 // reads what strangers wrote, and needs no LibTorch.
 #pragma once
 
@@ -14,16 +14,16 @@ namespace pipewright {
 inline constexpr int64_t kLongestHeader = 32 << 20;
 
 struct StoredTensor {
-  std::string dtype;  // "F32"
+  std::string dtype;  // The dtype has the format's spelling, such as "F32".
   std::vector<int64_t> shape;
-  int64_t offset = 0;  // from the start of the file
+  int64_t offset = 0;  // The offset counts from the start of the file.
   int64_t bytes = 0;
 
   bool operator==(const StoredTensor&) const = default;
 };
 using StoredTensors = std::map<std::string, StoredTensor>;
 
-// The bits of one element, or 0 for a dtype that is newer than this reader.
+// Returns the bits of one element, or 0 for a dtype that is newer than this reader.
 int element_bits(std::string_view dtype);
 
 // `read` is asked only for bytes that the file has. The tensors that come back fill the rest of it exactly, and each

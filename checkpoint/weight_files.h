@@ -1,4 +1,4 @@
-// A model's weights as Hugging Face publishes them.
+// This file opens a model's weights as Hugging Face publishes them.
 #pragma once
 
 #include "checkpoint/safetensors.h"

@@ -19,7 +19,7 @@ using Named = FileTensors::value_type;
 // Returns "h.0." for "h.0.weight".
 std::string_view module_prefix(std::string_view name) { return name.substr(0, name.rfind('.') + 1); }
 
-// Whether such elements could be the codes of quantised weights, which are narrow floats or packed integers.
+// Returns whether such elements could be the codes of quantised weights, which are narrow floats or packed integers.
 bool could_be_codes(const StoredTensor& stored) {
   return stored.dtype != "BOOL" && (element_bits(stored.dtype) <= 8 || stored.dtype == "I32" || stored.dtype == "U32");
 }
@@ -117,7 +117,7 @@ class Matcher {
   }
 
   std::string_view where_;
-  std::multimap<std::string, const Named*> taken_;  // The key is the module's name for it.
+  std::multimap<std::string, const Named*> taken_;  // The key is the module's name for the tensor.
   std::vector<LeftOver> left_over_;
   std::vector<std::string> unexpected_;
 };

@@ -1,4 +1,4 @@
-// How the names in a file of weights meet a module's.
+// This file matches the names in a file of weights with those of a module.
 #pragma once
 
 #include <optional>

@@ -12,7 +12,8 @@
 namespace pipewright::cli {
 namespace {
 
-// -n, --batch-size. Abseil's own command line has no dashes in names, no subcommands and no end at the first operand.
+// Returns a flag as the user types it: -n, --batch-size. Abseil's own parser is not used, because it has no dashes in
+// names, has no subcommands and does not stop at the first operand.
 std::string spelling(std::string_view name) {
   name.remove_prefix(std::min(name.find_first_not_of('-'), name.size()));
   return absl::StrCat(name.size() == 1 ? "-" : "--", absl::StrReplaceAll(name, {{"_", "-"}}));

@@ -1,4 +1,4 @@
-// A subcommand of `pipewright`, and the reading of its arguments.
+// This file defines a subcommand of `pipewright` and reads its arguments.
 #pragma once
 
 #include <absl/flags/commandlineflag.h>
@@ -13,8 +13,8 @@
 namespace pipewright::cli {
 
 struct Arguments {
-  std::vector<std::string> all;       // Everything after `pipewright`.
-  std::vector<std::string> operands;  // What is not a flag or its value.
+  std::vector<std::string> all;       // These are all the words after `pipewright`.
+  std::vector<std::string> operands;  // An operand is a word that is neither a flag nor a flag's value.
 };
 
 struct Command {
@@ -24,7 +24,7 @@ struct Command {
         : flag(absl::FindCommandLineFlag(absl::GetFlagReflectionHandle(defined).Name())), placeholder(placeholder) {}
 
     absl::CommandLineFlag* flag;
-    std::string_view placeholder;  // The FILE in --data FILE. A switch has none.
+    std::string_view placeholder;  // The help shows it as the FILE in --data FILE. A switch has none.
   };
 
   std::string_view name;
@@ -32,9 +32,9 @@ struct Command {
   std::string_view usage;
   std::string details;
   std::vector<Flag> flags;
-  // Otherwise the first operand ends the flags, since what follows may be another program's.
+  // If this is false, the first operand ends the flags, since what follows may be another program's.
   bool flags_follow_operands = false;
-  // Returns the exit status.
+  // Runs the command and returns the exit status.
   int (*run)(const Arguments&);
 };
 
@@ -48,7 +48,7 @@ Command train_command();
 // Sets the command's flags from `all`, and runs it or prints its help.
 int run(const Command& command, std::span<const std::string> all);
 
-// " Did you mean ...?", or nothing.
+// Returns " Did you mean ...?", or an empty string if no name is close.
 std::string suggestion(std::string_view typed, std::span<const std::string> names);
 
 }  // namespace pipewright::cli

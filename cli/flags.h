@@ -1,4 +1,4 @@
-// The flags that several commands have, and checks of their values.
+// This file declares the flags that several commands share, and checks of their values.
 #pragma once
 
 #include <absl/flags/declare.h>
@@ -17,10 +17,10 @@ ABSL_DECLARE_FLAG(bool, json);
 
 namespace pipewright::cli {
 
-// What --config names or holds.
+// Returns the config that --config names or holds.
 proto::Config read_config();
 
-// `value`, if it is from 1 to `most`. `why` follows the limit in the Error.
+// Returns `value` if it is from 1 to `most`. Otherwise it throws an Error, in which `why` follows the upper limit.
 int64_t within(std::string_view flag, int64_t value, int64_t most, std::string_view why = "");
 
 }  // namespace pipewright::cli

@@ -18,13 +18,13 @@ using nlohmann::json;
 constexpr const char* kFile = "config.json";
 constexpr const char* kLearntBytes = "pipewright_ids_are_bytes";
 
-// The only values that models::Gpt2 has. They are also what transformers assumes for a key that is left out.
+// Returns the settings that models::Gpt2 cannot vary. transformers assumes the same values for keys that are left out.
 json fixed_settings() {
   return {{"model_type", "gpt2"},       {"activation_function", "gelu_new"},        {"layer_norm_epsilon", 1e-5},
           {"scale_attn_weights", true}, {"scale_attn_by_inverse_layer_idx", false}, {"tie_word_embeddings", true}};
 }
 
-// Empty if there is none.
+// Returns the path of the weights' config.json, or an empty path if there is none.
 fs::path config_beside(const fs::path& weights) {
   std::error_code error;
   const fs::path file = (fs::is_directory(weights, error) ? weights : weights.parent_path()) / kFile;

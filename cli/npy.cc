@@ -23,7 +23,7 @@ std::string read_bytes(std::istream& file, size_t count) {
   return bytes;
 }
 
-// The text of a Python dict: {'descr': '<u2', 'fortran_order': False, 'shape': (1000,), }
+// Returns the header, which is the text of a Python dict: {'descr': '<u2', 'fortran_order': False, 'shape': (1000,), }
 std::string read_dict(std::istream& file) {
   constexpr size_t kLongest = 1 << 16;
   file.seekg(kNpyMagic.size());
@@ -38,7 +38,7 @@ std::string read_dict(std::istream& file) {
   return read_bytes(file, length);
 }
 
-// The value of `key`, without the quotes or parentheses around it.
+// Returns the value of `key`, without the quotes or parentheses around it.
 std::string_view entry(std::string_view dict, std::string_view key) {
   const size_t colon = dict.find(':', dict.find(key));
   if (colon == dict.npos) damaged();

@@ -38,7 +38,7 @@ Cluster cluster_for(const proto::Config& config) {
   return cluster;
 }
 
-// Over all replicas. Here, ranks beyond the config's partitions are replicas even without ddp=true.
+// Counts microbatches over all replicas. Here, ranks beyond the config's partitions are replicas even without ddp=true.
 int64_t microbatches_in_step(const proto::Trace& trace, proto::Config config, int ranks) {
   if (config.has_partitions()) config.set_ddp(true);
   const int replicas = ranks / proto::resolve(config, ranks).partitions();

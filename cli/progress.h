@@ -8,7 +8,7 @@
 
 namespace pipewright::cli {
 
-// Shows how training goes: one line that is redrawn on a terminal, and otherwise a plain line every few seconds.
+// Progress shows how training goes. It redraws one line on a terminal, and otherwise prints a line every few seconds.
 class Progress {
  public:
   // `earlier` of the `steps` were taken before a restart.
@@ -16,9 +16,9 @@ class Progress {
       : out_(out), is_terminal_(is_terminal), earlier_(earlier), steps_(steps), tokens_per_step_(tokens_per_step) {}
   ~Progress() { end_line(); }
 
-  // Called after each step; the last adds a summary. Speeds leave out the first step, which also makes the plan.
+  // Call after each step. The last call adds a summary. Speeds leave out the first step, which also makes the plan.
   void record(double loss, absl::Time now);
-  // A line of its own, which stays.
+  // Prints a line of its own, which is not redrawn.
   void say(std::string_view line);
 
  private:

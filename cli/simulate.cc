@@ -65,7 +65,7 @@ std::span<const NamedOrder> orders_to_try() {
   throw Error(absl::StrCat("there is no pipeline ", name, ". Choose one of auto, simple, interleaved, zero_bubble."));
 }
 
-// A chain of equal stages.
+// Returns the workload of a chain of equal stages.
 Workload chain(Order order, int ranks, int virtual_stages, int microbatches) {
   constexpr int64_t kKept = 1 << 30;
   Workload::Stage stage{
@@ -105,7 +105,8 @@ Result shortest_step(int ranks) {
   std::optional<Result> best;
   for (int virtual_stages = fewest; virtual_stages <= most; ++virtual_stages) {
     for (const NamedOrder& pipeline : orders) {
-      if (is_auto && pipeline.order == Order::kSimple && microbatches > cap) continue;  // It knows no cap.
+      // The simple order ignores the cap.
+      if (is_auto && pipeline.order == Order::kSimple && microbatches > cap) continue;
       const Workload workload = chain(pipeline.order, ranks, virtual_stages, microbatches);
       Simulation simulation = simulate(workload, generate(workload, {pipeline.order, cap}));
       if (!simulation.fault.empty()) throw Error("the schedule is faulty, which is a bug: " + simulation.fault);

@@ -13,7 +13,7 @@
 namespace pipewright::cli {
 namespace {
 
-// Each planner holds tables as long as the trace.
+// The threads are limited because each planner holds tables as long as the trace.
 constexpr unsigned kMostThreads = 8;
 
 void try_to_plan(Split& split, const proto::Trace& trace, proto::Config config, const Cluster& cluster) {

@@ -1,4 +1,4 @@
-// The ways to divide a cluster's ranks into partitions times replicas.
+// A split is one way to divide a cluster's ranks into partitions times replicas.
 #pragma once
 
 #include <optional>
@@ -12,9 +12,9 @@ namespace pipewright::cli {
 struct Split {
   int partitions;
   int replicas;
-  int microbatches;  // of each replica
+  int microbatches;  // Each replica runs this many.
   std::optional<proto::Plan> plan;
-  std::string obstacle;  // why there is no plan
+  std::string obstacle;  // If there is no plan, this says why.
 };
 
 // Plans each split under `config`, sharing a step's `microbatches` among its replicas. The fastest comes first, and

@@ -39,7 +39,7 @@ TokenFile::TokenFile(std::filesystem::path path, int64_t vocabulary, int64_t seq
   }
 }
 
-// Returns its size.
+// Opens the file and returns its size in bytes.
 int64_t TokenFile::open() {
   std::error_code error;
   const bool is_file = std::filesystem::is_regular_file(path_, error);

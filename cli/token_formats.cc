@@ -17,7 +17,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Zip (which .npz and .pt are), gzip, xz, Zstandard, Parquet and Arrow.
+// These bytes start files of Zip (which .npz and .pt are), gzip, xz, Zstandard, Parquet and Arrow.
 constexpr std::string_view kPackedMagics[] = {"PK\x03\x04",       "\x1F\x8B\x08", "\xFD\x37zXZ",
                                               "\x28\xB5\x2F\xFD", "PAR1\x15",     {"ARROW1\0", 7}};
 constexpr std::string_view kMegatronMagic("MMIDIDX\0\0", 9);

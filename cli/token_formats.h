@@ -1,4 +1,4 @@
-// The kinds of file that hold token ids, and where each keeps them.
+// This file recognizes the kinds of file that hold token ids, and finds where each keeps them.
 #pragma once
 
 #include <cstdint>

@@ -122,7 +122,7 @@ Training training_from_flags(int ranks) {
   };
 }
 
-// Now, rather than after hours of training.
+// Creates the output folders at the start, so that a bad path does not fail after hours of training.
 void make_folders(const Training& training) {
   const std::filesystem::path& output = training.output;
   for (const auto& folder :

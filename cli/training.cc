@@ -27,7 +27,7 @@ using Batch = torch::data::Example<>;
 
 constexpr double kMaxGradientNorm = 1.0;
 
-// The sequences that start at these places, with the ids that follow as their targets.
+// Returns the sequences that begin at `starts`, with the ids that follow as their targets.
 Batch read_batch(TokenFile& data, const std::vector<int64_t>& starts, int64_t length) {
   const at::Tensor ids = at::empty({std::ssize(starts), length + 1}, at::kLong);
   for (int64_t row = 0; row < std::ssize(starts); ++row) {
@@ -36,7 +36,7 @@ Batch read_batch(TokenFile& data, const std::vector<int64_t>& starts, int64_t le
   return {ids.narrow(1, 0, length), ids.narrow(1, 1, length)};
 }
 
-// Rises in a line, and falls along a cosine to a tenth of the peak.
+// The rate rises linearly during the warm-up, and falls along a cosine to a tenth of the peak.
 double learning_rate(const Training& training, int64_t step) {
   const double elapsed = static_cast<double>(step) / static_cast<double>(training.steps);
   const double warmth =
@@ -88,7 +88,7 @@ class Run {
     return [this](const Batch& batch) { return models::token_loss(net_(batch.data), batch.target); };
   }
 
-  // Returns the steps that are done.
+  // Resumes from a checkpoint, or else loads any initial weights. Returns the number of steps that are done.
   int64_t restore() {
     const std::optional<Resumed> resumed =
         training_.checkpoint_dir.empty() ? std::nullopt : model_.resume(training_.checkpoint_dir, {optimizer_});
@@ -106,8 +106,8 @@ class Run {
     return done;
   }
 
-  // The places depend on the seed and the step alone, so neither the layout nor a restart changes what is learnt.
-  // Returns the loss, and whether a stop was requested.
+  // Returns the loss, and whether a stop was requested. The sequences are chosen by the seed and the step alone, so
+  // neither the layout nor a restart changes what is learnt.
   std::pair<double, bool> take_step(int64_t step) {
     std::seed_seq seeds{training_.seed, training_.seed >> 32, static_cast<uint64_t>(step)};
     std::mt19937_64 random(seeds);
@@ -131,7 +131,7 @@ class Run {
     return {loss, stop};
   }
 
-  // Over the whole file, cut into sequences.
+  // Returns the mean loss over the whole held-out file, which is cut into sequences.
   double evaluate() {
     TokenFile& data = training_.held_out.value();
     const int64_t length = training_.sequence_length;
@@ -164,7 +164,7 @@ class Run {
   models::Gpt2 net_;
   torch::optim::AdamW optimizer_;
   DistributedModel model_;
-  std::ostream out_;  // Goes nowhere but on rank 0.
+  std::ostream out_;  // Output is discarded on every rank but 0.
 };
 
 }  // namespace

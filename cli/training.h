@@ -1,4 +1,4 @@
-// The training loop behind `pipewright train`.
+// This file declares the training loop behind `pipewright train`.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@
 
 namespace pipewright::cli {
 
-// An empty path stands for none.
+// Training holds the settings and data of a run. An empty path means that none was given.
 struct Training {
   models::Gpt2Options model;
   std::filesystem::path weights;
@@ -19,9 +19,9 @@ struct Training {
   int64_t steps;
   int64_t warmup_steps;
   int64_t batches_in_step;
-  int64_t batch_size;  // Over all replicas.
+  int64_t batch_size;  // The size counts the sequences of all replicas.
   int64_t sequence_length;
-  double learning_rate;  // At its peak.
+  double learning_rate;  // This is the peak rate.
   uint64_t seed;
   TokenFile data;
   std::optional<TokenFile> held_out;
@@ -32,7 +32,7 @@ struct Training {
   std::filesystem::path output;
 };
 
-// One rank's part. Rank 0 prints the plan and the progress.
+// Runs this rank's part of the training. Rank 0 prints the plan and the progress.
 void train(Training training);
 
 }  // namespace pipewright::cli

@@ -26,7 +26,7 @@ struct DistributedModel::Impl {
         stepper(store) {}
   ~Impl() { await_background_task(); }
 
-  // For a call that cannot come between accumulated batches.
+  // Starts the claim for a call that cannot come between accumulated batches.
   Claim claim_outside_sum(Call call) const {
     Claim claim = mesh.claim(call);
     if (!claim.failure && stepper.accumulating()) {
@@ -53,7 +53,7 @@ struct DistributedModel::Impl {
   ParameterStore store;
   Stepper stepper;
   Damaged damaged;
-  // What local_parameters() has returned.
+  // This holds each set of parameters that local_parameters() has returned.
   std::set<std::set<const c10::TensorImpl*>> handed_out;
 };
 

@@ -59,7 +59,7 @@ at::Tensor Slice::operator()(const at::Tensor& tensor, int64_t axis) const {
                  at::DimVector(tensor.sizes())});
     return tensor;
   }
-  // A copy, so that the step function can call view() on it and write to it, as it could with the whole batch.
+  // The slice is a copy, so that the step function can call view() on it and write to it, as with the whole batch.
   const auto [begin, end] = range(tensor.size(axis));
   if (tensor.layout() != at::kStrided) return tensor.index_select(axis, at::arange(begin, end));
   return tensor.narrow(axis, begin, end - begin).clone();

@@ -1,4 +1,4 @@
-// How the axes of an operator's result follow from those of its inputs, in the manner of an einsum.
+// Axes says how the axes of an operator's result follow from those of its inputs, in the manner of an einsum.
 //
 // Each axis has a label. All axes with one label may be split together, and the operator run on the parts. If the
 // result has the label, the parts' results are joined along it; otherwise they are summed. An input that lacks the

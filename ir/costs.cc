@@ -45,7 +45,7 @@ Times times_of(const Graph& graph, const Node& node, std::span<const ValueId> in
   if (!has_backward(graph, node)) return {seconds};
   if (flops == 0) return {seconds, seconds};
 
-  // The backward of a matrix product is one more product for each factor that needs a gradient.
+  // The backward of a matrix product is one more matmul for each factor that needs a gradient.
   const auto needs_gradient = [&](bool parameter) {
     return std::ranges::any_of(inputs, [&](ValueId input) {
       const Value& value = graph.values[input];

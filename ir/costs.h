@@ -1,4 +1,4 @@
-// What a node costs for one microbatch.
+// These functions estimate what a node costs for one microbatch.
 #pragma once
 
 #include <vector>
@@ -14,7 +14,8 @@ struct Times {
 };
 
 struct Cost {
-  // From one of its parts until the next: which inputs and outputs, by position, and how many bytes of its own making.
+  // Held lists what a node keeps from one of its parts until the next: inputs and outputs, by position, and the bytes
+  // that it allocates itself.
   struct Held {
     std::vector<int> inputs;
     std::vector<int> outputs;
@@ -22,19 +23,19 @@ struct Cost {
   };
 
   Times seconds;
-  Held kept;         // after its forward
-  Held weight_kept;  // after the gradients of its inputs, if the weight's is deferred
-  // The most that each part has at once beside its inputs, its outputs and what it holds.
+  Held kept;         // The node holds this after its forward.
+  Held weight_kept;  // It holds this after its input gradients, if the weight gradient is deferred.
+  // These are the most bytes that each part uses at once, besides its inputs, its outputs and what it holds.
   int64_t forward_scratch = 0;
   int64_t backward_scratch = 0;
   int64_t weight_scratch = 0;
 };
 
-// From FLOPs and bytes, at the fixed rates of a nominal core. The same on every machine, so plans are reproducible.
-// Memory is only guessed: the node keeps its outputs.
+// Computes the cost from FLOPs and bytes, at the fixed rates of a nominal core. It is the same on every machine, so
+// plans are reproducible. Memory is only guessed: the node keeps its outputs.
 Cost computed_cost(const Graph& graph, const Node& node);
 std::vector<Cost> computed_costs(const Graph& graph, std::span<const Node* const> nodes);
-// The same for a kernel that does the node's arithmetic, on these inputs, in one pass over memory.
+// Computes the times of a kernel that does the node's arithmetic, on these inputs, in one pass over memory.
 Times computed_times(const Graph& graph, const Node& node, std::span<const ValueId> inputs);
 
 }  // namespace pipewright

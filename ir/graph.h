@@ -1,4 +1,4 @@
-// What one call of a step function did to everything that depends on a parameter.
+// A Graph records what one call of a step function did to everything that depends on a parameter.
 //
 // The graph is functional: a value never changes. An operator that writes in place takes the old contents of the whole
 // memory that it writes to, and gives the new contents as another value; views of that memory are then taken afresh.
@@ -31,17 +31,17 @@ inline constexpr int32_t kNoNode = -1;
 struct Value {
   enum class Source : uint8_t {
     kNode,
-    kKnown,      // computed while recording, on every rank
-    kParameter,  // one use of one parameter
-    kState,      // a buffer that steps write activations to, as the microbatch before left it
-    kGradient,   // given to a RecordedFunction's backward
+    kKnown,      // Every rank computed the value while recording.
+    kParameter,  // The value is one use of one parameter.
+    kState,      // The value is a buffer that steps write activations to, as the previous microbatch left it.
+    kGradient,   // The value is given to a RecordedFunction's backward.
   };
   Source source;
   // This numbers the node, known tensor, parameter or buffer. It is kNoNode if the node has been dropped, or belongs to
   // the backward of a RecordedFunction.
   int32_t index;
-  int32_t ordinal = 0;  // of a parameter's use
-  // For messages and reports: the latest parameter that the value depends on.
+  int32_t ordinal = 0;  // The ordinal numbers the uses of a parameter.
+  // The anchor is the latest parameter that the value depends on. Messages and reports use it.
   int32_t anchor = -1;
   TensorType type;
   // The pass mark_gradients sets this if the loss's gradient reaches the value.
@@ -52,16 +52,16 @@ struct Kernel;
 struct RecordedFunction;
 
 struct Node {
-  // Where a tensor goes among the arguments.
+  // A Slot says where a tensor goes among the arguments.
   struct Slot {
     int32_t argument;
-    int32_t element;  // in a list, or -1
+    int32_t element;  // This is the position in a list, or -1 if the argument is not a list.
   };
   // Input `input` is the old contents of a memory, and output `output` the new. The operator gets a view of it.
   struct Write {
     int32_t input;
     int32_t output;
-    std::optional<TensorType> view;  // the whole if absent
+    std::optional<TensorType> view;  // If the view is absent, the operator gets the whole memory.
     bool detached;
   };
 
@@ -70,61 +70,63 @@ struct Node {
   std::shared_ptr<const RecordedFunction> function;
   std::shared_ptr<const Kernel> kernel;
 
-  std::vector<c10::IValue> arguments;  // without their tensors
-  absl::InlinedVector<Slot, 4> slots;  // one for each input
+  std::vector<c10::IValue> arguments;  // The tensors have been taken out of the arguments.
+  absl::InlinedVector<Slot, 4> slots;  // There is one slot for each input.
   ValueIds inputs;
-  // One for each tensor that the operator returns, kNoValue for those that are not new; then the written memories.
+  // There is one output for each tensor that the operator returns, which is kNoValue if the tensor is not new. The
+  // written memories follow.
   ValueIds outputs;
   std::vector<Write> writes;
 
   bool grad_mode = false;
   bool is_view = false;
-  // Its input is a view that the node before has just taken, and it reaches through that to the memory.
+  // If this is set, the input is a view that the previous node took, and this node reaches through it to the memory.
   bool reaches_through = false;
   std::optional<at::ScalarType> autocast;
-  // Its number among the microbatch's random operators.
+  // The draw is the node's number among the microbatch's random operators.
   std::optional<int32_t> draw;
-  // Equal for nodes that do the same work on inputs of the same types.
+  // The signature is equal for nodes that do the same work on inputs of the same types.
   uint64_t signature = 0;
 
   bool is(std::string_view builtin) const { return op != nullptr && op->builtin == builtin; }
-  // Whether it is there to fail: an assertion, or the check that two tensors do differ.
+  // Returns whether the node exists only to fail, as does an assertion or the check that two tensors do differ.
   bool is_check() const { return outputs.empty(); }
   const std::string& name() const;
   // Returns the name that the user knows. For a kernel, that is the last of the operators that it replaces.
   const std::string& recorded_name() const;
-  // The position in `inputs` of the tensor given for an argument.
+  // Returns the position in `inputs` of the tensor given for an argument.
   std::optional<int> input_for(int argument) const;
-  // The arguments with `tensors` in their slots. Generators are left out, because the program's own would differ
-  // between ranks; draws come from the keyed default one.
+  // Returns the arguments with `tensors` in their slots. Generators are left out, because the program's own would
+  // differ between ranks; draws come from the keyed default one.
   torch::jit::Stack bind(std::span<const at::Tensor> tensors) const;
 };
 
-// The backward of a torch::autograd::Function. Its forward is in the graph already, as operators without gradients.
+// A RecordedFunction holds the backward of a torch::autograd::Function. The forward is in the graph already, as
+// operators without gradients.
 // The node's inputs are those operators' results (one for each output), then the function's differentiable inputs,
 // then whatever else the backward reads.
 struct RecordedFunction {
   std::string name;
   std::vector<Node> backward;
-  ValueIds output_gradients;  // given to `backward`, one for each output
-  ValueIds input_gradients;   // left by it, one for each differentiable input
+  ValueIds output_gradients;  // `backward` is given one gradient for each output.
+  ValueIds input_gradients;   // It leaves one gradient for each differentiable input.
 };
 
 struct Graph {
   std::vector<Value> values;
-  std::vector<Node> nodes;  // each after those that produce its inputs
+  std::vector<Node> nodes;  // Each node comes after those that produce its inputs.
 
-  // What the step needs of it.
+  // The step needs these values from the graph.
   std::vector<ValueId> loss_terms;
-  std::vector<ValueId> roots;  // the loss terms that gradients start from
+  std::vector<ValueId> roots;  // The roots are the loss terms that gradients start from.
   std::map<std::string, ValueId> outputs;
-  std::map<int, ValueId> states;  // by buffer: what this microbatch leaves in it
+  std::map<int, ValueId> states;  // This maps each buffer to what the microbatch leaves in it.
 
-  // Equal for graphs that differ only in the contents of known tensors.
+  // The digest is equal for graphs that differ only in the contents of known tensors.
   Digest structure;
 
   const TensorType& type(ValueId value) const { return values[value].type; }
-  // The loss terms, the outputs and the states.
+  // Returns the loss terms, the outputs and the states.
   std::vector<ValueId> results() const;
   int anchor(const Node& node) const;
   // Returns null unless a node of this graph makes the value.
@@ -136,7 +138,7 @@ struct Graph {
 
 // Calls `visit` on each tensor in `value`, undefined ones too, and returns `value` with the results in their place.
 c10::IValue map_tensors(const c10::IValue& value, absl::FunctionRef<at::Tensor(const at::Tensor&)> visit);
-// The tensors in `values`, undefined ones too.
+// Returns the tensors in `values`, including undefined ones.
 Tensors flatten_tensors(std::span<const c10::IValue> values);
 
 }  // namespace pipewright

@@ -23,8 +23,8 @@ using InputSet = std::bitset<8>;
 
 struct Kernel {
   struct Call {
-    Tensors inputs;   // without history, and in any strides
-    InputSet wanted;  // those that need a gradient
+    Tensors inputs;   // The inputs have no autograd history, and may have any strides.
+    InputSet wanted;  // These inputs need a gradient.
     RandomKey random;
 
     at::Tensor optional_input(size_t index) const { return index < inputs.size() ? inputs[index] : at::Tensor(); }

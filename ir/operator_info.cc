@@ -16,7 +16,7 @@ namespace {
 using Role = OperatorInfo::Role;
 using Reads = OperatorInfo::Reads;
 
-// Whether `name` is one of the words in `names`.
+// Returns whether `name` is one of the words in `names`.
 bool among(std::string_view name, std::string_view names) {
   return std::ranges::any_of(std::vector<std::string_view>(absl::StrSplit(names, ' ')),
                              [&](std::string_view word) { return word == name; });

@@ -1,4 +1,5 @@
-// What the tracer needs to know about an operator, from its schema, its tags, and a few tables for what those omit.
+// OperatorInfo holds what the tracer needs to know about an operator. It comes from its schema, its tags, and a few
+// tables for what those omit.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -17,25 +18,26 @@ struct OperatorDefinition;
 struct OperatorInfo {
   enum class Role : uint8_t {
     kOrdinary,
-    kMetadata,     // answers from shapes and dtypes alone: size, result_type
-    kEqual,        // torch::equal
-    kViewInPlace,  // changes how a tensor sees its memory: squeeze_, detach_
-    kAsStrided,    // addresses its input's storage, not its input
-    kRefused,      // replaces a tensor's memory: set_, resize_, set_data
+    kMetadata,     // The operator answers from shapes and dtypes alone, as size and result_type do.
+    kEqual,        // The operator is torch::equal.
+    kViewInPlace,  // It changes how a tensor sees its memory, as squeeze_ and detach_ do.
+    kAsStrided,    // It addresses its input's storage, not its input.
+    kRefused,      // It replaces a tensor's memory, as set_, resize_ and set_data do.
   };
-  // Which contents the results' shapes depend on.
+  // Reads says which contents the results' shapes depend on.
   enum class Reads : uint8_t {
     kNothing,
-    kMasks,     // its boolean arguments after the first: index
-    kIntegers,  // its integer and boolean arguments after the first: masked_select, repeat_interleave
-    kAll,       // nonzero, unique, and all that return a number: item
+    kMasks,  // They depend on the boolean arguments after the first, as in index.
+    // They depend on integer and boolean arguments after the first, as in masked_select and repeat_interleave.
+    kIntegers,
+    kAll,  // They depend on all arguments, as in nonzero, unique, and operators that return a number, like item.
   };
 
   // The result lives as long as the process.
   static const OperatorInfo& of(const c10::OperatorHandle& handle);
   static const OperatorInfo& named(const char* name, const char* overload = "");
 
-  // For one call: the contents that its shapes depend on, and the arguments that it writes to.
+  // These return the contents that one call's shapes depend on, and the arguments that it writes to.
   Reads contents_read(std::span<const c10::IValue> arguments) const;
   std::span<const int> written(std::span<const c10::IValue> arguments) const;
 
@@ -43,28 +45,28 @@ struct OperatorInfo {
 
   c10::OperatorHandle handle;
   std::string name;  // "aten::linear"
-  // "linear", or empty if the operator is not one of LibTorch's own.
+  // The builtin name is "linear", for example. It is empty if the operator is not one of LibTorch's own.
   std::string builtin;
   uint64_t digest = 0;
   const OperatorDefinition* definition = nullptr;  // This is never null; see operators.h.
   Role role = Role::kOrdinary;
   Reads reads = Reads::kNothing;
   bool random = false;
-  bool leaves_memory_unset = false;  // empty and its kin
-  // Whether it may fail or give another answer when its inputs have other strides than they were recorded with.
+  bool leaves_memory_unset = false;  // This is set for `empty` and its variants.
+  // This is set if the operator may fail or give another answer when its inputs' strides differ from the recorded ones.
   bool needs_strides = false;
-  // An argument of which only shape and dtype matter: x in zeros_like(x) and y.view_as(x).
+  // Only the shape and dtype of this argument matter, as for x in zeros_like(x) and y.view_as(x).
   std::optional<int> shape_only_argument;
-  // A result that depends on known arguments only: the batch sizes of a packed sequence.
+  // This result depends on known arguments only, as the batch sizes of a packed sequence do.
   std::optional<int> known_result;
 
-  // For arithmetic on two tensors: the same with a number as the second.
+  // For arithmetic on two tensors, this names the overload that takes a number as the second.
   const char* scalar_overload = nullptr;
-  // Tensors that must be on the CPU, wherever it runs.
+  // These tensor arguments must be on the CPU, wherever the operator runs.
   std::vector<int> host_arguments;
 
   std::vector<int> writes;
-  // The flag without which it writes nothing: `training` of batch_norm.
+  // The operator writes nothing unless this argument is true, as with `training` of batch_norm.
   std::optional<int> writes_if;
 };
 

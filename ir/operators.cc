@@ -80,7 +80,7 @@ std::optional<Axes> embedding_axes(const OperatorView& op) {
   return Axes{{{kWhole, kColumns}, counted(rank(op.input(1)))}, joined(counted(rank(op.input(1))), {kColumns})};
 }
 
-// Only the rows that it looks up are read.
+// An embedding reads only the rows that it looks up.
 double embedding_traffic(const OperatorView& op, double /*bytes*/, bool /*fused*/) {
   return 2 * number(op.result().bytes());
 }
@@ -279,7 +279,7 @@ std::optional<Axes> linear_axes(const OperatorView& op) {
   return Axes{{joined(rows, {kSummed}), {kColumns, kSummed}, broadcast_from(result, op, 2)}, result, 2};
 }
 
-// The factors are the inputs from `kFirst` on. If that is 1, as in addmm, input 0 is added to their product.
+// The factors are the inputs from `kFirst` on. If that is 1, as in addmm, input 0 is added to their matrix product.
 template <int kFirst>
 std::optional<Axes> matmul_axes(const OperatorView& op) {
   if (rank(op.input(kFirst)) < 2 || rank(op.input(kFirst + 1)) < 2) return std::nullopt;
@@ -393,6 +393,7 @@ constexpr Entry kOperators[] = {
     {"slice narrow cumsum", {.axes = along_axis_axes}},
     {"cat", {.axes = along_axis_axes, .precision = kWidest}},
     {"stack index_copy", {.precision = kWidest}},
+    {"linalg_pinv", {.precision = kVaries}},
     {"addbmm prelu linalg_vecdot", {.precision = kReduced}},
     {"mse_loss l1_loss smooth_l1_loss huber_loss kl_div nll_loss nll_loss2d binary_cross_entropy "
      "binary_cross_entropy_with_logits reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d "

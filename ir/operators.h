@@ -1,5 +1,6 @@
-// What Pipewright knows of particular operators. Each is defined once, in the table at the end of operators.cc. An
-// operator that is not there still works: every rule has a default that is safe, if slower or less exact.
+// These rules hold what Pipewright knows of particular operators. Each is defined once, in the table at the end of
+// operators.cc. An operator that is not there still works: every rule has a default that is safe, if slower or less
+// exact.
 #pragma once
 
 #include <ATen/core/stack.h>

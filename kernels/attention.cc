@@ -10,8 +10,8 @@
 namespace pipewright::kernels {
 namespace {
 
-// Queries and keys are padded to multiples of this. LibTorch compiles, and keeps, a product for every shape and stride
-// that it is asked for, so those must be few however many lengths a job sees.
+// Queries and keys are padded to multiples of this. LibTorch compiles, and keeps, a matmul kernel for every shape and
+// stride that it is asked for, so those must be few however many lengths a job sees.
 constexpr int64_t kBlock = 32;
 
 int64_t padded(int64_t count) { return at::divup(count, kBlock) * kBlock; }
@@ -24,7 +24,7 @@ struct Matrix {
   Matrix from(int64_t index) const { return {row(index), stride}; }
 };
 
-// c = a b, or c += a b; `a` is [m, k] and `b` is [k, n].
+// Computes c = a b, or c += a b if `add` is set. `a` is [m, k] and `b` is [k, n].
 void multiply(Matrix c, bool add, Matrix a, Matrix b, int64_t m, int64_t k, int64_t n) {
   at::native::cpublas::brgemm(m, n, k, a.stride, b.stride, c.stride, add, a.data, b.data, c.data);
 }
@@ -65,7 +65,7 @@ Attention prepared(Attention attention) {
   return attention;
 }
 
-// One thread's work on one head of keys after another.
+// A Head does one thread's work on one head of keys after another.
 class Head {
  public:
   explicit Head(const Attention& attention) : attention_(attention) {}
@@ -79,7 +79,7 @@ class Head {
     });
   }
 
-  // The products take no transposed factor, so the gradients of keys and values are summed as their transposes.
+  // The matmuls take no transposed factor, so the gradients of keys and values are summed as their transposes.
   void backward(int64_t batch, int64_t key_head, const at::Tensor& dy, const std::array<at::Tensor, 3>& gradients) {
     if (keys_.data == nullptr) allocate_for_backward();
     copy(keys_, head_of(attention_.key, batch, key_head), key_count_, width_);
@@ -111,8 +111,8 @@ class Head {
     int64_t head;
     int64_t first;
     int64_t queries;
-    int64_t keys;       // that any of them may see, padded
-    int64_t first_row;  // among those of all heads
+    int64_t keys;       // This counts the keys that any of the queries may see, with padding.
+    int64_t first_row;  // The index counts the rows of all heads.
   };
 
   Matrix zeros(int64_t rows, int64_t stride) {
@@ -168,10 +168,10 @@ class Head {
   int64_t key_count_ = attention_.key.size(2);
   int64_t width_ = attention_.key.size(3);
   int64_t value_width_ = attention_.value.size(3);
-  // Of a row over the keys. The extra cache line keeps a column's elements out of one cache set.
+  // This is the stride of a row over the keys. The extra cache line keeps a column's elements out of one cache set.
   int64_t stride_ = static_cast<int64_t>(std::bit_ceil<uint64_t>(padded(key_count_))) + 16;
 
-  // Those whose names end in _t are transposed. Their padding stays zero.
+  // The matrices whose names end in _t are transposed. Their padding stays zero.
   std::vector<at::Tensor> buffers_;
   Matrix keys_t_ = zeros(width_, stride_);
   Matrix values_ = zeros(padded(key_count_), value_width_);

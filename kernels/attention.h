@@ -1,4 +1,4 @@
-// scaled_dot_product_attention in fp32, which stays fused under dropout and masks.
+// This kernel computes scaled_dot_product_attention in fp32, and stays fused under dropout and masks.
 //
 // The weights exist for 32 queries of one head at a time, and the backward computes them again, so nothing is kept but
 // the inputs. Results have the memory of [batch, length, heads, width], where merging the heads is a view.
@@ -13,11 +13,11 @@
 namespace pipewright::kernels {
 
 struct Attention {
-  // Each [batch, heads, length, width]. Keys and values may have fewer heads, each for a run of the queries'.
+  // Each tensor is [batch, heads, length, width]. Keys and values may have fewer heads, each for a run of query heads.
   at::Tensor query;
   at::Tensor key;
   at::Tensor value;
-  // Undefined, boolean, or added to the scores. It broadcasts to [batch, heads, queries, keys].
+  // The mask is undefined, boolean, or added to the scores. It broadcasts to [batch, heads, queries, keys].
   at::Tensor mask;
   bool causal = false;
   double scale = 1;
@@ -25,7 +25,7 @@ struct Attention {
 
   // A query that may see no key gets zeros.
   at::Tensor forward() const;
-  // The gradients of query, key and value.
+  // Returns the gradients of query, key and value.
   std::array<at::Tensor, 3> backward(const at::Tensor& dy) const;
 };
 

@@ -1,4 +1,5 @@
-// A training batch norm of fp32 images, with the ReLU that follows it. It works, and answers, channels-last.
+// This kernel computes a training batch norm of fp32 images, with the ReLU that follows it. It computes in the
+// channels-last layout, and its results have that layout.
 #pragma once
 
 #include "kernels/cpu/rows.h"
@@ -15,7 +16,7 @@ class BatchNorm {
   at::Tensor unbiased_variance() const;
 
   at::Tensor forward() const;
-  // Keeps no output: it works out again where the ReLU was shut.
+  // The backward needs no saved output, because it recomputes where the ReLU gave zero.
   NormGradients backward(const at::Tensor& dy) const;
 
  private:
@@ -25,7 +26,7 @@ class BatchNorm {
   int64_t width_;
   int64_t rows_;
   bool relu_;
-  // By channel.
+  // These tensors are indexed by channel.
   at::Tensor shift_;
   at::Tensor mean_;
   at::Tensor variance_;

@@ -13,8 +13,9 @@ bool is_image(const at::Tensor& tensor) { return tensor.dim() == 4 && tensor.sca
 
 at::Tensor empty_image(at::IntArrayRef sizes) { return at::empty(sizes, at::kFloat, at::MemoryFormat::ChannelsLast); }
 
-// One of the three products that a convolution from `source` to `target` has. A transposed convolution has the same
-// three, with source and target swapped. Calling oneDNN directly spares two copies of the weight that LibTorch makes.
+// A Pass is one of the three computations of a convolution from `source` to `target`: the forward, the source's
+// gradient or the weight's gradient. A transposed convolution has the same three, with source and target swapped.
+// Calling oneDNN directly spares two copies of the weight that LibTorch makes.
 struct Pass {
   enum Kind : uint8_t { kToTarget, kToSource, kToWeight, kAddToWeight };
 
@@ -40,7 +41,7 @@ struct Pass {
   }
 
   onednn::Routine routine;
-  Layout weight_layout;  // of the weight, as the product wants it
+  Layout weight_layout;  // `routine` wants the weight in this layout.
   onednn::Routine reorder;
 
   static Pass make(const Convolution& settings, Kind kind, const at::Tensor& source, const at::Tensor& w,

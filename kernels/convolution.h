@@ -1,4 +1,5 @@
-// A convolution of any floating dtype and any number of axes, with its three gradients apart.
+// This kernel computes a convolution of any floating dtype and any number of axes, and each of its three gradients
+// separately.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -8,7 +9,7 @@
 namespace pipewright::kernels {
 
 struct Convolution {
-  // One for each axis after the channels.
+  // Each vector has one element for each axis after the channels.
   std::vector<int64_t> stride;
   std::vector<int64_t> padding;
   std::vector<int64_t> dilation;
@@ -16,7 +17,8 @@ struct Convolution {
   int64_t groups = 1;
   bool transposed = false;
 
-  // As the others want their `x` and `dy`. For fp32 images that is channels-last, the layout that oneDNN computes in.
+  // Returns the tensor in the layout that the other methods want for `x` and `dy`. For fp32 images that is
+  // channels-last, the layout that oneDNN computes in.
   static at::Tensor laid_out(const at::Tensor& tensor);
 
   // The bias may be undefined.

@@ -1,4 +1,4 @@
-// cross_entropy(x w + bias, labels) of each row: in fp32, and on a GPU also in bf16 and fp16.
+// This kernel computes cross_entropy(x w + bias, labels) of each row, in fp32, and on a GPU also in bf16 and fp16.
 //
 // Unfused, the logits exist four times over: as themselves, as log-probabilities, and as the gradient of each. Here one
 // buffer holds them and then their gradient. If even that would pass `most_bytes`, the rows go through it in chunks, at
@@ -16,7 +16,7 @@ class LinearCrossEntropy {
   LinearCrossEntropy(at::Tensor x, at::Tensor w, at::Tensor bias, const at::Tensor& labels, int64_t ignored_label,
                      int64_t most_bytes = int64_t{128} << 20);
 
-  // The losses, with 0 for an ignored row. For a label that is no class it throws, or on a GPU gives NaN.
+  // Returns the losses, with 0 for an ignored row. For a label that is no class it throws, or on a GPU gives NaN.
   at::Tensor forward(bool x_needs_gradient);
 
   // `dy` is the gradient of the losses. The last two add to `sum`, or overwrite it if it is `empty`.
@@ -25,7 +25,7 @@ class LinearCrossEntropy {
   void add_bias_gradient(const at::Tensor& sum, bool empty, const at::Tensor& dy);
 
  private:
-  // Turns the logits of the rows from `first` on into their gradient.
+  // Records the losses of the rows from `first` on, and turns their logits into their gradient.
   void take_losses(int64_t first, const at::Tensor& logits);
   // Calls `visit` with each chunk's first row, and the gradient of its logits if every loss has the gradient 1.
   void for_each_chunk(absl::FunctionRef<void(int64_t first, const at::Tensor& dlogits)> visit);
@@ -38,7 +38,7 @@ class LinearCrossEntropy {
   int64_t chunk_rows_;
 
   at::Tensor losses_;
-  at::Tensor dlogits_;  // if there is only one chunk
+  at::Tensor dlogits_;  // The gradient of the logits is kept only if there is a single chunk.
   at::Tensor dx_;
 };
 

@@ -1,4 +1,5 @@
-// Activations and dropout, each in one pass over memory. Tensors are fp32, of one shape and any strides.
+// These kernels compute activations and dropout, each in one pass over memory. Tensors are fp32, of one shape and any
+// strides.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -9,13 +10,14 @@
 
 namespace pipewright::kernels {
 
-// activation(x) * gate, which may be undefined. With kSilu and a gate, that is SwiGLU.
+// Returns activation(x) * gate. The gate may be undefined. With kSilu and a gate, that is SwiGLU.
 at::Tensor activate(Activation kind, const at::Tensor& x, const at::Tensor& gate);
-// The gradients of x and the gate.
+// Returns the gradients of x and the gate.
 std::pair<at::Tensor, at::Tensor> activate_backward(Activation kind, const at::Tensor& x, const at::Tensor& gate,
                                                     const at::Tensor& dy);
 
-// dropout(x) + residual, which may be undefined. Given a gradient and no residual, it is its own backward.
+// Returns dropout(x) + residual. The residual may be undefined. Given a gradient and no residual, the function is its
+// own backward.
 at::Tensor drop(const Dropout& dropout, const at::Tensor& x, const at::Tensor& residual = {});
 
 }  // namespace pipewright::kernels

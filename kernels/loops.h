@@ -1,4 +1,4 @@
-// How the kernels spread their rows over LibTorch's threads.
+// These loops spread the kernels' rows over LibTorch's threads.
 #pragma once
 
 #include <ATen/ATen.h>
@@ -8,7 +8,7 @@
 
 namespace pipewright::kernels {
 
-// Null for an undefined tensor.
+// Returns null for an undefined tensor.
 inline float* floats(const at::Tensor& tensor, int64_t offset = 0) {
   return tensor.defined() ? tensor.data_ptr<float>() + offset : nullptr;
 }

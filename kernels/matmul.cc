@@ -22,7 +22,7 @@ bool suits_onednn(const at::Tensor& a, const at::Tensor& b) {
          std::min({a.size(0), a.size(1), b.size(1)}) > 1 && (has_avx512() || (a.stride(1) == 1 && b.stride(0) == 1));
 }
 
-// Its fast kernels want a matrix that is packed by rows or by columns.
+// oneDNN's fast kernels want a matrix that is packed by rows or by columns.
 at::Tensor without_gaps(const at::Tensor& matrix) {
   return matrix.is_non_overlapping_and_dense() ? matrix : matrix.contiguous();
 }

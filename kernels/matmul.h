@@ -1,6 +1,7 @@
-// Matrix products of any floating dtype and any strides, by the library that suits their size.
+// These functions compute matrix products of any floating dtype and any strides, with the library that suits their
+// size.
 //
-// oneDNN takes fp32 products that are large enough to repay its cost for a call: it is as fast as MKL on Intel's
+// oneDNN takes fp32 matmuls that are large enough to repay its cost for a call: it is as fast as MKL on Intel's
 // processors and about twice as fast on AMD's. The choice is never timed, so results repeat bit for bit.
 #pragma once
 
@@ -8,10 +9,11 @@
 
 namespace pipewright::kernels {
 
-// a b + bias, which has an element for each column or is undefined.
+// Returns a b + bias. The bias has an element for each column or is undefined.
 at::Tensor matmul(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias = {});
 
-// These add to `sum`, or overwrite it if it is `empty`: a b, and the sum of a's rows. It may have a wider dtype.
+// `add_matmul` adds a b to `sum`, and `add_rows` adds the sum of a's rows. Both overwrite `sum` if it is `empty`. `sum`
+// may have a wider dtype.
 void add_matmul(const at::Tensor& sum, bool empty, const at::Tensor& a, const at::Tensor& b);
 void add_rows(const at::Tensor& sum, bool empty, const at::Tensor& a);
 

@@ -1,4 +1,4 @@
-// Layer norm and RMS norm, in fp32, over as many trailing axes as the weight has.
+// This kernel computes layer norm and RMS norm, in fp32, over as many trailing axes as the weight has.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -25,7 +25,7 @@ class RowNorm {
   Norm norm_;
   at::Tensor x_;
   at::Tensor weight_;
-  at::Tensor moments_;  // [rows, 2]
+  at::Tensor moments_;  // The shape is [rows, 2].
 };
 
 }  // namespace pipewright::kernels

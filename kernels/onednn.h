@@ -1,4 +1,4 @@
-// What the kernels that call oneDNN share.
+// The kernels that call oneDNN share these utilities.
 #pragma once
 
 #include <ATen/ATen.h>
@@ -13,7 +13,7 @@ namespace pipewright::kernels::onednn {
 
 inline const dnnl::engine& engine() {
   static const auto& cpu = *[] {
-    // Its own cache would keep 400 MiB of code in a job whose shapes keep changing. `remembered` keeps less.
+    // oneDNN's own cache would keep 400 MiB of code in a job whose shapes keep changing. `remembered` keeps less.
     dnnl::set_primitive_cache_capacity(0);
     return new dnnl::engine(dnnl::engine::kind::cpu, 0);
   }();
@@ -35,7 +35,7 @@ inline dnnl::primitive_attr attributes(bool add = false) {
   return result;
 }
 
-// A primitive that is ready to run. One thread uses it at a time.
+// A Routine is a primitive that is ready to run. One thread uses it at a time.
 class Routine {
  public:
   Routine(const dnnl::primitive_desc_base& description, std::initializer_list<int> arguments)
@@ -69,8 +69,9 @@ class Routine {
 
 using Key = absl::InlinedVector<int64_t, 32>;
 
-// What `make` returned for this key on this thread, unless that has been dropped to make room. Valid until the next
-// call. The one to drop is picked at random, which still keeps most of a cycle of keys that is slightly too long.
+// Returns what `make` returned for this key on this thread, unless that has been dropped to make room. The pointer is
+// valid until the next call. The entry to drop is picked at random, which still keeps most of a cycle of keys that is
+// slightly too long.
 template <class Make>
 const auto* remembered(Key key, Make make) {
   constexpr size_t kMostKeys = 256;

@@ -18,7 +18,8 @@
 namespace pipewright {
 namespace {
 
-// Says when it is ready, then collects children's ids: a wrapper such as timeout(1) makes itself a group's leader.
+// The keeper says when it is ready. It then collects the children's ids, because a wrapper such as timeout(1) makes
+// itself a group's leader.
 constexpr const char* kKeeperScript =
     "trap '' HUP INT QUIT TERM TSTP USR1 USR2; echo; "
     "while read -r id; do ids=\"$ids $id -$id\"; done; kill -s KILL -- $ids 0 2>/dev/null";
@@ -39,8 +40,8 @@ std::vector<char*> pointers_to(std::span<const std::string> strings) {
 }
 
 struct SpawnOptions {
-  pid_t group = 0;  // 0 starts a new one.
-  int input = -1;   // -1 is /dev/null.
+  pid_t group = 0;  // The value 0 starts a new process group.
+  int input = -1;   // The value -1 stands for /dev/null.
   int output = STDOUT_FILENO;
   int errors = STDERR_FILENO;
 };
@@ -64,8 +65,8 @@ pid_t spawn_process(std::span<const std::string> command, std::span<const std::s
   if (options.output != STDOUT_FILENO) posix_spawn_file_actions_adddup2(&files, options.output, STDOUT_FILENO);
   if (options.errors != STDERR_FILENO) posix_spawn_file_actions_adddup2(&files, options.errors, STDERR_FILENO);
 
-  // The group is not the terminal's foreground one. It inherits these as ignored, so touching the terminal cannot stop
-  // it.
+  // The group is not the terminal's foreground one. It inherits these signals as ignored, so touching the terminal
+  // cannot stop it.
   const absl::Cleanup heed = [on_read = std::signal(SIGTTIN, SIG_IGN), on_write = std::signal(SIGTTOU, SIG_IGN)] {
     std::signal(SIGTTIN, on_read);
     std::signal(SIGTTOU, on_write);
@@ -93,7 +94,7 @@ void reap(pid_t id) {
 }  // namespace
 
 Children::Children() {
-  // Otherwise the kernel discards exit statuses.
+  // If SIGCHLD is ignored, the kernel discards exit statuses.
   if (struct sigaction action{}; sigaction(SIGCHLD, nullptr, &action) == 0 && action.sa_handler == SIG_IGN)
     std::signal(SIGCHLD, SIG_DFL);
   const std::string keeper[] = {"/bin/sh", "-c", kKeeperScript};

@@ -12,7 +12,7 @@
 
 namespace pipewright {
 
-// Processes that cannot outlive this object, nor can the processes that they start.
+// This class starts child processes. Neither they nor the processes that they start can outlive the object.
 //
 // They share a process group with a keeper, a shell that does nothing but read a socket from this process. However this
 // process ends, SIGKILL included, the kernel closes that socket, and the keeper kills the group. Only a descendant that
@@ -20,9 +20,9 @@ namespace pipewright {
 class Children {
  public:
   struct Exit {
-    int index;  // In the order of spawning.
+    int index;  // Children are numbered in the order of spawning.
     bool by_signal;
-    int code;  // The exit status, or the signal.
+    int code;  // The code is the signal if `by_signal` is set, and otherwise the exit status.
   };
 
   Children();
@@ -34,10 +34,10 @@ class Children {
   void spawn(std::span<const std::string> command, std::span<const std::string> environment);
   void send(int signal) const;
   void kill(int index) const;
-  // Whether that process is one of these, or one that they started.
+  // Returns whether the process is one of the children, or was started by one.
   bool include(pid_t id) const;
 
-  // A child that has ended since it was last asked about.
+  // Returns the exit of a child that has ended, if there is one. Each exit is returned only once.
   std::optional<Exit> take_exit();
   std::string end_of_stderr(int index) { return relays_[index].tail(); }
   int count() const { return static_cast<int>(children_.size()); }
@@ -50,7 +50,7 @@ class Children {
     bool ended = false;
   };
 
-  pid_t keeper_;  // Also the id of the group.
+  pid_t keeper_;  // The keeper's id is also the id of the group.
   int keeper_socket_;
   std::vector<Child> children_;
   std::deque<Relay> relays_;

@@ -1,4 +1,4 @@
-// How the ranks on one host divide its cores.
+// These functions divide a host's cores among its ranks.
 #pragma once
 
 #include <span>
@@ -9,9 +9,9 @@ namespace pipewright {
 // Returns a byte for each core of this host, which is 1 if this process may run there.
 std::string allowed_cores();
 
-// `all` has the allowed cores of every rank on this host, `own` among them. Each core counts in equal parts for the
-// ranks that may use it, so a rank that its launcher has bound keeps all of its own. `threads` is what LibTorch would
-// use alone, which leaves hyperthreads out.
+// Returns this rank's number of threads. `all` has the allowed cores of every rank on this host, `own` among them. Each
+// core counts in equal parts for the ranks that may use it, so a rank that its launcher has bound keeps all of its own.
+// `threads` is what LibTorch would use alone, which leaves hyperthreads out.
 int share_of_threads(int threads, const std::string& own, std::span<const std::string> all);
 
 }  // namespace pipewright

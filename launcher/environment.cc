@@ -73,7 +73,7 @@ RankEnvironment read_torchrun() {
   RankEnvironment found = ranks("RANK", "WORLD_SIZE");
   found.rendezvous = endpoint("MASTER_ADDR", "MASTER_PORT");
   found.launcher_serves_store = value_of("TORCHELASTIC_USE_AGENT_STORE") == "True";
-  // Its run id is drawn on each machine unless one is given, so that cannot name the job.
+  // torchrun's run id is drawn on each machine unless one is given, so that cannot name the job.
   if (is_set("LOCAL_WORLD_SIZE")) return with_local(found, "LOCAL_RANK", number("LOCAL_WORLD_SIZE", 1, found.size));
   if (is_loopback(found.rendezvous->host)) return with_local(found, "LOCAL_RANK", found.size);
   found.local_rank = number("LOCAL_RANK", 0, found.size - 1);
@@ -140,7 +140,7 @@ std::vector<Convention> conventions() {
           {Launcher::kSlurm, "Slurm", {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID"}, read_slurm}};
 }
 
-// Empty if that launcher started this process.
+// Returns an empty string if that launcher started this process.
 std::string why_ignored(const Convention& convention) {
   std::map<bool, std::vector<const char*>> by_set;
   for (const char* name : convention.marks) by_set[is_set(name)].push_back(name);

@@ -1,4 +1,4 @@
-// The first failure of a job: how it is made, worded and handed to torchrun.
+// These functions create the record of a job's first failure, describe it and hand it to torchrun.
 #pragma once
 
 #include <exception>
@@ -13,7 +13,7 @@ namespace pipewright {
 
 using proto::Failure;
 
-// An Error that is one rank's fault, whichever rank throws it.
+// A Blame is an Error that is one rank's fault, whichever rank throws it.
 class Blame : public Error {
  public:
   Blame(int rank, std::string_view fault);
@@ -26,15 +26,15 @@ class Blame : public Error {
 };
 
 Failure make_failure(Failure::Kind kind, int rank, std::string_view host, std::string_view message);
-// "rank 2 on HOST failed first: ..."
+// Returns text such as "rank 2 on HOST failed first: ...".
 std::string describe(const Failure& failure);
 // torchrun shows the earliest of its workers' files as the root cause.
 void write_torchrun_error_file(const Failure& failure, int own_rank);
 
-// An exception's message, without LibTorch's backtrace.
+// Returns an exception's message, without LibTorch's backtrace.
 std::string message_of(const std::exception_ptr& exception);
 
-// What `check` throws, if anything.
+// Returns what `check` throws, or null if it does not throw.
 template <class Check>
 std::exception_ptr failure_of(Check&& check) {
   try {

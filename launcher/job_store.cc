@@ -93,7 +93,7 @@ c10::intrusive_ptr<c10d::Store> JobStore::open_store() const {
   return c10::make_intrusive<c10d::PrefixStore>(prefix_, other->store_);
 }
 
-// The check makes sure that the server has it before this process exits.
+// The check makes sure that the server has the value before this process exits.
 void JobStore::set(const std::string& key, const std::string& value) const {
   ask([key = full(key), value](c10d::Store& store) {
     store.set(key, value);

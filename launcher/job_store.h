@@ -1,4 +1,4 @@
-// The job's store, on which its processes find each other, show that they are alive, and post the first failure.
+// A job's processes use the job store to find each other, show that they are alive, and post the first failure.
 //
 // A c10d::TCPStore waits for ever for a server that is frozen or cut off. A JobStore's calls do not.
 #pragma once
@@ -20,7 +20,7 @@ namespace pipewright {
 class StoreLost : public Error {
  public:
   StoreLost(const Endpoint& endpoint, bool silent);
-  // Otherwise it closed the connection.
+  // Returns true if the store did not answer, and false if it closed the connection.
   bool silent() const { return silent_; }
 
  private:
@@ -32,22 +32,22 @@ class JobStore {
  public:
   // Listens at `endpoint` alone. Port 0 picks a free one.
   static JobStore serve(Endpoint endpoint, absl::Duration patience);
-  // Nothing if no store answers within a few seconds.
+  // Returns nothing if no store answers within a few seconds, or within `patience` if its server is frozen.
   static std::optional<JobStore> connect(const Endpoint& endpoint, absl::Duration patience);
 
   const Endpoint& endpoint() const { return endpoint_; }
   absl::Duration patience() const { return patience_; }
-  // The same, with `prefix` before every key that does not start with a slash.
+  // Returns a view of the same store that puts `prefix` before every key that does not start with a slash.
   JobStore under(const std::string& prefix) const;
-  // A connection of its own, for calls that block.
+  // Opens a separate connection, for calls that block.
   c10::intrusive_ptr<c10d::Store> open_store() const;
 
   void set(const std::string& key, const std::string& value) const;
-  // Sets it unless it has a value, and returns the value that it has then.
+  // Sets the key unless it has a value, and returns the value that it has then.
   std::string claim(const std::string& key, const std::string& value) const;
-  // Empty if it has none.
+  // Returns an empty string if the key has no value.
   std::string get(const std::string& key) const;
-  // Those of `stem`0, `stem`1 and so on.
+  // Returns the values of the keys `stem`0, `stem`1 and so on.
   std::vector<std::string> get_all(const std::string& stem, int count) const;
 
  private:
@@ -62,7 +62,7 @@ class JobStore {
   Endpoint endpoint_;
   absl::Duration patience_;
   std::string prefix_;
-  // Once one call has waited in vain, no other waits.
+  // Once one call has timed out, no other call waits.
   std::shared_ptr<std::atomic<bool>> silent_ = std::make_shared<std::atomic<bool>>();
 };
 

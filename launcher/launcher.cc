@@ -50,7 +50,7 @@ void fill_standard_streams() {
   }
 }
 
-// Thrown out of a wait for other nodes.
+// This exception ends a wait for other nodes.
 struct Interrupted {
   Failure failure;
 };

@@ -10,7 +10,7 @@
 namespace pipewright {
 namespace {
 
-// The priority puts it before the library's static initialisers, which register with the dispatcher.
+// The priority runs this check before the library's static initialisers, which register with the dispatcher.
 [[gnu::constructor(101)]] void check_libtorch_version() {
   const std::string loaded = loaded_libtorch_version();
   if (loaded.empty() || loaded.substr(0, loaded.find_first_not_of("0123456789.")) == TORCH_VERSION) return;

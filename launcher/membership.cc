@@ -41,7 +41,7 @@ std::terminate_handler earlier_handler = nullptr;
 
 void pause() { absl::SleepFor(absl::Milliseconds(20)); }
 
-// Where rank 0 leaves its address, on one machine and under a launcher that gives none.
+// Returns the file in which rank 0 leaves its address, on one machine and under a launcher that gives none.
 fs::path address_file(const RankEnvironment& environment) {
   const fs::path folder = fs::temp_directory_path() / absl::StrCat("pipewright-", getuid());
   mkdir(folder.c_str(), 0700);
@@ -151,7 +151,7 @@ Failure Membership::fail(const std::exception_ptr& cause) {
   } catch (const StoreLost& lost) {
     return tell(watch_->publish(lost));
   } catch (const c10::DistBackendError& error) {
-    // From NCCL's watchdog, on a rank that has waited for another.
+    // This error comes from NCCL's watchdog, on a rank that has waited for another.
     return lose_link(error.what_without_backtrace(), /*timed_out=*/true);
   } catch (const Blame& blame) {
     std::string host;
@@ -185,13 +185,13 @@ void Membership::end_if_untold(const Failure& first) {
   exit_with_failure();
 }
 
-// Pipewright's launcher says it once, after all other output.
+// Pipewright's launcher prints the failure once, after all other output.
 void Membership::say_last_words(const Failure& first) const {
   if (environment_.launcher != Launcher::kPipewright) absl::FPrintF(stderr, "pipewright: %s\n", describe(first));
 }
 
 bool Membership::report(const std::exception_ptr& cause) {
-  // Publishing would close the connections that the task needs.
+  // Publishing would close the connections that the background task needs.
   await_background_task();
   Membership* membership = current;
   if (membership == nullptr) return false;

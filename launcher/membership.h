@@ -1,4 +1,4 @@
-// A launched rank's place in its job: how it meets the others, and how it learns that the job has failed.
+// Through its Membership, a launched rank meets the other ranks of its job and learns that the job has failed.
 //
 // Once a failure is known, the rank's connections are closed, so that its next collective call throws the first cause.
 // A rank that makes no such call within a moment is ended.
@@ -15,7 +15,7 @@ class Membership {
   Membership(const RankEnvironment& environment, std::function<void()> close_connections);
   ~Membership();
 
-  // For the back ends: a store to exchange addresses through, and the address to listen on.
+  // The back ends exchange addresses through this store, and listen on this address.
   const c10::intrusive_ptr<c10d::Store>& store() const { return backend_store_; }
   const std::string& address() const { return address_; }
   std::atomic<int>& waiting() { return watch_->waiting(); }
@@ -25,10 +25,11 @@ class Membership {
   Failure fail(const std::exception_ptr& cause);
   Failure lose_link(std::string_view message, bool timed_out);
 
-  // For a process that is about to exit because of `cause`. Publishes it, and sees to it that the first failure is
-  // printed. False if this process is not a member of a job; the cause is then the caller's to print.
+  // Call when the process is about to exit because of `cause`. Publishes the cause, and sees to it that the first
+  // failure is printed. Returns false if this process is not a member of a job; the cause is then the caller's to
+  // print.
   static bool report(const std::exception_ptr& cause);
-  // From now on an exception that nothing catches is reported so, or else printed, and the process exits with 1.
+  // From now on an exception that nothing catches goes to `report`, or else is printed, and the process exits with 1.
   static void report_uncaught_exceptions();
 
  private:

@@ -47,7 +47,7 @@ auto resolve(const Endpoint& endpoint) {
   return std::unique_ptr<addrinfo, void (*)(addrinfo*)>(found, freeaddrinfo);
 }
 
-// By interface: its addresses, those of IPv4 first.
+// Returns the addresses of each interface, with the IPv4 addresses first.
 std::multimap<std::string, std::string> own_addresses() {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) throw Error(absl::StrCat("cannot list the network interfaces: ", last_error(), "."));

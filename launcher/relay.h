@@ -7,16 +7,17 @@
 
 namespace pipewright {
 
-// A pipe for a child's standard error. What comes through goes on to this process's, and its end is kept.
+// A Relay is a pipe for a child's standard error. It forwards the output to this process's standard error, and keeps
+// the last part.
 class Relay {
  public:
   Relay();
   // Passes on what is left.
   ~Relay();
 
-  // For the child. It stays open here too, so the pipe never ends.
+  // Returns the descriptor that the child writes to. It stays open here too, so the pipe never ends.
   int input() const { return ends_[1]; }
-  // The last few lines.
+  // Returns the last few lines of the output.
   std::string tail();
 
  private:

@@ -18,7 +18,7 @@ constexpr std::string_view kMoreTime = "For more time, set PIPEWRIGHT_RENDEZVOUS
 // A place holds "HOST UNIQUE-NAME".
 std::string host_in(const std::string& place) { return place.substr(0, place.find(' ')); }
 
-// "ranks 0-3, 7"
+// Returns text such as "ranks 0-3, 7".
 std::string list(const std::string& kind, const std::vector<int>& members) {
   std::vector<std::string> runs;
   for (size_t begin = 0, last = 0; begin < members.size(); begin = ++last) {
@@ -91,7 +91,7 @@ void Rendezvous::await_all(const JobStore& store, Pause pause) const {
       ++next;
       continue;
     }
-    // Only a launcher sets the pulse of one that never came.
+    // Only a launcher sets the pulse of a member that never came.
     const bool exited = !store.get(member_.key("pulse", next)).empty() && member_.host_of(store, next).empty();
     const bool fails = exited || is_late();
     if (fails || (absl::Now() > start_ + kQuietWait && !std::exchange(told, true))) {

@@ -1,4 +1,4 @@
-// How the members of a job meet on its store: its ranks, and on several machines its launchers too.
+// The members of a job meet on the job store. They are its ranks, and on several machines its launchers too.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -8,9 +8,9 @@
 
 namespace pipewright {
 
-// One of `size` ranks, or of `size` nodes.
+// A Member is one of `size` ranks, or of `size` nodes.
 struct Member {
-  std::string kind;  // "rank" or "node"
+  std::string kind;  // The kind is "rank" or "node".
   int index;
   int size;
   int ranks_each = 1;
@@ -19,14 +19,14 @@ struct Member {
   std::vector<std::string> read_all(const JobStore& store, std::string_view topic) const {
     return store.get_all(absl::StrCat(kind, "/", topic, "/"), size);
   }
-  // Empty if it has not come.
+  // Returns an empty string if member `other` has not arrived.
   std::string host_of(const JobStore& store, int other) const;
 };
 
-// Unlike that of any other process.
+// Returns a name that differs from that of any other process.
 std::string unique_name();
 
-// Each wait calls `pause` between its tries. That sleeps for a moment, or throws to end the wait.
+// Each wait calls `pause` between its tries. That function sleeps for a moment, or throws to end the wait.
 class Rendezvous {
  public:
   using Pause = absl::FunctionRef<void()>;
@@ -39,9 +39,10 @@ class Rendezvous {
   JobStore reach(absl::FunctionRef<std::optional<Endpoint>()> locate, absl::Duration patience, Pause pause) const;
   // Waits for a value that the first member sets.
   std::string await(const JobStore& store, const std::string& key, Pause pause) const;
-  // Takes this member's place. An Error if that is taken, or if `job` is not what the store has at `job_key`.
+  // Takes this member's place. Throws an Error if the place is taken, or if `job` is not what the store has at
+  // `job_key`.
   void enter(const JobStore& store, const std::string& job_key, const std::string& job, Pause pause) const;
-  // A Blame, for the first that is missing, unless all come in time.
+  // Throws a Blame for the first missing member, unless all members arrive in time.
   void await_all(const JobStore& store, Pause pause) const;
 
  private:

@@ -9,7 +9,7 @@ namespace pipewright {
 SignalQueue::SignalQueue() {
   sigemptyset(&signals_);
   for (const int signal : {SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2}) sigaddset(&signals_, signal);
-  // nohup ignores it.
+  // Under nohup, SIGHUP is ignored and must stay so.
   if (struct sigaction action{}; sigaction(SIGHUP, nullptr, &action) == 0 && action.sa_handler != SIG_IGN)
     sigaddset(&signals_, SIGHUP);
   pthread_sigmask(SIG_BLOCK, &signals_, &previous_);

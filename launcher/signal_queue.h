@@ -4,8 +4,8 @@
 
 namespace pipewright {
 
-// Holds back the signals that a launcher passes on, to be taken one at a time. Threads that start meanwhile inherit
-// that; make it before there are others.
+// A SignalQueue blocks the signals that a launcher passes on, so that they can be taken one at a time. Threads that
+// start meanwhile inherit the signal mask, so create the queue before any other thread.
 class SignalQueue {
  public:
   SignalQueue();
@@ -13,7 +13,7 @@ class SignalQueue {
   SignalQueue& operator=(const SignalQueue&) = delete;
   ~SignalQueue();
 
-  // 0 if none is waiting.
+  // Returns a pending signal, or 0 if there is none.
   int take() const;
 
  private:

@@ -10,7 +10,7 @@
 namespace pipewright {
 namespace {
 
-// Until then, ranks notice by themselves.
+// After a failure, the ranks have this long to notice it by themselves.
 constexpr absl::Duration kFailureToTerminate = absl::Seconds(3);
 constexpr absl::Duration kFailureToKill = absl::Seconds(4);
 constexpr int kSignalStatus = 128;

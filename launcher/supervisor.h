@@ -1,4 +1,5 @@
-// Waits for one start of a machine's ranks. The first failure or signal sets the time that they have left.
+// A Supervisor waits for a machine's ranks to end, once for each start. The first failure or signal sets the time that
+// they have left.
 #pragma once
 
 #include <absl/time/time.h>
@@ -16,7 +17,7 @@ class Supervisor {
 
   // Returns when no rank is left or their time is up. `next_signal` sleeps for a moment, and gives a signal or 0.
   void run(absl::FunctionRef<int()> next_signal);
-  // The job's first failure so far, with what this machine knows of it. A signal counts as one.
+  // Returns the job's first failure so far, with what this machine knows of it. A signal counts as one.
   std::optional<Failure> outcome();
 
  private:
@@ -31,14 +32,14 @@ class Supervisor {
   Watch& watch_;
   absl::Duration grace_;
 
-  std::map<int, Failure> exits_;  // by rank
+  std::map<int, Failure> exits_;  // The map is keyed by rank.
   std::optional<Failure> stop_;
   bool winding_down_ = false;
   absl::Time terminate_at_ = absl::InfiniteFuture();
   absl::Time kill_at_ = absl::InfiniteFuture();
 };
 
-// What a launcher has to say when it is sent `signal`.
+// Returns the failure that a launcher reports when it is sent `signal`.
 Failure stopped_by(int signal);
 
 }  // namespace pipewright

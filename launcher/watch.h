@@ -1,4 +1,5 @@
-// A thread that keeps one member's pulse on the store, feels that of the next, and looks out for the first failure.
+// A Watch runs a thread that writes one member's heartbeat (its "pulse") to the job store, checks that of the next
+// member, and looks out for the first failure.
 //
 // The pulse does not depend on what the process's other threads do, so a rank that is slow, or busy in its own code,
 // is not taken for frozen.
@@ -18,28 +19,29 @@ namespace pipewright {
 
 class Watch {
  public:
-  // `served_by_rank_zero`: the store ends with that rank, which may finish before the others. `on_failure` is called
-  // once, on the watch's thread. So is `check`, all the time; what it returns is published.
+  // If `served_by_rank_zero` is set, the store ends with that rank, which may finish before the others. `on_failure` is
+  // called once, on the watch's thread. `check` is called on that thread at every beat, and what it returns is
+  // published.
   Watch(JobStore store, Member member, bool served_by_rank_zero, std::function<void(const Failure&)> on_failure = {},
         std::function<std::optional<Failure>()> check = {});
-  // Says that this member has left.
+  // Marks this member as having left.
   ~Watch();
 
-  // Says so for one that may not have been able to.
+  // Marks a member as having left, in case it could not do so itself.
   static void mark_left(const JobStore& store, const Member& member);
-  // Whether all that came have.
+  // Returns whether all members that arrived have left.
   static bool all_left(const JobStore& store, const Member& member);
 
-  // As far as the thread has seen; and after a fresh look at the store.
+  // Both return the first failure. `first_failure` uses what has been seen so far, and `look` reads the store first.
   std::optional<Failure> first_failure() const;
   std::optional<Failure> look();
-  // Each returns the first failure, which may be another.
+  // Each returns the first failure, which may differ from the one given.
   Failure publish(const Failure& failure);
   Failure publish(const StoreLost& lost);
   // A broken link is the effect of a failure. This gives the cause a moment to be published, and then looks for it.
   Failure explain(const Failure& broken_link, bool timed_out);
 
-  // The threads of this member that wait for another's tensors.
+  // Returns the count of this member's threads that wait for another member's tensors.
   std::atomic<int>& waiting() { return waiting_; }
 
  private:

@@ -10,7 +10,7 @@ at::Tensor attend(const at::Tensor& query, const at::Tensor& key, const at::Tens
   TORCH_CHECK(options.heads > 0 && width % options.heads == 0, "cannot split a width of ", width, " into ",
               options.heads, " heads. Choose a number of heads that divides the width.");
 
-  // [batch, length, width] to [batch, heads, length, width / heads]
+  // The lambda turns [batch, length, width] into [batch, heads, length, width / heads].
   const auto split_heads = [&](const at::Tensor& x) { return x.unflatten(2, {options.heads, -1}).transpose(1, 2); };
   const at::Tensor queries = split_heads(query);
   const at::Tensor keys = split_heads(key);

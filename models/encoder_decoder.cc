@@ -13,7 +13,7 @@ nn::LayerNorm layer_norm(const EncoderDecoderOptions& options) {
   return nn::LayerNorm(nn::LayerNormOptions({options.width}));
 }
 
-// x + attention(norm(x), memory). Without a memory, it attends to norm(x).
+// The sublayer computes x + attention(norm(x), memory). Without a memory, it attends to norm(x).
 class AttentionSublayer : public nn::Module {
  public:
   explicit AttentionSublayer(const EncoderDecoderOptions& options)
@@ -100,12 +100,12 @@ class DecoderLayer : public nn::Module {
   std::shared_ptr<FeedForwardSublayer> feed_forward_;
 };
 
-// A padding mask [batch, keys] as an attention mask [batch, 1, 1, keys].
+// Turns a padding mask [batch, keys] into an attention mask [batch, 1, 1, keys].
 at::Tensor over_keys(const at::Tensor& mask) { return mask.unsqueeze(1).unsqueeze(2); }
 
 }  // namespace
 
-// Learnt positions. It is passed the shape of the ids, and no tensor.
+// The module holds learnt position embeddings. It is passed the shape of the ids, and no tensor.
 class EncoderDecoderImpl::Positions : public nn::Module {
  public:
   explicit Positions(const EncoderDecoderOptions& options)
@@ -133,7 +133,7 @@ EncoderDecoderImpl::EncoderDecoderImpl(const EncoderDecoderOptions& options)
     encoder_->push_back(std::make_shared<EncoderLayer>(options));
     decoder_->push_back(std::make_shared<DecoderLayer>(options));
   }
-  // Small enough to be the head; embed() scales it back up.
+  // The embedding starts small enough to serve as the head; embed() scales it back up.
   nn::init::normal_(embedding_->weight, 0, 1 / std::sqrt(options.width));
 }
 

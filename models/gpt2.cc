@@ -25,7 +25,8 @@ constexpr std::array kPresets = {
            {.vocabulary = 50257, .positions = 1024, .width = 1280, .layers = 36, .heads = 20, .dropout = 0.1}},
 };
 
-// A linear layer whose weight is [inputs, outputs], as in the published checkpoints. Gpt2Impl initialises it.
+// A projection is a linear layer whose weight is [inputs, outputs], as in the published checkpoints. Gpt2Impl
+// initialises it.
 class ProjectionImpl : public nn::Module {
  public:
   ProjectionImpl(int64_t inputs, int64_t outputs)

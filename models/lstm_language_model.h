@@ -14,18 +14,18 @@ struct LstmOptions {
   double dropout;
 };
 
-// Each is [layers, batch, width]. Undefined means zeros.
+// Each tensor is [layers, batch, width]. An undefined tensor stands for zeros.
 struct LstmState {
   at::Tensor hidden;
   at::Tensor cell;
 };
 
-// A language model that carries its state from one batch to the next. Its modules are embedding, layers.N and head.
+// This language model carries its state from one batch to the next. Its modules are embedding, layers.N and head.
 class LstmLanguageModelImpl : public torch::nn::Module {
  public:
   explicit LstmLanguageModelImpl(const LstmOptions& options);
 
-  // Token ids [seq, batch] to logits [seq, batch, vocabulary], and the state after the last of them.
+  // Maps token ids [seq, batch] to logits [seq, batch, vocabulary], and also returns the state after the last token.
   std::pair<at::Tensor, LstmState> forward(const at::Tensor& ids, const LstmState& state);
 
  private:

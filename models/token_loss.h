@@ -6,10 +6,11 @@
 
 namespace pipewright::models {
 
-// The label of a position that the loss leaves out, such as padding.
+// This label marks a position that the loss leaves out, such as padding.
 inline constexpr int64_t kIgnoredLabel = -100;
 
-// The mean cross-entropy of `logits` [..., vocabulary] against `labels` [...], over the labels that are not ignored.
+// Returns the mean cross-entropy of `logits` [..., vocabulary] against `labels` [...], over the labels that are not
+// ignored.
 at::Tensor token_loss(const at::Tensor& logits, const at::Tensor& labels);
 
 }  // namespace pipewright::models

@@ -25,7 +25,7 @@ Work work_of(const proto::Trace::Operator& op, bool training) {
           forward};
 }
 
-// One that is not used has room for a gradient, but never gets one.
+// A parameter that is not used has room for a gradient, but never gets one.
 Holding holding_of(const proto::Trace::Parameter& parameter, bool training, bool used, int shards) {
   if (!training || !parameter.trainable()) return {parameter.bytes()};
   if (!used) return {parameter.bytes(), parameter.bytes()};
@@ -56,7 +56,7 @@ int nearest_of(const std::vector<int>& sorted, int index) {
 
 }  // namespace
 
-// A backward runs the later operators first, and so do its weight gradients.
+// A backward runs the later operators first, and computes their weight gradients first too.
 void Work::append(const Work& later) {
   forward += later.forward;
   backward_input += later.backward_input;

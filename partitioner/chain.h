@@ -1,8 +1,8 @@
-// A trace as a row of pieces, which stages take whole and in order.
+// A chain presents a trace as a row of pieces, which stages take whole and in order.
 //
 // There is one piece for each anchor: an operator that uses a parameter. With cuts that are contiguous in the row,
-// Placement::assign puts an operator with the last anchor among itself and its ancestors, so that is its piece. One
-// with no such anchor is in the first.
+// Placement::assign puts an operator with the last anchor among itself and its ancestors, so that is its piece. An
+// operator with no such anchor is in the first piece.
 #pragma once
 
 #include <cstdint>
@@ -15,19 +15,19 @@
 
 namespace pipewright {
 
-// What some operators cost for one microbatch.
+// Work is the time and memory that some operators cost for one microbatch.
 struct Work {
   double forward = 0;
   double backward_input = 0;
   double backward_weight = 0;
   Footprint bytes;
-  int64_t bytes_without_gradients = 0;  // the most during a forward that keeps nothing
+  int64_t bytes_without_gradients = 0;  // This is the peak during a forward that keeps nothing.
 
   double seconds() const { return forward + backward_input + backward_weight; }
   void append(const Work& later);
 };
 
-// What some parameters cost a rank that has a copy.
+// A Holding is what some parameters cost a rank that has a copy of them.
 struct Holding {
   int64_t parameters = 0;
   int64_t gradients = 0;
@@ -41,10 +41,10 @@ struct Holding {
 struct Chain {
   struct Piece {
     Work work;
-    Holding holding;         // of the parameters that no other piece uses
-    std::optional<int> pin;  // a partition
+    Holding holding;         // It covers the parameters that no other piece uses.
+    std::optional<int> pin;  // A pinned piece must be on this partition.
   };
-  // A value that a later piece reads. Those of one value stand together, by rising `to`.
+  // An edge is a value that a later piece reads. The edges of one value are adjacent, and sorted by `to`.
   struct Edge {
     int value;
     int from;
@@ -54,7 +54,7 @@ struct Chain {
   };
   struct SharedParameter {
     Holding holding;
-    std::vector<int> pieces;  // rising
+    std::vector<int> pieces;  // These pieces use the parameter. They are in rising order.
   };
 
   // `order` lists the anchors, each after its ancestors. Without `training` there is no backward and no update.
@@ -65,11 +65,12 @@ struct Chain {
   int size() const { return static_cast<int>(pieces.size()); }
 
   std::vector<int> anchors;
-  std::vector<Piece> pieces;  // at least one
+  std::vector<Piece> pieces;  // There is at least one piece.
   std::vector<Edge> edges;
   std::vector<SharedParameter> shared;
-  // By parameter: the first piece to use it. One without a use joins the nearest in the order of registration that has
-  // one, unless it is pinned; then it has no piece, and counts in `pinned_unused`, by partition.
+  // `homes` gives, for each parameter, the first piece that uses it. An unused parameter joins the used one that is
+  // nearest in the order of registration, unless it is pinned. Then it has no piece and counts in `pinned_unused`,
+  // which is indexed by partition.
   std::vector<std::optional<int>> homes;
   std::vector<Holding> pinned_unused;
 };

@@ -9,13 +9,13 @@ namespace {
 
 constexpr CutCost kInfinite = CutCost{1} << 62;
 
-// The least cost of a growing stage, over all the groups at which it may have begun.
+// This class tracks the least cost of a growing stage, over all the groups at which it may have begun.
 //
 // Whatever is added for one beginning is added for all later ones, so a beginning that is no cheaper than an earlier
 // one never will be. The others form a falling staircase, kept as the height of each step. A union-find skips the rest.
 class CheapestBeginning {
  public:
-  // Forgets all. Groups are then offered one by one, from `first` on.
+  // Forgets all beginnings. Groups are then offered one by one, from `first` on.
   void reset(int first) {
     first_ = first;
     least_ = kInfinite;
@@ -36,7 +36,7 @@ class CheapestBeginning {
 
   void add(CutCost cost) { least_ += cost; }
 
-  // Adds only for beginnings after `group`, which wears down the steps from there on.
+  // Adds `cost` only for beginnings after `group`, which wears down the steps from there on.
   void add_after(int group, CutCost cost) {
     const int end = static_cast<int>(steps_.size()) - 1;
     for (int i = find(std::max(group + 1 - first_, 0)); cost > 0 && i < end; i = find(i)) {
@@ -51,7 +51,7 @@ class CheapestBeginning {
  private:
   struct Step {
     CutCost height;
-    int next;  // its own index while it is on the staircase
+    int next;  // A step points to itself while it is on the staircase.
   };
 
   int find(int i) {
@@ -61,16 +61,16 @@ class CheapestBeginning {
 
   int first_ = 0;
   CutCost least_ = kInfinite;
-  std::vector<Step> steps_;  // by group, from `first_`, and one for the next to be offered
+  std::vector<Step> steps_;  // There is a step for each group from `first_` on, and one for the next to be offered.
 };
 
-// Where a stage may begin, as the number of groups before it. One more boundary ends the last stage.
+// A Boundary holds where a stage may begin, as the number of groups before it. One more boundary ends the last stage.
 struct Boundary {
-  std::vector<char> marked;  // as the pins and the limit allow
+  std::vector<char> marked;  // A position is marked if the pins and the limit allow it.
   int first = -1;
   int last = -1;
 
-  // In rising order.
+  // Call with positions in rising order.
   void mark(int position) {
     marked[last = position] = true;
     if (first < 0) first = position;
@@ -98,7 +98,7 @@ class Cutter {
     }
   }
 
-  // No stage costs more.
+  // Returns a cost that no stage can exceed.
   CutCost ceiling() const {
     CutCost repeats = 0;
     CutCost widest = 0;
@@ -134,7 +134,7 @@ class Cutter {
     return true;
   }
 
-  // After fits(limit): walks back through the marks.
+  // Returns each group's stage, by walking back through the marks. Call only after fits(limit).
   std::vector<int> stages_of_groups(CutCost limit) const {
     std::vector<int> stages(size_);
     for (int stage = stages_ - 1, end = size_; stage > 0; --stage) {
@@ -151,20 +151,20 @@ class Cutter {
   }
   CutCost cut(int group) const { return group < size_ ? groups_[group].cut : 0; }
 
-  // Before this group, the work that is left would not fit in `stages` stages however it was cut.
+  // Returns the group before which the remaining work would not fit in `stages` stages, however it was cut.
   int first_that_leaves_room(int stages, CutCost limit) const {
     if (stages == 0) return size_;
     const auto too_early = [&](CutCost before) { return (work_before_.back() - before) / stages > limit; };
     return static_cast<int>(std::ranges::partition_point(work_before_, too_early) - work_before_.begin());
   }
 
-  // Leaves out cuts and repeats.
+  // Returns what the groups [begin, end) cost `stage`, leaving out cuts and repeats.
   CutCost load(int begin, int end, int stage) const {
     return work_before_[end] - work_before_[begin] +
            (kept_before_[end] - kept_before_[begin]) * places_[stage].in_flight;
   }
 
-  // An even share, for `stage`, of what lies before `end`. Stages that are forced to take more than that are left out.
+  // Returns an even share, for `stage`, of the load before `end`. Stages that are forced to take more are left out.
   CutCost even_share(int stage, int end) const {
     CutCost share = kInfinite;
     for (int from = 0; from <= stage; ++from) {
@@ -173,12 +173,13 @@ class Cutter {
     return share;
   }
 
-  // Of the marked beginnings that keep the stage within the limit, one with a narrow cut that gives it an even share.
+  // Of the marked beginnings that keep the stage within the limit, picks one with a narrow cut and an even share.
   int most_even_beginning(int stage, int end, CutCost limit) const {
     const CutCost share = even_share(stage, end);
     std::pair<CutCost, int> best = {kInfinite, 0};
     CutCost repeats = 0;
-    std::vector<CutCost> refunds(end);  // by group: the repeats that are free once the stage takes it
+    // refunds[g] is the cost of the repeats that are free once the stage takes group g.
+    std::vector<CutCost> refunds(end);
     for (int i = end - 1; i >= boundaries_[stage].first && may_take(stage, i); --i) {
       repeats -= refunds[i];
       for (const OperatorGroup::Repeat& repeat : groups_[i].repeats) {

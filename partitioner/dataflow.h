@@ -1,4 +1,4 @@
-// Passes along a trace's edges, each in O(operators + inputs).
+// These functions make passes along a trace's edges, each in O(operators + inputs).
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 
 namespace pipewright {
 
-// Given something for each operator, the greatest among each operator and all that it depends on.
+// Takes a value for each operator. Returns, for each, the greatest value among it and all that it depends on.
 template <class T>
 std::vector<T> max_over_ancestors(const proto::Trace& trace, std::vector<T> operators) {
   std::vector<std::optional<T>> values(trace.values_size());
@@ -21,7 +21,7 @@ std::vector<T> max_over_ancestors(const proto::Trace& trace, std::vector<T> oper
   return operators;
 }
 
-// The least among each operator and all that depend on it.
+// Returns, for each operator, the least value among it and all that depend on it.
 template <class T>
 std::vector<T> min_over_descendants(const proto::Trace& trace, std::vector<T> operators) {
   std::vector<std::optional<T>> values(trace.values_size());
@@ -33,8 +33,8 @@ std::vector<T> min_over_descendants(const proto::Trace& trace, std::vector<T> op
   return operators;
 }
 
-// The operators that use a parameter, in the order of recording. A plan is a stage for each of these; the others
-// follow their inputs.
+// Returns the anchors, which are the operators that use a parameter, in the order of recording. A plan gives each
+// anchor a stage, and the other operators follow their inputs.
 inline std::vector<int> anchors_of(const proto::Trace& trace) {
   std::vector<int> anchors;
   for (int op = 0; op < trace.operators_size(); ++op) {

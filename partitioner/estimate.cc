@@ -12,7 +12,7 @@
 namespace pipewright {
 namespace {
 
-// What the executor spends on starting a forward or a backward.
+// The executor spends this long on starting a forward or a backward.
 constexpr double kActionSeconds = 20e-6;
 
 proto::Trace::Link or_assumed(proto::Trace::Link link, double latency, double bytes_per_second, double busy_share) {
@@ -23,12 +23,12 @@ proto::Trace::Link or_assumed(proto::Trace::Link link, double latency, double by
   return link;
 }
 
-// The tensors that go one way along a link.
+// A Cargo counts the tensors that go one way along a link.
 struct Cargo {
   int tensors = 0;
   int64_t bytes = 0;
 
-  // Charges both ends for their part.
+  // Returns the message, and adds to both ends the time for which it keeps them busy.
   Workload::Message send(const proto::Trace::Link& link, double& sender_seconds, double& receiver_seconds) const {
     const double moving = static_cast<double>(bytes) / link.bytes_per_second();
     const double busy = link.busy_share() * (tensors * link.latency_seconds() + moving);
@@ -38,7 +38,8 @@ struct Cargo {
   }
 };
 
-// The backward starts with the whole forward. Nothing is kept until then but the inputs, which add_transfers counts.
+// Under recomputation, the backward starts with the whole forward. Nothing is kept until then but the inputs, which
+// add_transfers counts.
 void recompute(Footprint& bytes) {
   bytes.backward = std::max(bytes.backward, bytes.forward);
   bytes.backward_input = std::max(bytes.backward_input, bytes.forward);
@@ -169,7 +170,7 @@ const proto::Trace::Link& Estimator::link_between(int first, int last, bool over
 std::vector<Workload::Transfer> Estimator::add_transfers(const std::vector<int>& stage_of, const Candidate& candidate,
                                                          std::vector<Workload::Stage>& stages) const {
   std::map<Link, std::pair<Cargo, Cargo>> cargoes;
-  std::pair<int, int> previous = {-1, -1};  // a value goes to a stage once
+  std::pair<int, int> previous = {-1, -1};  // A value goes to a stage only once.
   for (const Chain::Edge& edge : chain_.edges) {
     const Link link{stage_of[edge.from], stage_of[edge.to]};
     const std::pair delivery(edge.value, link.to);
@@ -209,7 +210,7 @@ void Estimator::add_holdings(const std::vector<int>& stage_of, Estimate& estimat
     estimate.holdings[workload.rank_of(stage)] += by_stage[stage];
     untied[stage] = by_stage[stage].gradients;
   }
-  std::map<std::vector<int>, int64_t> tied;  // by the first stage of each rank that has a copy
+  std::map<std::vector<int>, int64_t> tied;  // The key lists the first stage of each rank that has a copy.
   for (const auto& [holding, pieces] : chain_.shared) {
     std::vector<int> firsts;
     for (int previous = -1; const int piece : pieces) {
@@ -227,7 +228,7 @@ void Estimator::add_holdings(const std::vector<int>& stage_of, Estimate& estimat
   for (const auto& [stages, bytes] : tied) add_reduction(stages, bytes, estimate);
 }
 
-// As a ring does it: each rank sends and receives every byte nearly twice.
+// Models a ring all-reduce, in which each rank sends and receives every byte nearly twice.
 void Estimator::add_reduction(std::vector<int> stages, int64_t bytes, Estimate& estimate) const {
   const int ranks = static_cast<int>(stages.size()) * layout_.replicas();
   if (ranks == 1 || bytes == 0) return;

@@ -1,4 +1,4 @@
-// The cost model: what a step would take, in time and memory, under one way to cut and schedule a chain.
+// The cost model estimates a step's time and memory under one way to cut and schedule a chain.
 #pragma once
 
 #include <cstdint>
@@ -15,8 +15,8 @@ namespace pipewright {
 
 struct Candidate {
   proto::Config::Pipeline pipeline;
-  std::vector<int> cuts;        // stage s takes pieces [cuts[s], cuts[s + 1])
-  std::vector<bool> recompute;  // by stage
+  std::vector<int> cuts;        // Stage s takes the pieces [cuts[s], cuts[s + 1]).
+  std::vector<bool> recompute;  // The vector is indexed by stage.
   int active_microbatches;
 
   int stages() const { return static_cast<int>(cuts.size()) - 1; }
@@ -24,7 +24,8 @@ struct Candidate {
 };
 
 struct Estimate {
-  // A sum of gradients that can start once `stages` have finished, and keeps their ranks' connections for `seconds`.
+  // A Reduction is an all-reduce of gradients. It can start once `stages` have finished, and occupies their ranks'
+  // connections for `seconds`.
   struct Reduction {
     std::vector<int> stages;
     double seconds;
@@ -34,10 +35,10 @@ struct Estimate {
   Workload workload;
   ScheduleOptions options;
   std::vector<Holding> stage_holdings;
-  std::vector<Holding> holdings;  // by partition; a parameter that two of its stages use counts once
+  std::vector<Holding> holdings;  // Each partition has one. A parameter that two of its stages use counts once.
   std::vector<Reduction> reductions;
   int64_t known_bytes;
-  std::vector<int64_t> activation_bytes;  // by partition
+  std::vector<int64_t> activation_bytes;  // The vector is indexed by partition.
   proto::Plan::Seconds seconds;
 
   double step_seconds() const { return seconds.record() + seconds.pipeline() + seconds.reduce() + seconds.update(); }
@@ -48,7 +49,7 @@ struct Estimate {
   int64_t peak_bytes() const { return peak_bytes(fullest_partition()); }
 };
 
-// It refers to the trace and the chain, which must outlive it.
+// An Estimator refers to the trace and the chain, which must outlive it.
 class Estimator {
  public:
   Estimator(const proto::Trace& trace, const Chain& chain, const proto::Config& resolved, const Cluster& cluster);
@@ -56,17 +57,17 @@ class Estimator {
   const Chain& chain() const { return chain_; }
   int partitions() const { return layout_.partitions(); }
   int partition_of(const Candidate& candidate, int stage) const;
-  // Whether no stage is empty and every pin holds.
+  // Returns true if no stage is empty and every pin holds.
   bool allows(const Candidate& candidate) const;
 
-  // Lower bounds on time and memory, without a schedule, in O(pieces + edges).
+  // Returns lower bounds on time and memory, without making a schedule, in O(pieces + edges).
   Estimate bound(const Candidate& candidate) const;
   // Makes the schedule and simulates it.
   static void refine(Estimate& estimate);
   Estimate estimate(const Candidate& candidate) const;
 
  private:
-  // The slowest between these two partitions' ranks: in one replica, or over all.
+  // Returns the slowest link between these two partitions' ranks, either within a replica or over all replicas.
   const proto::Trace::Link& link_between(int first, int last, bool over_replicas) const;
   std::vector<Workload::Transfer> add_transfers(const std::vector<int>& stage_of, const Candidate& candidate,
                                                 std::vector<Workload::Stage>& stages) const;

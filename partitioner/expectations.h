@@ -1,4 +1,4 @@
-// What a plan expects of a step, and the schedule that follows from that.
+// These functions give what a plan expects of a step, and the schedule that follows from that.
 #pragma once
 
 #include <cstdint>
@@ -9,19 +9,19 @@
 
 namespace pipewright {
 
-// For train_step and update together.
+// Returns the expected time of train_step and update together.
 double step_seconds(const proto::Plan& plan);
 int64_t peak_bytes(const proto::Plan::Memory& memory);
-// The partition with the highest peak, and that peak.
+// These two return the partition with the highest peak, and that peak.
 int fullest_partition(const proto::Plan& plan);
 int64_t highest_peak(const proto::Plan& plan);
 
-// The step that was planned for. Its ranks are the plan's partitions.
+// Returns the step that was planned for. Its ranks are the plan's partitions.
 Workload workload_of(const proto::Plan& plan);
 ScheduleOptions schedule_options(const proto::Plan& plan);
 
-// The schedule of one step, whose graphs may have other links and another microbatch count than the plan saw. Without
-// `backward` it has forwards only.
+// Returns the schedule of one step, whose graphs may have other links and another microbatch count than the plan saw.
+// Without `backward` it has forwards only.
 Schedule make_schedule(const proto::Plan& plan, std::span<const Link> links, int microbatches, bool backward);
 
 Order order_of(proto::Config::Pipeline pipeline);

@@ -16,15 +16,15 @@
 namespace pipewright {
 namespace {
 
-// Where `keys` never fall along an edge, each anchor stays after its ancestors.
+// Sorts the anchors by `keys`. If the keys never fall along an edge, each anchor stays after its ancestors.
 std::vector<int> sorted_anchors(const proto::Trace& trace, const std::vector<int>& keys) {
   std::vector<int> anchors = anchors_of(trace);
   std::ranges::stable_sort(anchors, {}, [&](int op) { return keys[op]; });
   return anchors;
 }
 
-// Empty unless two anchors whose partitions are `fixed` have too few others between them to fill the partitions
-// between.
+// Returns an error message if two anchors whose partitions are `fixed` have too few anchors between them to fill the
+// partitions in between. Otherwise it returns an empty string.
 std::string find_gap(std::span<const int> anchors, int partitions, const Pins& pins,
                      absl::FunctionRef<std::optional<int>(int op)> fixed) {
   const int size = static_cast<int>(anchors.size());
@@ -47,7 +47,8 @@ std::string find_gap(std::span<const int> anchors, int partitions, const Pins& p
   return "";
 }
 
-// By piece: the bytes, out and back, of the values that an earlier piece produces and this or a later one reads.
+// Returns, for each piece, the bytes (out and back) of the values that an earlier piece produces and this or a later
+// one reads.
 std::vector<int64_t> crossing_bytes(const Chain& chain) {
   std::vector<int64_t> bytes(chain.size() + 1);
   for (const Chain::Edge* previous = nullptr; const Chain::Edge& edge : chain.edges) {
@@ -62,7 +63,7 @@ std::vector<int64_t> crossing_bytes(const Chain& chain) {
 
 std::vector<OperatorGroup> weigh(const Chain& chain, std::span<const StagePlace> stages, double memory_weight) {
   constexpr double kBytesPerSecond = 3e9;
-  // The CutCost of the whole model, and the most that one cut can cost however little the model computes.
+  // kWhole is the CutCost of the whole model. No cut costs more than kWidestCut, however little the model computes.
   constexpr double kWhole = 0x1p32;
   constexpr double kWidestCut = 0x1p56;
 
@@ -95,7 +96,7 @@ std::vector<OperatorGroup> weigh(const Chain& chain, std::span<const StagePlace>
   return groups;
 }
 
-// From a stage by piece.
+// Converts a list of each piece's stage into cuts.
 std::vector<int> to_cuts(const std::vector<int>& stages, int count) {
   std::vector<int> cuts(count + 1, std::max<int>(stages.size(), 1));
   for (int stage = 0; stage < count; ++stage) cuts[stage] = std::ranges::lower_bound(stages, stage) - stages.begin();

@@ -1,4 +1,4 @@
-// Where a search starts: an order of the anchors, and balanced cuts that keep the pins.
+// These functions give a search its start: an order of the anchors, and balanced cuts that keep the pins.
 #pragma once
 
 #include <span>
@@ -12,21 +12,23 @@
 
 namespace pipewright {
 
-// The orders of the anchors that are worth cutting into one stage a partition. The first is that of recording, as far
-// as the pins allow. Throws an Error that names the modules if a pin cannot hold, or a stage would use no parameter.
+// Returns the orders of the anchors that are worth cutting into one stage a partition. The first is that of recording,
+// as far as the pins allow. Throws an Error that names the modules if a pin cannot hold, or a stage would use no
+// parameter.
 //
 // Pins may disagree with that order and still be legal, as when a branch that was recorded
 // first is pinned last. So there are also the orders that put every operator as early, and as late, as they allow.
 std::vector<std::vector<int>> orders_to_try(const proto::Trace& trace, const Pins& pins, int partitions);
 
-// The cuts of cuts.h, as Candidate has them; nothing if the pins allow none. A stage costs
+// Returns find_cuts' result in the form of Candidate::cuts, or nullopt if the pins allow no cuts. A stage costs
 // (1 - memory_weight) * its share of the time + memory_weight * its share of the memory.
 //   time    its operators, and the values and gradients that cross its two cuts
 //   memory  the state of each parameter that it uses, once, and the bytes kept for its microbatches in flight
 std::optional<std::vector<int>> balance(const Chain& chain, std::span<const StagePlace> stages, double memory_weight);
 
-// For `auto_partition: false`: an operator without a pin goes to `default_partition`, or to its parameter's pin if it
-// is a later use. It goes later if its inputs come from later. Throws as orders_to_try does.
+// follow_pins makes the cuts for `auto_partition: false`. An operator without a pin goes to `default_partition`, or to
+// its parameter's pin if it is a later use. It goes later if its inputs come from later. The function throws as
+// orders_to_try does.
 struct ManualCuts {
   std::vector<int> order;
   std::vector<int> cuts;

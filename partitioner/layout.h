@@ -1,4 +1,4 @@
-// Which rank is which partition of which replica.
+// A Layout says which rank is which partition of which replica.
 #pragma once
 
 #include <vector>
@@ -17,9 +17,9 @@ class Layout {
   int partition_of(int rank) const;
   int replica_of(int rank) const;
 
-  // One replica's ranks, by partition.
+  // Returns one replica's ranks, indexed by partition.
   std::vector<int> pipeline(int replica) const;
-  // The ranks of these partitions in every replica, in rising order.
+  // Returns the ranks of these partitions in every replica, in rising order.
   std::vector<int> ranks_of(const std::vector<int>& partitions) const;
 
  private:

@@ -1,4 +1,4 @@
-// Paths in the module tree, such as "h.0.attn.c_attn.weight".
+// These functions work on paths in the module tree, such as "h.0.attn.c_attn.weight".
 #pragma once
 
 #include <optional>
@@ -10,13 +10,13 @@
 
 namespace pipewright {
 
-// The path itself, then each module above it but the root.
+// Returns the path itself, then each module above it except the root.
 std::vector<std::string_view> paths_above(std::string_view path);
 
-// What to call an operator that uses a parameter: its module, or the parameter if that belongs to the root.
+// Names an operator that uses a parameter by its module, or by the parameter if that belongs to the root.
 std::string_view module_of(const proto::Trace& trace, const proto::Trace::Operator& op);
 
-// The path of a parameter, or of a module with one, that `path` may be a misspelling of.
+// Returns the path of a parameter, or of a module with one, that `path` may be a misspelling of.
 std::optional<std::string> nearest_path(const proto::Trace& trace, std::string_view path);
 
 }  // namespace pipewright

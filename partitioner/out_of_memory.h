@@ -7,8 +7,8 @@
 
 namespace pipewright {
 
-// Why nothing fits in the plan's memory limit: what is largest in `leanest`, the plan that needs the least, and what
-// would fit.
+// Explains why nothing fits in the plan's memory limit. The text says what is largest in `leanest`, the plan that needs
+// the least, and what would fit.
 std::string explain_out_of_memory(const proto::Plan& leanest, const proto::Config& resolved);
 
 }  // namespace pipewright

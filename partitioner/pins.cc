@@ -90,7 +90,7 @@ std::optional<int> Pins::of_operator(int op) const {
 }
 
 std::vector<int> Pins::earliest(std::vector<int> floors) const {
-  std::vector<std::pair<int, int>> own;  // a partition, and the operator that asks for it
+  std::vector<std::pair<int, int>> own;  // Each pair is a partition and the operator that asks for it.
   for (int op = 0; op < trace_.operators_size(); ++op) own.emplace_back(of_operator(op).value_or(floors[op]), op);
   const std::vector<std::pair<int, int>> inherited = max_over_ancestors(trace_, std::move(own));
 

@@ -1,4 +1,4 @@
-// What the config's `assign` asks of each parameter and operator.
+// Pins works out what the config's `assign` asks of each parameter and operator.
 #pragma once
 
 #include <optional>
@@ -13,22 +13,22 @@ namespace pipewright {
 // A pin covers the parameters below its module, and each name of a parameter takes the most specific pin that covers
 // it. The lowest of a parameter's pins fixes its first use and, if they differ, the highest fixes its last.
 //
-// It refers to the trace and the config, which must outlive it.
+// The object refers to the trace and the config, which must outlive it.
 class Pins {
  public:
   // Throws an Error if a pin covers nothing, or if one operator is pinned to two partitions.
   Pins(const proto::Trace& trace, const proto::Config& resolved);
 
-  std::optional<int> of_parameter(int parameter) const;  // its lowest
+  std::optional<int> of_parameter(int parameter) const;  // Returns the lowest of the parameter's pins.
   std::optional<int> of_operator(int op) const;
 
-  // By operator: the earliest partition that the pins and its inputs leave it, if those without a pin start no earlier
-  // than their `floors`. Throws an Error if that is past its own pin.
+  // Returns, for each operator, the earliest partition that the pins and its inputs leave it, if operators without a
+  // pin start no earlier than their `floors`. Throws an Error if that is past the operator's own pin.
   std::vector<int> earliest(std::vector<int> floors) const;
-  // By operator: the latest partition from which it can still feed those with a pin.
+  // Returns, for each operator, the latest partition from which it can still feed the pinned operators.
   std::vector<int> latest() const;
 
-  // For an error about an operator that is on `partition`: its module, and the pin that put it there if any did.
+  // Describes an operator on `partition` for an error. The text names its module, and any pin that put it there.
   std::string describe(int op, int partition) const;
 
  private:

@@ -1,4 +1,4 @@
-// Writes down what the search has chosen.
+// This file turns what the search has chosen into a Plan message.
 #pragma once
 
 #include "partitioner/search.h"

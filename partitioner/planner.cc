@@ -25,7 +25,7 @@ namespace {
 
 using proto::Config;
 
-// What a more intricate schedule must gain, since it has costs that the model does not see.
+// A more intricate schedule must gain this much, since it has costs that the cost model does not see.
 constexpr double kGainForIntricacy = 0.004;
 
 struct Shape {
@@ -33,7 +33,7 @@ struct Shape {
   int virtual_stages;
 };
 
-// The plainest first.
+// Returns the shapes with the plainest first.
 std::vector<Shape> shapes_to_try(const Config& config, int anchors) {
   const bool is_free = config.pipeline() == Config::AUTO && !config.has_virtual_stages() && config.assign().empty() &&
                        config.auto_partition() && config.partitions() > 1;
@@ -188,7 +188,7 @@ class Planner {
 }  // namespace
 
 proto::Plan make_plan(const proto::Trace& trace, const Config& resolved, const Cluster& cluster) {
-  // It leaves room for virtual stages and links.
+  // The divisor leaves room for virtual stages and links.
   if (int64_t{resolved.partitions()} * resolved.microbatches() > proto::kLargestStep / 16) {
     throw Error(absl::StrFormat("%d microbatches on %d partitions are too many to schedule. Lower microbatches.",
                                 resolved.microbatches(), resolved.partitions()));

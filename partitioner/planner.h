@@ -1,4 +1,4 @@
-// From a trace to a plan.
+// The planner turns a trace into a plan.
 #pragma once
 
 #include <cstdint>
@@ -12,11 +12,11 @@ namespace pipewright {
 
 struct Cluster {
   int ranks;
-  // By rank: the number of its machine. If it is empty, all share one.
+  // The vector gives the number of each rank's machine. If it is empty, all ranks share one.
   std::vector<int> machines{};
-  // What a rank may use if the config sets no `memory_limit`. 0: any amount.
+  // A rank may use this much if the config sets no `memory_limit`. Zero means any amount.
   int64_t memory_bytes = 0;
-  // Whether the plan is for training, or else for forwards only.
+  // If this is false, the plan is for forwards only.
   bool training = true;
 };
 

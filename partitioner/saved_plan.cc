@@ -17,7 +17,7 @@ namespace {
 
 using proto::Config;
 
-// Empty if there is none.
+// Describes how the plan conflicts with the config, or returns an empty string if it does not.
 std::string conflict(const proto::Plan& plan, const Config& config) {
   if (plan.partitions() != config.partitions()) {
     return absl::StrCat("has ", plan.partitions(), " partitions, but the job has ", config.partitions());

@@ -47,7 +47,7 @@ class Walk {
 
   int below(int bound) { return static_cast<int>(random_() % bound); }
 
-  // The climbs that it allows grow smaller with every try.
+  // Runs one round of annealing. The climbs that it allows grow smaller with every try.
   void descend(Candidate here, int tries, int64_t effort) {
     double level = visit(here, INFINITY);
     for (int left = tries; left > 0 && spent_ < effort; --left) {
@@ -62,14 +62,15 @@ class Walk {
     }
   }
 
-  // The limit is a steep slope and not a wall, so that the walk can cross what is slightly too large.
+  // The memory limit is a steep slope and not a wall, so that the walk can cross candidates that are slightly too
+  // large.
   double height(const Candidate& candidate, const Estimate& estimate) const {
     const double cost = goal_.cost(candidate, estimate);
     if (goal_.fits(estimate)) return cost;
     return cost + 0.02 + 2 * std::log(static_cast<double>(estimate.peak_bytes()) / goal_.memory_limit);
   }
 
-  // The candidate's height, or a lower bound if that is above `ceiling`.
+  // Returns the candidate's height, or a lower bound on it if that bound is above `ceiling`.
   double visit(const Candidate& candidate, double ceiling) {
     const auto [entry, fresh] = seen_.try_emplace(candidate);
     Height& known = entry->second;
@@ -120,7 +121,7 @@ class Walk {
   int64_t spent_ = 0;
 };
 
-// On each rank that is too full, the stage that keeps the most. Returns whether there was one.
+// On each rank that is too full, recomputes the stage that keeps the most. Returns whether anything changed.
 bool recompute_more(Found& found, int64_t limit) {
   const Workload& workload = found.estimate.workload;
   std::vector<bool>& recompute = found.candidate.recompute;

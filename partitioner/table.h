@@ -1,4 +1,4 @@
-// A plan as a person reads it in a terminal.
+// These functions format a plan for a person to read in a terminal.
 #pragma once
 
 #include <string>
@@ -9,9 +9,9 @@
 namespace pipewright {
 
 std::string to_string(const proto::Plan& plan);
-// "1 stage", or "2 stages".
+// Returns text such as "1 stage" or "2 stages".
 std::string counted(int count, std::string_view one, std::string_view many);
-// As a config spells it.
+// Returns the name of the plan's pipeline as a config spells it.
 std::string pipeline_name(const proto::Plan& plan);
 
 }  // namespace pipewright

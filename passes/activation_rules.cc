@@ -1,4 +1,4 @@
-// The rule for GELU, SiLU and their gated forms, in fp32.
+// This rule fuses GELU, SiLU and their gated forms, in fp32.
 #include <ATen/ATen.h>
 
 #include <cmath>
@@ -43,7 +43,8 @@ class SpeltGelu {
   }
 
  private:
-  // Coefficients, by the powers of x and of the tanh. Empty for what is no such polynomial.
+  // The map gives the coefficient for each pair of powers of x and the tanh. It is empty if a value is no such
+  // polynomial.
   using Polynomial = std::map<std::pair<int, int>, double>;
   static constexpr int kDepth = 6;
 
@@ -57,7 +58,7 @@ class SpeltGelu {
 
   const Node* before(ValueId value) const { return matcher_.before(last_, value); }
 
-  // Null unless it is a sum, a product or a power of fp32 tensors and real numbers.
+  // Returns null unless the value is a sum, an elementwise product or a power of fp32 tensors and real numbers.
   const Node* arithmetic(ValueId value) const {
     const Node* node = before(value);
     const bool known = applies(node, "mul") || applies(node, "pow") ||
@@ -92,7 +93,7 @@ class SpeltGelu {
     return {};
   }
 
-  // As nearly as fp32 can tell.
+  // Compares the coefficients as closely as fp32 can tell.
   bool equals(ValueId value, const Polynomial& expected) const {
     return std::ranges::equal(expand(value, kDepth), expected, [](const auto& a, const auto& b) {
       return a.first == b.first && std::abs(a.second / b.second - 1) < 1e-7;

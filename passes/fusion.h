@@ -1,4 +1,4 @@
-// Replaces patterns of recorded operators with kernels.
+// The fusion pass replaces patterns of recorded operators with kernels.
 #pragma once
 
 #include <span>
@@ -15,7 +15,7 @@ struct NamedRule {
   Rule* match;
 };
 
-// Those of the config's device that it leaves on. Throws an Error if it skips one that does not exist.
+// Returns the rules that the config enables for its device. Throws an Error if it skips a rule that does not exist.
 std::vector<NamedRule> rules_of(const proto::Config& config);
 
 // Puts a kernel in the place of each pattern's last node, and drops the others unless something else needs them.

@@ -32,7 +32,7 @@ std::optional<Rewrite> match_gpu_activation(const Matcher& matcher, const Node& 
   if (!found) return std::nullopt;
   ValueIds inputs = found->inputs;
   const bool gated = inputs.size() > 1;
-  // A product takes its own bias for nothing.
+  // A bias that follows a matmul is left to the linear rule, which adds it at no cost.
   const Node* sum = matcher.only_for(node, inputs[0]);
   const bool biased = sum != nullptr && matcher.is_sum(*sum) && is_row(matcher, sum->inputs[1], sum->inputs[0]) &&
                       !match_linear(matcher, *sum);
@@ -55,7 +55,7 @@ std::optional<Rewrite> match_gpu_activation(const Matcher& matcher, const Node& 
   });
 }
 
-// Even alone it is worth it, since it stores no mask.
+// Dropout is worth fusing even alone, since the kernel stores no mask.
 std::optional<Rewrite> match_gpu_dropout(const Matcher& matcher, const Node& node) {
   const std::optional<DroppedSum> sum = dropped_sum_at(matcher, node);
   if (!sum || sum->probability == 0) return std::nullopt;
@@ -72,7 +72,7 @@ std::optional<Rewrite> match_gpu_dropout(const Matcher& matcher, const Node& nod
   });
 }
 
-// Only where nothing else uses the sum, as in a post-norm block.
+// Matches only where nothing else uses the sum, as in a post-norm block.
 std::optional<Rewrite> match_gpu_norm(const Matcher& matcher, const Node& node) {
   const std::optional<kernels::Norm> norm = norm_at(node);
   const Node* last = norm ? matcher.only_for(node, node.inputs[0]) : nullptr;

@@ -1,4 +1,4 @@
-// Rules for convolutions and batch norm. Images in fp32 go through both channels-last, whatever was recorded.
+// These rules fuse convolutions and batch norm. Both take fp32 images channels-last, whatever layout was recorded.
 #include <ATen/ATen.h>
 
 #include "kernels/batch_norm.h"
@@ -40,8 +40,8 @@ Kernel::Result run_batch_norm(double momentum, double epsilon, bool relu, const 
 
 }  // namespace
 
-// (input, weight, bias, stride, padding, dilation, groups), or if transposed
-// (input, weight, bias, stride, padding, output padding, groups, dilation)
+// The arguments are (input, weight, bias, stride, padding, dilation, groups), or if transposed
+// (input, weight, bias, stride, padding, output padding, groups, dilation).
 std::optional<Rewrite> match_convolution(const Matcher& matcher, const Node& node) {
   const bool transposed =
       applies(&node, "conv_transpose1d") || applies(&node, "conv_transpose2d") || applies(&node, "conv_transpose3d");
@@ -68,7 +68,7 @@ std::optional<Rewrite> match_convolution(const Matcher& matcher, const Node& nod
                  {std::bind_front(run_convolution, convolution), computed_times(matcher.graph(), node, node.inputs)}};
 }
 
-// (input, weight, bias, running mean, running variance, training, momentum, epsilon, cuDNN)
+// The arguments are (input, weight, bias, running mean, running variance, training, momentum, epsilon, cuDNN).
 std::optional<Rewrite> match_batch_norm(const Matcher& matcher, const Node& node) {
   const bool relu = applies(&node, "relu");
   const Node* norm = relu ? matcher.only_for(node, node.inputs[0]) : &node;

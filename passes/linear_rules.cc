@@ -1,4 +1,4 @@
-// Rules for what multiplies by a weight matrix, or looks rows up in one.
+// These rules fuse operators that multiply by a weight matrix, or look rows up in one.
 #include <ATen/ATen.h>
 
 #include "kernels/cross_entropy.h"
@@ -10,12 +10,12 @@ namespace {
 
 at::Tensor as_rows(const at::Tensor& tensor) { return tensor.reshape({-1, tensor.size(-1)}); }
 
-// x w + bias, with the matrix w or its transpose.
+// A Linear computes x w + bias, with the matrix w or its transpose.
 struct Linear {
-  ValueIds inputs;  // x, w, and perhaps the bias
+  ValueIds inputs;  // The inputs are x, w, and perhaps the bias.
   bool transposed;
   const Node* node;
-  at::ScalarType dtype;  // that it computes in
+  at::ScalarType dtype;  // The matmul runs in this dtype.
 
   at::Tensor oriented(const at::Tensor& matrix) const { return transposed ? matrix.t() : matrix; }
   at::Tensor cast(const at::Tensor& tensor) const {
@@ -41,7 +41,7 @@ std::optional<Linear> bare_linear(const Node& node) {
   return std::nullopt;
 }
 
-// In every spelling. nn::Linear, for one, records t, matmul and add_.
+// Matches a linear layer however it is spelt. nn::Linear, for one, records t, matmul and add_.
 std::optional<Linear> linear_at(const Matcher& matcher, const Node& node) {
   const Node* first = matcher.is_sum(node) ? matcher.only_for(node, node.inputs[0]) : &node;
   std::optional<Linear> linear = first != nullptr ? bare_linear(*first) : std::nullopt;
@@ -128,8 +128,8 @@ std::optional<Rewrite> match_linear(const Matcher& matcher, const Node& node) {
                  /*casts=*/true};
 }
 
-// (logits, labels, class weights, reduction, ignored label, smoothing)
-// Not in fp16: the gradient of the logits is stored before the loss scale is known, and would vanish.
+// The arguments are (logits, labels, class weights, reduction, ignored label, smoothing).
+// The rule skips fp16, where the gradient of the logits is stored before the loss scale is known, and would vanish.
 std::optional<Rewrite> match_gpu_cross_entropy(const Matcher& matcher, const Node& node) {
   if (!applies(&node, "cross_entropy_loss") || node.inputs.size() != 2 || node.arguments[5].toDouble() != 0)
     return std::nullopt;
@@ -161,7 +161,7 @@ std::optional<Rewrite> match_cross_entropy(const Matcher& matcher, const Node& n
   return in_fp32 ? match_gpu_cross_entropy(matcher, node) : std::nullopt;
 }
 
-// (weight, indices, padding index, scale by frequency, sparse)
+// The arguments are (weight, indices, padding index, scale by frequency, sparse).
 std::optional<Rewrite> match_embedding(const Matcher& matcher, const Node& node) {
   if (!applies(&node, "embedding") || node.arguments[3].toBool()) return std::nullopt;
   const at::ScalarType dtype = matcher.type(node.inputs[0]).dtype;

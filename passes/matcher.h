@@ -1,4 +1,4 @@
-// What the rules see of a graph. They match operators, never a particular model.
+// A Matcher is what the fusion rules see of a graph. The rules match operators, never a particular model.
 #pragma once
 
 #include <optional>
@@ -20,70 +20,70 @@ class Matcher {
   const TensorType& type(ValueId value) const { return graph_.type(value); }
   bool may_draw() const { return may_draw_; }
 
-  // The node that makes `value`, if it runs in the same modes as `user`. Otherwise null.
+  // Returns the operator node that makes `value` if it runs in the same modes as `user`, and null otherwise.
   const Node* before(const Node& user, ValueId value) const;
-  // The same, if also nothing else uses the value, so that a kernel for both need not keep it.
+  // Works like `before`, but only if nothing else uses the value, so that a kernel for both nodes need not keep it.
   const Node* only_for(const Node& user, ValueId value) const;
 
-  // Whether all are strided, not empty, and of this dtype.
+  // Returns whether all the values are strided, not empty, and of this dtype.
   bool all_are(std::span<const ValueId> values, at::ScalarType dtype) const;
-  // Whether it is a + b, or a += b, of two tensors of any dtypes.
+  // Returns whether the node is a + b, or a += b, of two tensors of any dtypes.
   bool is_sum(const Node& node) const;
 
  private:
   const Graph& graph_;
-  std::vector<int> uses_;  // by value
+  std::vector<int> uses_;  // The vector is indexed by value.
   bool may_draw_;
 };
 
-// Whether `node` is this operator, or its in-place form on the whole of its first input. False for null.
+// Returns whether `node` is this operator, or its in-place form on the whole of its first input. `node` may be null.
 bool applies(const Node* node, std::string_view builtin);
-// Of a node that `applies` an operator.
+// Returns the result of a node that `applies` an operator.
 inline ValueId result_of(const Node& node) { return node.outputs.back(); }
 
-// What takes the place of the node that a rule matched, and gives its result.
+// A Rewrite takes the place of the node that a rule matched, and gives its result.
 struct Rewrite {
   ValueIds inputs;
   Kernel kernel;
   // A kernel may also give outputs of an earlier node. It then runs in that node's place, and lists all that it gives.
   const Node* place = nullptr;
   ValueIds outputs;
-  // Whether the kernel casts its inputs as autocast did.
+  // This is set if the kernel casts its inputs as autocast did.
   bool casts = false;
 };
 
 // A rule looks back from the last node of its pattern. What it passes over is dropped, unless something else needs it.
 using Rule = std::optional<Rewrite>(const Matcher& matcher, const Node& node);
 
-// linear_rules.cc
+// These rules are in linear_rules.cc.
 Rule match_linear;
 Rule match_cross_entropy;
 Rule match_gpu_cross_entropy;
 Rule match_embedding;
-// image_rules.cc
+// These rules are in image_rules.cc.
 Rule match_convolution;
 Rule match_batch_norm;
-// row_rules.cc
+// These rules are in row_rules.cc.
 Rule match_attention;
 Rule match_norm;
 Rule match_dropout;
-// activation_rules.cc
+// This rule is in activation_rules.cc.
 Rule match_activation;
-// gpu_rules.cc
+// These rules are in gpu_rules.cc.
 Rule match_gpu_activation;
 Rule match_gpu_dropout;
 Rule match_gpu_norm;
 
-// Patterns that the rules of both devices look for. In each, `node` is the last.
+// The rules of both devices look for the patterns below. In each, `node` is the pattern's last node.
 
-// activation(x), or that times a gate.
+// This pattern is activation(x), or that times a gate.
 struct GatedActivation {
   kernels::Activation kind;
   ValueIds inputs;
 };
 std::optional<GatedActivation> gated_activation_at(const Matcher& matcher, const Node& node);
 
-// dropout(x), or that plus a residual; or just x plus a residual, which counts as a probability of 0.
+// This pattern is dropout(x), or that plus a residual. A plain x plus a residual counts as a probability of 0.
 struct DroppedSum {
   ValueIds inputs;
   double probability = 0;
@@ -93,7 +93,7 @@ struct DroppedSum {
 };
 std::optional<DroppedSum> dropped_sum_at(const Matcher& matcher, const Node& node);
 
-// A layer or RMS norm that has a weight.
+// Matches a layer or RMS norm that has a weight.
 std::optional<kernels::Norm> norm_at(const Node& node);
 
 }  // namespace pipewright

@@ -1,4 +1,4 @@
-// Rules for attention, layer and RMS norm, and dropout, all in fp32.
+// These rules fuse attention, layer and RMS norm, and dropout, all in fp32.
 //
 // A norm is not fused with the residual sum before it. That would save one pass over memory that is still in the cache,
 // but a cut before the norm, which is where most fall, would have to send both terms.
@@ -19,14 +19,14 @@ bool can_drop(const Matcher& matcher, double probability) {
   return probability == 0 || (matcher.may_draw() && probability > 0 && probability < 1);
 }
 
-// (input, probability, training)
+// The arguments are (input, probability, training).
 bool is_dropout(const Matcher& matcher, const Node* node) {
   return applies(node, "dropout") && node->arguments[2].toBool() && can_drop(matcher, node->arguments[1].toDouble());
 }
 
 }  // namespace
 
-// (query, key, value, mask, dropout, causal, scale, grouped)
+// The arguments are (query, key, value, mask, dropout, causal, scale, grouped).
 std::optional<Rewrite> match_attention(const Matcher& matcher, const Node& node) {
   if (!applies(&node, "scaled_dot_product_attention") || !matcher.all_are(std::span(node.inputs).first(3), at::kFloat))
     return std::nullopt;
@@ -61,7 +61,7 @@ std::optional<Rewrite> match_attention(const Matcher& matcher, const Node& node)
   return Rewrite{node.inputs, {run, computed_times(matcher.graph(), node, node.inputs)}};
 }
 
-// layer_norm(input, shape, weight, bias, epsilon, cuDNN) and rms_norm(input, shape, weight, epsilon)
+// The calls are layer_norm(input, shape, weight, bias, epsilon, cuDNN) and rms_norm(input, shape, weight, epsilon).
 std::optional<kernels::Norm> norm_at(const Node& node) {
   const bool centered = applies(&node, "layer_norm");
   if ((!centered && !applies(&node, "rms_norm")) || !node.input_for(2)) return std::nullopt;

@@ -1,4 +1,5 @@
-// Reading a config, and checking it against a job. Every failure is an Error that names the field and the remedy.
+// These functions read a config and check it against a job. Every failure is an Error that names the field and the
+// remedy.
 #pragma once
 
 #include <filesystem>
@@ -10,19 +11,19 @@
 
 namespace pipewright::proto {
 
-// From "key=value,key=value", Protobuf's text format or JSON.
+// Parses "key=value,key=value", Protobuf's text format or JSON.
 Config parse_config(std::string_view text);
-// From a file that holds one of those, or the binary message.
+// Reads a file that holds one of those forms, or the binary message.
 Config load_config(const std::filesystem::path& file);
 // Replaces the value of a field. "assign" instead adds a pin, written MODULE:PARTITION. An Error changes nothing.
 void set_field(Config& config, std::string_view key, std::string_view value);
-// Text that parse_config reads back. Equal configs give equal text in every process.
+// Returns text that parse_config reads back. Equal configs give equal text in every process.
 std::string to_string(const Config& config);
 
 // Checks the config as a whole for a job of `ranks` ranks, and sets every field that was left out and has a fixed
 // default.
 Config resolve(const Config& config, int ranks);
-// Advice on a resolved config that is legal but slow.
+// Returns advice on a resolved config that is legal but slow.
 std::vector<std::string> warnings(const Config& resolved);
 
 }  // namespace pipewright::proto

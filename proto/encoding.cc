@@ -20,7 +20,8 @@ std::optional<std::string> from_utf16(std::string_view bytes) {
         static_cast<char16_t>(static_cast<uint8_t>(bytes[i + high]) << 8 | static_cast<uint8_t>(bytes[i + 1 - high]));
   }
   try {
-    return std::filesystem::path(units).string();  // The standard library's one converter that is not deprecated.
+    // The path class is the standard library's only converter that is not deprecated.
+    return std::filesystem::path(units).string();
   } catch (const std::filesystem::filesystem_error&) {
     return std::nullopt;
   }

@@ -1,4 +1,4 @@
-// Text as editors and shells save it.
+// This file decodes text as editors and shells save it.
 #pragma once
 
 #include <optional>
@@ -7,8 +7,8 @@
 
 namespace pipewright::proto {
 
-// `bytes` as UTF-8 with plain line ends and no byte-order mark. Reads UTF-16 that starts with such a mark.
-// Nothing if the bytes are not text.
+// Returns `bytes` as UTF-8 with plain line ends and no byte-order mark. Reads UTF-16 that starts with such a mark.
+// Returns nothing if the bytes are not text.
 std::optional<std::string> decode_text(std::string_view bytes);
 
 }  // namespace pipewright::proto

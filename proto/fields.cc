@@ -52,7 +52,7 @@ const Field* find_field(const Descriptor& type, std::string_view key) {
   throw Error(absl::StrCat(field.name(), " must be ", needed, ", not ", quote(value), "."));
 }
 
-// Also takes 4.0 and 1e3, which is how some JSON writers spell a whole number.
+// Also accepts 4.0 and 1e3, which is how some JSON writers spell a whole number.
 template <class Integer>
 Integer to_integer(const Field& field, std::string_view value) {
   constexpr double kLargestExact = 0x1p53;
@@ -105,7 +105,7 @@ void set_scalar(Message& message, const Field& field, std::string_view value) {
   }
 }
 
-// "head:1" as { module: "head" partition: 1 }.
+// Expands "head:1" to { module: "head" partition: 1 }.
 Settings members_in_order(const Field& field, const Setting& setting) {
   const std::vector<std::string> names = field_names(*field.message_type());
   const std::vector<std::string> values = absl::StrSplit(setting.value, ':');
@@ -143,7 +143,7 @@ void apply_unlocated(const Setting& setting, Message& message) {
 
   if (setting.is_group) throw Error(absl::StrCat(field->name(), " takes one value, not a group in braces."));
   const bool was_set = reflection.HasField(message, field);
-  if (was_set && field->name() == "skip_rewrites")  // A list, kept as one string.
+  if (was_set && field->name() == "skip_rewrites")  // The field is a list, kept as one string.
     return reflection.SetString(&message, field, absl::StrCat(reflection.GetString(message, field), "+", value));
   const std::string before = printed(message, *field);
   set_scalar(message, *field, value);

@@ -1,4 +1,4 @@
-// Settings into a message, by reflection: a new field or enum value in config.proto needs no code here.
+// Settings are applied by reflection, so a new field or enum value in config.proto needs no code here.
 #pragma once
 
 #include <google/protobuf/message.h>

@@ -22,7 +22,7 @@ namespace {
 namespace fs = std::filesystem;
 using google::protobuf::Message;
 
-// What a file should hold, and how to get a good one.
+// A kind says what a file should hold, and how to get a good one.
 struct Kind {
   std::string_view noun;
   int format;
@@ -42,7 +42,8 @@ struct FirstError : google::protobuf::io::ErrorCollector {
 
 // Returns the first fault, written to follow the file's name.
 std::optional<std::string> parse(const std::string& bytes, Message& message, bool skip_unknown_fields) {
-  const std::optional<std::string> text = decode_text(bytes);  // Never for binary: its `format` is a control byte.
+  // A binary message never decodes as text, because its `format` is a control byte.
+  const std::optional<std::string> text = decode_text(bytes);
   if (!text) {
     if (message.ParseFromString(bytes)) return std::nullopt;
     return ": this is neither text nor a whole binary message.";

@@ -1,4 +1,5 @@
-// Traces and plans on disk. Every failure is an Error that names the file, the cause and the remedy.
+// These functions load and save traces and plans. Every failure is an Error that names the file, the cause and the
+// remedy.
 #pragma once
 
 #include <filesystem>
@@ -15,7 +16,7 @@ inline constexpr int kTraceFormat = 1;
 Plan load_plan(const std::filesystem::path& file);
 Trace load_trace(const std::filesystem::path& file);
 
-// Binary if the file is called .pb or .binpb, JSON if .json, and otherwise in the text format.
+// Writes binary if the name ends in .pb or .binpb, JSON if it ends in .json, and otherwise the text format.
 void save(const google::protobuf::Message& message, const std::filesystem::path& file);
 
 }  // namespace pipewright::proto

@@ -11,7 +11,7 @@
 namespace pipewright::proto {
 namespace {
 
-// Levenshtein distance by Wagner and Fischer's table, one row at a time: O(|a| |b|).
+// Computes the Levenshtein distance by Wagner and Fischer's table, one row at a time, in O(|a| |b|).
 size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<size_t> row(b.size() + 1);
   std::iota(row.begin(), row.end(), size_t{0});

@@ -7,7 +7,7 @@
 
 namespace pipewright::proto {
 
-// The name that `typed` most likely stands for. Nothing if none is close.
+// Returns the name that `typed` most likely stands for, or nothing if none is close.
 std::optional<std::string> nearest(std::string_view typed, std::span<const std::string> names);
 
 }  // namespace pipewright::proto

@@ -16,10 +16,11 @@ constexpr size_t kNone = std::string_view::npos;
 
 bool is_quote(char c) { return c == '"' || c == '\''; }
 
-// Bytes past ASCII count, since most are parts of letters.
+// Bytes past ASCII count as letters, since most are parts of letters.
 bool is_letter(char c) { return absl::ascii_isalnum(c) || !absl::ascii_isascii(c); }
 
-// The next of `wanted` that is not inside quotes. A quote starts a word, and ends with its line at the latest.
+// Finds the next character of `wanted` that is not inside quotes. A quote starts a word, and ends with its line at the
+// latest.
 size_t find_unquoted(std::string_view text, std::string_view wanted, size_t from = 0) {
   char open = 0;
   for (size_t i = from; i < text.size(); ++i) {

@@ -1,4 +1,4 @@
-// What the text spellings of a config have in common: keys and values as they were typed, not yet matched to fields.
+// Every text form of a config is read into settings: keys and values as typed, not yet matched to fields.
 //
 // Protobuf's own text and JSON parsers match as they go, and so would turn down aliases, lower-case enum values and
 // keys that are harmless at one value. Only its tokenizer is used here.
@@ -13,10 +13,10 @@
 
 namespace pipewright::proto {
 
-// `key: value`, or `key { members }`. A list gives one setting per item, and a null gives none.
+// A setting is `key: value` or `key { members }`. A list gives one setting per item, and a null gives none.
 struct Setting {
   std::string key;
-  int line = 0;  // From 1; 0 if unknown.
+  int line = 0;  // Lines count from 1, and 0 means that the line is unknown.
   std::string value{};
   bool is_group = false;
   std::vector<Setting> members{};
@@ -34,16 +34,16 @@ class SettingError : public Error {
 
 inline constexpr int kMaxNesting = 16;
 
-// Tells the spelling from the text itself.
+// Detects the format from the text itself.
 Settings read_settings(std::string_view text);
 
 Settings read_json(std::string_view text);
 // Also reads a Python dict, which differs only in its quoted keys and outer braces.
 Settings read_text_format(std::string_view text);
 
-// Typed text, made safe and short enough for a message.
+// Returns the typed text in quotes, made safe and short enough for a message.
 std::string quote(std::string_view typed);
-// Quotes the first few, and counts the rest.
+// Quotes the first few names, and counts the rest.
 std::string quote_some(std::span<const std::string> names);
 
 }  // namespace pipewright::proto

@@ -23,7 +23,7 @@ Settings read_json(std::string_view text) {
 
   struct Object {
     Setting group;
-    Setting next;  // The key whose value is being read.
+    Setting next;  // The parser is reading the value of this key.
   };
   std::vector<Object> open(1);
   const auto listen = [&](int depth, Event event, const Json& parsed) {

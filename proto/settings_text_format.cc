@@ -15,6 +15,7 @@ namespace {
 namespace io = google::protobuf::io;
 using io::Tokenizer;
 
+// The reader accepts this grammar:
 //   fields = { key [":"] (value | "[" value { "," value } "]") ["," | ";"] }
 //   value  = "{" fields "}" | "<" fields ">" | strings | ["-"] (number | word)
 class Reader : io::ErrorCollector {
@@ -71,7 +72,7 @@ class Reader : io::ErrorCollector {
     settings.push_back(std::move(setting));
   }
 
-  // Takes one token: a string without its quotes, a number in decimal.
+  // Consumes one token. Returns a string without its quotes, and a number in decimal.
   std::string word() {
     std::string text;
     uint64_t number = 0;

@@ -20,7 +20,7 @@ namespace {
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 
-// These keep every sum far from overflow, and every table small.
+// These limits keep every sum far from overflow, and every table small.
 constexpr double kMostBytes = 0x1p62;
 constexpr double kMostBytesInTrace = 0x1p52;
 constexpr int kMostSeconds = 1'000'000;

@@ -1,4 +1,4 @@
-// What a trace or a plan from outside must satisfy before anything indexes with its numbers.
+// A trace or a plan from outside must pass these checks before anything indexes with its numbers.
 #pragma once
 
 #include "proto/plan.pb.h"

@@ -1,4 +1,4 @@
-// Names that a config may use although config.proto lacks them. A name that the message has is never looked up here.
+// A config may use some names that config.proto lacks. A name that the message has is never looked up here.
 #pragma once
 
 #include <string>
@@ -12,15 +12,17 @@ namespace pipewright::proto {
 // Ignores case and word breaks: bucket_cap_mb, bucket-cap-mb and bucketCapMb are one name.
 bool same_name(std::string_view a, std::string_view b);
 
-// The field or enum value that an alias stands for, or else the argument.
+// These return the field or enum value that an alias stands for, or else the argument.
 std::string_view unalias_key(std::string_view key);
 std::string_view unalias_value(std::string_view field, std::string_view value);
 
-// Whether `key` is for a feature that Pipewright lacks. If so, any `value` that asks for the feature is an Error.
+// Returns whether `key` is for a feature that Pipewright lacks. If so, any `value` that asks for the feature is an
+// Error.
 bool is_unused_feature(std::string_view key, std::string_view value);
-// The settings inside SageMaker's {"enabled": true, "parameters": {...}}, or inside the `distribution` that holds that.
+// Returns the settings inside SageMaker's {"enabled": true, "parameters": {...}}, or inside the `distribution` that
+// holds that.
 Settings unwrap(Settings settings);
-// The aliases, and the keys of missing features.
+// Returns the aliases, and the keys of missing features.
 std::vector<std::string> other_keys();
 
 }  // namespace pipewright::proto

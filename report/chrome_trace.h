@@ -1,4 +1,4 @@
-// A measured step in the Trace Event Format, for chrome://tracing and Perfetto.
+// This file writes a measured step in the Trace Event Format, for chrome://tracing and Perfetto.
 #pragma once
 
 #include <string>

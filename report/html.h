@@ -1,4 +1,4 @@
-// A plan as one web page, with no scripts and nothing to fetch.
+// This file renders a plan as one web page, with no scripts and nothing to fetch.
 #pragma once
 
 #include <string>

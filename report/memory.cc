@@ -15,7 +15,7 @@ namespace {
 using Memory = proto::Plan::Memory;
 
 struct Part {
-  std::string_view name;  // also its class in the style sheet
+  std::string_view name;  // The name is also the part's class in the style sheet.
   int64_t (Memory::*bytes)() const;
 };
 constexpr Part kParts[] = {{"parameters", &Memory::parameters},

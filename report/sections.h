@@ -1,4 +1,4 @@
-// The larger parts of the HTML report. `measured` may be null.
+// These functions write the larger parts of the HTML report. `measured` may be null.
 #pragma once
 
 #include <string>

@@ -1,4 +1,4 @@
-// Reading the spans of a measured step.
+// These functions read the spans of a measured step.
 #pragma once
 
 #include <optional>
@@ -10,9 +10,9 @@
 
 namespace pipewright {
 
-// Nothing for a span that is neither a forward nor a backward.
+// Returns nothing for a span that is neither a forward nor a backward.
 std::optional<Action> action_of(const proto::Run::Span& span);
-// "backward_input"
+// Returns a name such as "backward_input".
 std::string kind_name(const proto::Run::Span& span);
 std::vector<const proto::Run::Rank*> ranks_in_order(const proto::Run& run);
 

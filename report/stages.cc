@@ -22,7 +22,7 @@ constexpr size_t kShortList = 4;
 constexpr size_t kLongList = 12;
 constexpr int kDeepestFold = 8;
 
-// The first `depth` parts of a path: "h.0" of "h.0.attn" at depth 2.
+// Returns the first `depth` parts of a path: "h.0" of "h.0.attn" at depth 2.
 std::string_view prefix(std::string_view path, int depth) {
   for (size_t i = 0; i < path.size(); ++i) {
     if (path[i] == '.' && --depth == 0) return path.substr(0, i);
@@ -47,7 +47,7 @@ std::string folded(std::string_view summary, std::string_view inside) {
   return absl::StrCat("<details><summary>", summary, "</summary>", inside, "</details>");
 }
 
-// Neighbours that agree in the first `depth` parts of their paths.
+// Groups the neighbours that agree in the first `depth` parts of their paths.
 std::vector<Modules> groups_of(Modules modules, int depth) {
   std::vector<Modules> groups;
   while (!modules.empty()) {
@@ -59,7 +59,7 @@ std::vector<Modules> groups_of(Modules modules, int depth) {
   return groups;
 }
 
-// "h.3 … h.7"
+// Returns a range such as "h.3 … h.7".
 std::string range_of(Modules modules, int depth) {
   const std::string_view first = prefix(modules.front()->path(), depth);
   const std::string_view last = prefix(modules.back()->path(), depth);
@@ -89,7 +89,7 @@ std::string module_list(Modules modules, int depth) {
   return groups.size() <= kLongList ? html : folded(line(range_of(modules, depth), modules), html);
 }
 
-// Over all microbatches and replicas.
+// The totals run over all microbatches and replicas.
 struct Totals {
   int microbatches = 0;
   double forward = 0;

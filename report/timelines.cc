@@ -36,7 +36,7 @@ Picture predicted_picture(const proto::Plan& plan) {
   return picture;
 }
 
-// Of the first replica, whose rows match the prediction's.
+// Draws the first replica, whose rows match the prediction's.
 Picture measured_picture(const proto::Plan& plan, const proto::Run& run) {
   Picture picture{.title = plan.replicas() > 1 ? "Measured, on replica 0" : "Measured",
                   .length = milliseconds(run.step_seconds()),

@@ -48,7 +48,7 @@ constexpr Recipe kWholeRecipes[] = {
 };
 constexpr size_t kCellsForAllTries = 200'000;
 
-// By stage: the longest way from it to the end of the model and back, as a share of the longest of all.
+// Returns, for each stage, the longest way from it to the end of the model and back, as a share of the longest of all.
 std::vector<double> depths(const Workload& workload, Depth measure) {
   std::vector<double> depths(workload.stages());
   for (int stage = workload.stages() - 1; stage >= 0; --stage) {
@@ -85,7 +85,7 @@ std::vector<int> quotas(const Workload& workload, const Recipe& recipe, int cap)
   return result;
 }
 
-// None for an order that leaves nothing to choose.
+// Returns no recipes for an order that leaves nothing to choose.
 std::span<const Recipe> recipes(const Workload& workload, Order order) {
   std::span<const Recipe> all;
   if (order == Order::kZeroBubble) all = kSplitRecipes;

@@ -46,11 +46,12 @@ class Player {
     double free_at = 0;
     double alarm = kNever;
     Direction last = Direction::kBackward;
-    double held = 0;  // live microbatches
+    double held = 0;  // The rank holds this many live microbatches.
     std::vector<Action> weights;
     size_t next_weights = 0;
   };
-  // Of an action: how many of its producers have started, and when the last of their messages will be there.
+  // The struct tracks how many of an action's producers have started, and when the last of their messages will be
+  // there.
   struct Inputs {
     size_t known = 0;
     double ready = 0;
@@ -64,7 +65,7 @@ class Player {
     if (time < rank.alarm) alarms_.emplace(rank.alarm = time, index);
   }
 
-  // When the stage's next action in this direction could start, as far as that is known.
+  // Returns when the stage's next action in this direction could start, as far as that is known.
   double ready(int stage, Direction direction) {
     const int forwards = started(stage, Direction::kForward);
     const int in_flight = forwards - started(stage, Direction::kBackward);
@@ -76,7 +77,7 @@ class Player {
     return inputs.known == workload_.producers(stage, direction).size() ? inputs.ready : kNever;
   }
 
-  // Of the stages that are ready in one direction, the one with the oldest microbatch.
+  // Among the stages that are ready in one direction, `choose` picks the one with the oldest microbatch.
   struct Choice {
     std::optional<int> stage;
     double soonest = kNever;
@@ -148,8 +149,8 @@ class Player {
   const Workload& workload_;
   const Policy& policy_;
   std::vector<Rank> ranks_;
-  std::vector<int> started_;    // by lane
-  std::vector<Inputs> inputs_;  // by cell
+  std::vector<int> started_;    // The vector is indexed by Workload::lane.
+  std::vector<Inputs> inputs_;  // The vector is indexed by Workload::cell.
   std::priority_queue<Alarm, std::vector<Alarm>, std::greater<>> alarms_;
   std::vector<TimedAction> timeline_;
 };

@@ -1,8 +1,9 @@
-// Orders the computations of a step by playing it through: whenever a rank is free, a policy picks its next action.
+// The list scheduler orders the computations of a step by playing it through: whenever a rank is free, a policy picks
+// its next action.
 //
 // A stage takes its microbatches in order, and holds at most its quota of them between forward and backward. The
 // quotas of a rank fit in its room, so the oldest microbatch can always go on, whatever the links and the costs are.
-// Cost: O(microbatches * (stages * (virtual stages + log ranks) + links)).
+// The cost is O(microbatches * (stages * (virtual stages + log ranks) + links)).
 #pragma once
 
 #include <vector>
@@ -14,12 +15,12 @@ namespace pipewright {
 
 struct Policy {
   enum class Backward : uint8_t { kNone, kWhole, kSplit };
-  // Which of the actions that could start goes first.
+  // The preference says which of the actions that could start goes first.
   enum class Preference : uint8_t { kBackward, kForward, kInTurn };
 
-  std::vector<int> quotas;  // by stage; at least 1
+  std::vector<int> quotas;  // The vector is indexed by stage. Each quota is at least 1.
   Backward backward = Backward::kWhole;
-  // Whether a stage's backward waits until its quota is used up. No quota may then exceed that of a stage which feeds
+  // If set, a stage's backward waits until its quota is used up. No quota may then exceed that of a stage which feeds
   // it. With every microbatch as the quota that is GPipe; with one more than the next stage's, it is 1F1B:
   //
   //   stage 0   F0 F1 F2 .. .. B0 F3 B1 .. B2 .. B3
@@ -35,7 +36,8 @@ struct Policy {
   double shortest_gap = 0;
 };
 
-// By start time, and each action after all that it needs even where costs are zero. The same in every process.
+// Returns the actions by start time. Each comes after all that it needs, even where costs are zero. The result is the
+// same in every process.
 std::vector<TimedAction> play(const Workload& workload, const Policy& policy);
 
 }  // namespace pipewright

@@ -9,7 +9,7 @@
 namespace pipewright {
 namespace {
 
-// The bytes of the first character, or 0 if it is not UTF-8 or XML forbids it.
+// Returns the length in bytes of the first character, or 0 if it is not UTF-8 or XML forbids it.
 size_t character_length(std::string_view text) {
   const auto lead = static_cast<uint8_t>(text[0]);
   const size_t length = std::countl_one(lead);

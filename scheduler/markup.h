@@ -1,4 +1,4 @@
-// Putting a user's text into HTML or SVG.
+// This file escapes a user's text for HTML or SVG.
 #pragma once
 
 #include <string>
@@ -6,7 +6,8 @@
 
 namespace pipewright {
 
-// Safe between tags and in a quoted attribute. Control characters and bytes that are not UTF-8 become U+FFFD.
+// The result is safe between tags and in a quoted attribute. Control characters and bytes that are not UTF-8 become
+// U+FFFD.
 std::string escape_markup(std::string_view text);
 
 }  // namespace pipewright

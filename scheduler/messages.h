@@ -1,4 +1,4 @@
-// Compiles the sends and receives into an order of computations.
+// This pass compiles the sends and receives into an order of computations.
 #pragma once
 
 #include <vector>

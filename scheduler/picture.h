@@ -1,4 +1,4 @@
-// A step drawn as a timeline, one row for each rank.
+// A picture shows a step as a timeline, with one row for each rank.
 #pragma once
 
 #include <optional>
@@ -11,7 +11,7 @@
 namespace pipewright {
 
 struct Picture {
-  // Work beside the pipeline's, such as the update.
+  // A chore is work beside the pipeline's, such as the update.
   struct Chore {
     std::string name;
     double start;
@@ -19,7 +19,7 @@ struct Picture {
   };
   struct Row {
     std::string label;
-    std::vector<TimedAction> actions;  // computations, by start time
+    std::vector<TimedAction> actions;  // The computations are sorted by start time.
     std::vector<Chore> chores;
   };
 
@@ -27,17 +27,18 @@ struct Picture {
   std::vector<Row> rows;
   // The axis reaches at least this far, so that two pictures can share a scale.
   double length = 0;
-  // Written after each time.
+  // The unit is written after each time.
   std::string unit;
 };
 
 Picture picture_of(const Simulation& simulation);
 
-// One <svg> element, which serves as a file and inside HTML. Where actions are too many or too thin to tell apart, each
-// column of pixels shows what runs at its middle, so the size is bounded by the number of rows.
+// Returns one <svg> element, which serves as a file and inside HTML. Where actions are too many or too thin to tell
+// apart, each column of pixels shows what runs at its middle, so the size is bounded by the number of rows.
 std::string to_svg(const Picture& picture);
 
-// For a terminal: "F0 F1    B0--- F2", a line for each row. Nothing if that takes more than `columns`.
+// Returns a line such as "F0 F1    B0--- F2" for each row, to show in a terminal. Returns nothing if a line takes more
+// than `columns`.
 std::optional<std::string> to_text(const Picture& picture, int columns);
 
 }  // namespace pipewright

@@ -14,7 +14,7 @@
 namespace pipewright {
 namespace {
 
-// In pixels.
+// These lengths are in pixels.
 constexpr int kLeft = 70;
 constexpr int kPlot = 900;
 constexpr int kRight = 30;
@@ -24,7 +24,7 @@ constexpr double kDigit = 6.2;
 
 constexpr size_t kMostBoxes = 10'000;
 
-// By Action::Kind. A schedule has whole backwards or split ones, so those share a colour.
+// kLooks is indexed by Action::Kind. A schedule has whole backwards or split ones, so those share a colour.
 struct Look {
   std::string_view name;
   int hue;
@@ -33,7 +33,7 @@ struct Look {
 constexpr Look kLooks[] = {
     {"forward", 212, 72}, {"backward", 24, 66}, {"input backward", 24, 66}, {"weight backward", 150, 74}};
 constexpr std::string_view kChoreColour = "#a9b0b8";
-// Readable on white and on black.
+// The ink is readable on white and on black.
 constexpr std::string_view kInk = "#768390";
 
 // `depth` runs from 0 for a rank's first stage to 1 for its last.
@@ -126,7 +126,7 @@ class Drawing {
     }
   }
 
-  // One broken line for each kind, as thick as the row.
+  // Draws one broken line for each kind, as thick as the row.
   void draw_columns(const Picture::Row& row, int y) {
     std::array<std::string, std::size(kLooks)> paths;
     const auto column = [&](double time) { return std::lround(x_of(time)); };
@@ -158,10 +158,10 @@ class Drawing {
   }
 
   const Picture& picture_;
-  int pitch_;  // from one row to the next
+  int pitch_;  // Rows are this many pixels apart.
   double length_;
   bool one_by_one_;
-  // What the legend has to explain.
+  // These members record what the legend has to explain.
   std::array<bool, std::size(kLooks)> has_kind_{};
   bool has_chores_ = false;
   bool has_shades_ = false;

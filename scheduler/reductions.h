@@ -1,4 +1,4 @@
-// Compiles the reductions of gradients into one rank's part of a schedule.
+// This pass compiles the reductions of gradients into one rank's part of a schedule.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -10,7 +10,8 @@
 
 namespace pipewright {
 
-// This gives the buckets that the backward of a microbatch on a stage adds to. A bucket may come more than once.
+// The callback returns the buckets that the backward of a microbatch on a stage adds to. A bucket may come more than
+// once.
 using BucketsOf = absl::FunctionRef<std::vector<int>(int stage, int microbatch)>;
 
 // Returns the actions with one reduction for each bucket, as soon after the last backward that adds to it as is safe.

@@ -13,9 +13,9 @@ enum class Direction : uint8_t { kForward, kBackward };
 struct Action {
   enum class Kind : uint8_t {
     kForward,
-    kBackward,  // the gradients of inputs and weights together
+    kBackward,  // This computes the gradients of inputs and weights together.
     kBackwardInput,
-    kBackwardWeights,  // at any time after that
+    kBackwardWeights,  // This may run at any time after kBackwardInput.
     kSendValues,
     kReceiveValues,
     kSendGradients,
@@ -23,9 +23,9 @@ struct Action {
     kReduce,  // This starts the all-reduce of one bucket of gradients.
   };
   Kind kind;
-  int stage;  // on this rank
+  int stage;  // The stage is on the rank that runs the action.
   int microbatch;
-  int peer = -1;  // for a send or a receive: the stage at the other end, which is on another rank
+  int peer = -1;  // A send or a receive has this stage at its other end, on another rank.
 
   // A reduction belongs to no stage and no microbatch, and keeps the number of its bucket in `stage`.
   static Action reduce(int bucket) { return {Kind::kReduce, bucket, -1}; }
@@ -66,6 +66,6 @@ struct Link {
   auto operator<=>(const Link&) const = default;
 };
 
-std::string to_string(const Action& action);  // "2F0": stage 2 runs the forward of microbatch 0
+std::string to_string(const Action& action);  // "2F0" means that stage 2 runs the forward of microbatch 0.
 
 }  // namespace pipewright

@@ -18,7 +18,7 @@ const Workload::Peer* find_peer(std::span<const Workload::Peer> peers, int stage
   return found == peers.end() ? nullptr : &*found;
 }
 
-// What a microbatch holds on its stage before, during and after a computation.
+// Returns the bytes that a microbatch holds on its stage before, during and after a computation.
 std::array<int64_t, 3> levels(const Footprint& bytes, Action::Kind kind, bool training) {
   if (kind == kForward) return {0, bytes.forward, training ? bytes.kept : 0};
   if (kind == kBackwardInput) return {bytes.kept, bytes.backward_input, bytes.weight_kept};
@@ -59,7 +59,7 @@ class Simulator {
     std::array<int64_t, kOpenSends> open_sends{};
     size_t sends = 0;
   };
-  // One microbatch on one stage, in one direction.
+  // A cell tracks one microbatch on one stage, in one direction.
   struct Cell {
     size_t arrived = 0;
     double ready = 0;
@@ -83,7 +83,7 @@ class Simulator {
     if (result_.fault.empty()) result_.fault = absl::StrCat(to_string(action), " ", what);
   }
 
-  // Until the rank has to wait for another, which will carry it on.
+  // Runs the rank's actions until it has to wait for another rank, which will later resume it.
   void advance(int rank, std::vector<int>& movable) {
     for (const Action* action; result_.fault.empty() && (action = next(rank)) != nullptr; ++ranks_[rank].next) {
       if (workload_.rank_of(action->stage) != rank) return fail(*action, "is on the wrong rank");

@@ -1,4 +1,4 @@
-// What there is to schedule in one step.
+// A workload describes what there is to schedule in one step.
 #pragma once
 
 #include <absl/container/inlined_vector.h>
@@ -11,7 +11,7 @@
 
 namespace pipewright {
 
-// The bytes that one microbatch holds on one stage, through its life:
+// A footprint gives the bytes that one microbatch holds on one stage, through its life:
 //
 //   forward ── kept ──┬── backward
 //                     └── backward_input ── weight_kept ── backward_weight
@@ -25,7 +25,7 @@ struct Footprint {
   int64_t weight_kept = 0;
   int64_t backward_weight = 0;
 
-  // How much of a live microbatch one that only waits for its weight gradients still is.
+  // Returns the share of a live microbatch's bytes that stays while only its weight gradients remain to be computed.
   double weight_share() const { return weight_kept < kept ? static_cast<double>(weight_kept) / kept : 1; }
 };
 
@@ -33,13 +33,13 @@ class Workload {
  public:
   struct Stage {
     int rank = 0;
-    // Expected seconds, for one microbatch.
+    // The times are expected seconds, for one microbatch.
     double forward = 0;
     double backward_input = 0;
     double backward_weight = 0;
     Footprint bytes;
   };
-  // One direction of a link. A message delays the action that needs it, and occupies neither rank.
+  // A message is one direction of a link. It delays the action that needs it, and occupies neither rank.
   struct Message {
     double seconds = 0;
     int64_t bytes = 0;
@@ -49,7 +49,7 @@ class Workload {
     Message values;
     Message gradients;
   };
-  // The other end of a link, and what travels from or to it.
+  // A peer gives the other end of a link, and what travels from or to it.
   struct Peer : Message {
     int stage;
   };
@@ -65,15 +65,15 @@ class Workload {
   std::span<const int> stages_of(int rank) const { return stages_of_[rank]; }
   std::span<const Transfer> transfers() const { return transfers_; }
 
-  // Of a computation.
+  // Returns the expected time of a computation.
   double seconds(const Action& action) const;
-  // What it adds to the live microbatches of its stage.
+  // Returns what the action adds to the live microbatches of its stage.
   double change_in_live(const Action& action) const;
-  // The stages that send to `stage` in one direction, and those that it sends to. Nearest first.
+  // These return the stages that send to `stage` in one direction, and those that it sends to, nearest first.
   std::span<const Peer> producers(int stage, Direction direction) const { return producers_[lane(stage, direction)]; }
   std::span<const Peer> consumers(int stage, Direction direction) const { return consumers_[lane(stage, direction)]; }
 
-  // Indices for tables by stage and direction, and by microbatch too.
+  // These return indices for tables by stage and direction, and by microbatch too.
   static size_t lane(int stage, Direction direction) { return 2 * stage + static_cast<size_t>(direction); }
   size_t cell(int stage, Direction direction, int microbatch) const {
     return lane(stage, direction) * microbatches_ + microbatch;

@@ -45,7 +45,7 @@ void attach_backward(std::span<const at::Tensor> outputs, std::span<const at::Te
 // The engine holds on to what it is given until the end, so the seeds come from a node.
 void run_backward(torch::autograd::edge_list roots, Gradients seeds, const std::function<void()>& on_start) {
   if (roots.empty()) return;
-  // On this thread, and so on its device and stream, rather than on one that autograd keeps for the device.
+  // The backward runs on this thread, and so on its device and stream, not on autograd's thread for the device.
   c10::AutogradState& state = c10::AutogradState::get_tls_state();
   const absl::Cleanup restore = [&, was = state.get_multithreading_enabled()] {
     state.set_multithreading_enabled(was);

@@ -1,4 +1,4 @@
-// A step in LibTorch's autograd graph whose backward is a closure.
+// These functions add and run steps in LibTorch's autograd graph whose backwards are closures.
 #pragma once
 
 #include <torch/csrc/autograd/function.h>
@@ -11,7 +11,7 @@
 namespace pipewright {
 
 using Gradients = torch::autograd::variable_list;
-// A shared_ptr or an intrusive_ptr, depending on LibTorch's version.
+// The type is a shared_ptr or an intrusive_ptr, depending on LibTorch's version.
 using AutogradNodePtr = decltype(torch::autograd::Edge::function);
 
 template <class T, class Pointer = AutogradNodePtr, class... Arguments>

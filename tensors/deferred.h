@@ -1,5 +1,5 @@
-// Tensors whose contents are made or read only when a rank turns out to need them. Until then they have no contents
-// (see placeholder.h), and their storage knows where to get them.
+// A deferred tensor's contents are made or read only when a rank turns out to need them. Until then it has no contents
+// (see contents.h), and its storage knows where to get them.
 #pragma once
 
 #include <memory>
@@ -9,23 +9,23 @@
 
 namespace pipewright {
 
-// Where the contents of one storage come from.
+// A Source is where the contents of one storage come from.
 class Source {
  public:
   virtual ~Source() = default;
 
-  // A new tensor of that type.
+  // Returns the contents as a new tensor of that type.
   virtual at::Tensor read(const TensorType& type) const = 0;
-  // Small tensors that the contents depend on, and that may differ between ranks. Sources may share some.
+  // Returns the small tensors that the contents depend on and that may differ between ranks. Sources may share some.
   virtual std::vector<at::Tensor> seeds() const { return {}; }
 };
 
-// For `without_contents`.
+// Returns a storage to pass to `without_contents`.
 c10::Storage deferred_storage(std::shared_ptr<const Source> source);
 
-// Null unless it is deferred.
+// Returns null unless the tensor is deferred.
 const Source* source_of(const at::Tensor& tensor);
-// Without history. For a deferred tensor they are made afresh, and not kept.
+// Returns the contents without autograd history. For a deferred tensor they are made afresh, and not kept.
 at::Tensor contents_of(const at::Tensor& tensor);
 // Gives a deferred tensor its contents, and leaves any other as it is.
 void fill_deferred(const at::Tensor& tensor);

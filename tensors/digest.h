@@ -7,7 +7,8 @@
 
 namespace pipewright {
 
-// A 64-bit hash that, unlike Abseil's, is the same in every process of a job. It guards against accidents only.
+// A Digest is a 64-bit hash that, unlike Abseil's, is the same in every process of a job. It guards against accidents
+// only.
 class Digest {
  public:
   Digest() = default;
@@ -16,7 +17,7 @@ class Digest {
   template <class T>
     requires std::integral<T> || std::is_enum_v<T>
   Digest& add(T number) {
-    // SplitMix64's finalizer: a bijection in which every input bit reaches every output bit.
+    // SplitMix64's finalizer is a bijection in which every input bit reaches every output bit.
     uint64_t x = (state_ ^ static_cast<uint64_t>(number)) + 0x9e3779b97f4a7c15;
     x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
     x = (x ^ (x >> 27)) * 0x94d049bb133111eb;

@@ -1,4 +1,4 @@
-// The parameters and buffers of a module, each once, however many names it has.
+// ModelTensors lists each parameter and buffer of a module once, however many names it has.
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
@@ -29,8 +29,8 @@ class ModelTensors {
     const std::string& name() const { return names.front(); }
   };
 
-  // While this lives, each parameter looks the same on every rank, whether and wherever that holds it: a CPU tensor
-  // without contents.
+  // While this lives, each parameter looks the same on every rank, whether and wherever the rank holds it: it is a CPU
+  // tensor without contents.
   class FakeMode {
    public:
     explicit FakeMode(ModelTensors& model);
@@ -51,7 +51,7 @@ class ModelTensors {
   const std::vector<Entry>& parameters() const { return parameters_; }
   const std::vector<Entry>& buffers() const { return buffers_; }
   bool is_transient(const Entry& entry) const { return transient_.contains(entry.name()); }
-  // By parameter: whether it requires a gradient now.
+  // Returns, for each parameter, whether it requires a gradient now.
   std::vector<bool> trainable() const;
 
   // Returns the parameters whose shape the program has changed since `accept_sizes`.
@@ -59,16 +59,16 @@ class ModelTensors {
   void check_not_resized() const;
   void accept_sizes();
 
-  // A parameter as it is outside fake mode.
+  // Returns a parameter as it is outside fake mode.
   const at::Tensor& real_parameter(int parameter) const { return real_parameters_[parameter]; }
 
-  // The one that shares its storage with `tensor`, as of the latest FakeMode.
+  // These return the parameter or buffer that shares its storage with `tensor`, as of the latest FakeMode.
   std::optional<int> parameter_in(const at::Tensor& tensor) const { return find(parameter_storages_, tensor); }
   std::optional<int> buffer_in(const at::Tensor& tensor) const { return find(buffer_storages_, tensor); }
 
-  // The path of the module that a parameter is registered in. Empty for the root, and for -1.
+  // Returns the path of the module that a parameter is registered in. It is empty for the root, and for -1.
   std::string module_of(int parameter) const;
-  // For messages: "in or after module 'h.0.attn'".
+  // Returns a phrase for messages, such as "in or after module 'h.0.attn'".
   std::string describe_place(int parameter) const;
 
  private:
@@ -88,12 +88,12 @@ class ModelTensors {
   Storages buffer_storages_;
 };
 
-// Null for a tensor that has none, such as a sparse one.
+// Returns null for a tensor that has no storage, such as a sparse one.
 inline const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
   return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
 }
 
-// Whether `tensor` is all of its storage, with each element once.
+// Returns whether `tensor` covers all of its storage, with each element once.
 bool fills_storage(const at::Tensor& tensor);
 
 }  // namespace pipewright

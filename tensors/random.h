@@ -12,7 +12,7 @@
 
 namespace pipewright {
 
-// Stands for a seed, a step, a replica and a microbatch.
+// A RandomKey stands for a seed, a step, a replica and a microbatch.
 struct RandomKey {
   uint64_t value = 0;
 
@@ -26,7 +26,7 @@ struct RandomKey {
   }
 };
 
-// Leaves the program's own stream of random numbers as it found it.
+// A GeneratorGuard leaves the program's own stream of random numbers as it found it.
 class GeneratorGuard {
  public:
   GeneratorGuard() : generator_(at::detail::getDefaultCPUGenerator()), state_(generator_.get_state()) {}

@@ -11,7 +11,7 @@ namespace pipewright {
 
 using Tensors = absl::InlinedVector<at::Tensor, 4>;
 
-// All that there is to a tensor but its contents.
+// A TensorType describes everything about a tensor except its contents.
 struct TensorType {
   at::ScalarType dtype = at::ScalarType::Undefined;
   bool requires_grad = false;
@@ -21,21 +21,21 @@ struct TensorType {
 
   static TensorType of(const at::Tensor& tensor);
 
-  // A contiguous tensor of this shape and dtype.
+  // Returns an uninitialized contiguous tensor of this shape and dtype.
   at::Tensor empty(at::Device device = at::kCPU) const;
 
   int64_t numel() const { return c10::multiply_integers(sizes); }
   int64_t bytes() const { return numel() * static_cast<int64_t>(c10::elementSize(dtype)); }
-  // Whether the elements fill a block of memory, in any order of axes, without gaps or overlap.
+  // Returns whether the elements fill a block of memory, in any order of axes, without gaps or overlap.
   bool dense() const;
-  // Whether both address the same elements of a storage in the same way.
+  // Returns whether both types address the same elements of a storage in the same way.
   bool same_view(const TensorType& other) const;
 
   void add_to(Digest& digest) const;
   std::string to_string() const;  // "Float[8, 80]"
 };
 
-// `tensor` without the repeats that `expand` made: every axis of stride 0 has one element.
+// Returns `tensor` without the repeats that `expand` made: every axis of stride 0 has one element.
 at::Tensor without_repeats(const at::Tensor& tensor);
 
 }  // namespace pipewright

@@ -7,19 +7,19 @@
 
 namespace pipewright {
 
-// The grad_fn of every placeholder in a recording that requires a gradient. It makes requires_grad() and is_leaf() tell
-// the truth, and catches what the dispatcher does not see: hooks attach to it, autograd calls run into it, and a
-// torch::autograd::Function's edges lead to it.
+// The marker is the grad_fn of every placeholder in a recording that requires a gradient. It makes requires_grad() and
+// is_leaf() tell the truth, and catches what the dispatcher does not see: hooks attach to it, autograd calls run into
+// it, and a torch::autograd::Function's edges lead to it.
 class AutogradMarker {
  public:
   AutogradMarker();
 
   void mark(const at::Tensor& tensor, int handle);
-  // The handle of the tensor that `edge` was taken from, if it was marked.
+  // Returns the handle of the tensor that `edge` was taken from, if it was marked.
   std::optional<int> handle_at(const torch::autograd::Edge& edge) const;
-  // The grad_fn of `tensor`, if that is a torch::autograd::Function's.
+  // Returns the grad_fn of `tensor`, if that is a torch::autograd::Function's.
   torch::autograd::Node* foreign_history(const at::Tensor& tensor) const;
-  // Whether any marked tensor was given a hook, or asked to retain its gradient.
+  // Returns whether any marked tensor was given a hook, or asked to retain its gradient.
   bool hooked() const;
 
  private:
@@ -27,7 +27,7 @@ class AutogradMarker {
   std::vector<int> handles_;
 };
 
-// Whether this tensor itself was.
+// Returns whether this tensor itself was given a hook, or asked to retain its gradient.
 bool has_hooks(const at::Tensor& tensor);
 
 }  // namespace pipewright

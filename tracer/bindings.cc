@@ -131,7 +131,7 @@ void Bindings::advance(const at::Tensor& tensor, int memory, ValueId base) {
   if (recording_.graph.type(old_base).requires_grad || !recording_.graph.type(base).requires_grad) return;
   for (int i = memories_[memory].first_handle; i < std::ssize(handles_); ++i) {
     const auto& [alias, binding, base_seen] = handles_[i];
-    // A real view asks its root.
+    // A real view needs no mark, because it asks its root whether it requires a gradient.
     if (binding.memory == memory && !binding.detached && alias.defined() && !alias.is_view()) marker_.mark(alias, i);
   }
 }
@@ -288,7 +288,7 @@ Binding Bindings::use_parameter(int parameter, const at::Tensor& tensor) {
   recording_.latest_parameter = parameter;
   const Binding binding{value, add_memory(value)};
   if (tensor.is_same(whole)) return binding;
-  // An alias that no recorded operator made: weight.data(), or a view from before the step.
+  // The tensor is an alias that no recorded operator made, such as weight.data() or a view from before the step.
   if (step_.training && at::GradMode::is_enabled() && tensor.requires_grad()) refuse_outside_trainable(tensor);
   return view({value, binding.memory, true}, TensorType::of(tensor));
 }

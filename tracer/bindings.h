@@ -1,4 +1,4 @@
-// Which value of the graph each of the program's tensors stands for, right now.
+// Bindings tracks which value of the graph each of the program's tensors stands for, right now.
 //
 // Tensors that alias each other share a Memory, whose `base` is the value that holds all its current contents. A write
 // gives the memory a new base. A tensor last seen with an older one is stale, and is taken afresh at its next use, as
@@ -20,38 +20,40 @@ namespace pipewright {
 
 struct Binding {
   ValueId value = kNoValue;
-  int memory = -1;            // none for a known tensor
-  bool detached = false;      // no gradient flows from it to its memory's base
-  bool reinterprets = false;  // as_strided cannot express it
+  int memory = -1;            // A known tensor has no memory.
+  bool detached = false;      // If this is set, no gradient flows from the tensor to its memory's base.
+  bool reinterprets = false;  // If this is set, as_strided cannot express the view.
 };
 
 class Bindings {
  public:
   Bindings(Recording& recording, StepContext& step);
 
-  // Whether its contents depend on a parameter.
+  // Returns whether the tensor's contents depend on a parameter.
   bool is_unknown(const at::Tensor& tensor) const;
-  // Whether it is a placeholder of another recording, or a parameter of another model that lives on another rank.
+  // Returns whether the tensor is a placeholder of another recording, or a parameter of another model that lives on
+  // another rank.
   bool is_stray(const at::Tensor& tensor) const;
 
-  // For reading. Each call on a parameter is another use of it.
+  // Resolves a tensor for reading. Each call on a parameter is another use of it.
   Binding resolve(const at::Tensor& tensor);
   Binding resolve(int handle);
-  // For writing: a known tensor becomes unknown, with all its aliases. The value is the memory's base.
+  // Resolves a tensor for writing. A known tensor becomes unknown, with all its aliases. The value is the memory's
+  // base.
   Binding resolve_base(const at::Tensor& tensor);
   // Adds the operators that take a view of a memory as it is now. If it is taken `through` another view, then as in
   // LibTorch only the elements that both share get a gradient.
   Binding view(Binding of, const TensorType& type, const TensorType* through = nullptr);
 
-  // A placeholder for a result. Without a memory, it is the base of a new one.
+  // Returns a placeholder for a result. If the binding has no memory, the result is the base of a new one.
   at::Tensor add_placeholder(Binding binding, const OperatorInfo* op, const at::Tensor& alias = {});
-  // `tensor` was written to, and so its memory has a new base.
+  // Records that `tensor` was written to, so that its memory has a new base.
   void advance(const at::Tensor& tensor, int memory, ValueId base);
   // Makes `tensor` stand for something else, and take its shape.
   void rebind(const at::Tensor& tensor, Binding binding);
   // Makes the next use of any tensor in this memory an Error.
   void forbid(int memory, const char* reason) { memories_[memory].refusal = reason; }
-  // The name of the buffer that this memory is.
+  // Returns the name of the buffer that this memory is, or null if it is not a buffer.
   const std::string* buffer_name(int memory) const;
 
   // While a torch::autograd::Function's backward is recorded, nothing that it makes may leak into the forward graph.
@@ -59,12 +61,13 @@ class Bindings {
   void leave_backward();
   bool in_backward() const { return backward_start_.has_value(); }
 
-  // The values that the program can still reach.
+  // Returns the values that the program can still reach.
   std::vector<ValueId> live_values();
   // Refuses hooks, and notes in the graph what is left in each buffer.
   void finish();
 
-  // The tensor that `edge` was taken from: a marked one, or a real view, whose grad_fn is of LibTorch's own making.
+  // Returns the handle of the tensor that `edge` was taken from. That is a marked tensor, or a real view, whose grad_fn
+  // LibTorch made itself.
   std::optional<int> handle_at(const torch::autograd::Edge& edge) const;
   const at::Tensor& tensor_at(int handle) const { return handles_[handle].tensor; }
   const AutogradMarker& marker() const { return marker_; }
@@ -74,11 +77,12 @@ class Bindings {
     ValueId base;
     int first_handle;
     int buffer = -1;
-    const c10::TensorImpl* root = nullptr;  // of a tensor that was known: the one that autograd would track
+    // For memory that was known, the root is the tensor that autograd would track.
+    const c10::TensorImpl* root = nullptr;
     const char* refusal = nullptr;
   };
   struct Handle {
-    at::Tensor tensor;  // undefined once the program has let go of it
+    at::Tensor tensor;  // The tensor is undefined once the program has let go of it.
     Binding binding;
     ValueId base_seen;
   };
@@ -99,14 +103,14 @@ class Bindings {
 
   std::vector<Memory> memories_;
   std::vector<Handle> handles_;
-  // Handles that may be live, apart from those from `unswept_` on.
+  // These handles may be live, and so may all those from `unswept_` on.
   std::vector<int> live_;
   int unswept_ = 0;
-  // For tensors that are not placeholders of their own: shallow copies, and real tensors that became unknown.
+  // These maps find shallow copies and real tensors that became unknown, which are not placeholders of their own.
   absl::flat_hash_map<const c10::TensorImpl*, int> handle_by_tensor_;
   absl::flat_hash_map<const c10::StorageImpl*, int> memory_by_storage_;
   absl::flat_hash_map<uint64_t, ValueId> known_by_digest_;
-  std::vector<int> uses_;  // by parameter
+  std::vector<int> uses_;  // The vector is indexed by parameter.
 
   struct Start {
     int handle;

@@ -8,7 +8,7 @@
 
 namespace pipewright {
 
-// What one step does to a module's buffers while it is recorded.
+// A BufferJournal tracks what one step does to a module's buffers while it is recorded.
 //
 // A buffer starts each step as a known tensor, the same on every rank of a pipeline. Writes of known values (a counter)
 // happen at once, on every rank. The first write of an activation (running statistics) makes it *state* for the rest
@@ -34,7 +34,7 @@ class BufferJournal {
   void make_state(int buffer) { states_.insert(buffer); }
   const std::set<int>& states() const { return states_; }
 
-  // The buffers that the step writes to, in either way.
+  // Returns the buffers that the step writes to, in either way.
   std::set<int> changed() const {
     std::set<int> result = states_;
     for (const auto& [buffer, before] : originals_) result.insert(buffer);
@@ -44,7 +44,7 @@ class BufferJournal {
 
  private:
   struct Original {
-    at::Tensor view;  // a write may change the buffer's shape too
+    at::Tensor view;  // A write may change the buffer's shape too.
     at::Tensor contents;
   };
 

@@ -46,7 +46,7 @@ void FunctionRecorder::after_operator(const torch::jit::Stack& results) {
 void FunctionRecorder::before_use(const at::Tensor& tensor) {
   if (bindings_.in_backward() || bindings_.marker().foreign_history(tensor) == nullptr) return;
   if (!bindings_.is_unknown(tensor) || step_.model->parameter_in(tensor)) return;
-  // A copy, since settling gives the tensor another.
+  // The pointer is copied, since `settle` gives the tensor another grad_fn.
   const AutogradNodePtr function = tensor.grad_fn();  // NOLINT(performance-unnecessary-copy-initialization)
   // A real view of a tensor that was written to has a grad_fn of LibTorch's own.
   if (tensor.is_view() && function->name().find("CppNode") == std::string::npos) return;

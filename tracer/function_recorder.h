@@ -1,4 +1,4 @@
-// Records the backward of a torch::autograd::Function.
+// A FunctionRecorder records the backward of a torch::autograd::Function.
 //
 // The dispatcher sees a Function's forward as ordinary operators without gradients, and nothing of the Function itself.
 // What gives it away is that their results come back with a grad_fn that is not ours. Calling that grad_fn on
@@ -20,7 +20,7 @@ class FunctionRecorder {
   FunctionRecorder(Recording& recording, StepContext& step, Bindings& bindings, Interceptor& interceptor)
       : recording_(recording), step_(step), bindings_(bindings), interceptor_(interceptor) {}
 
-  // A Function is dealt with as soon after its return as can be told, before anything writes to its inputs.
+  // A Function is dealt with as soon as its return can be detected, before anything writes to its inputs.
   void before_operator();
   void before_use(const at::Tensor& tensor);
   void after_operator(const torch::jit::Stack& results);
@@ -34,10 +34,10 @@ class FunctionRecorder {
   Bindings& bindings_;
   Interceptor& interceptor_;
 
-  // What was made without gradients since the last operator with them: a Function's results are among these.
+  // These tensors were made without gradients since the last operator with them. A Function's results are among them.
   std::vector<at::Tensor> candidates_;
   absl::flat_hash_map<std::pair<const torch::autograd::Node*, uint32_t>, ValueId> results_;
-  std::vector<AutogradNodePtr> settled_;  // keeps the keys above apart
+  std::vector<AutogradNodePtr> settled_;  // Keeping these alive keeps the addresses in the keys above distinct.
 };
 
 }  // namespace pipewright

@@ -1,4 +1,4 @@
-// The tracer's hook in LibTorch's dispatcher.
+// These classes hook the tracer into LibTorch's dispatcher.
 #pragma once
 
 #include <ATen/core/stack.h>
@@ -17,7 +17,7 @@ class Interceptor {
   ~Interceptor() = default;
 };
 
-// While it lives, every operator that this thread calls goes to `interceptor`.
+// While an Interception lives, every operator that this thread calls goes to `interceptor`.
 class Interception {
  public:
   explicit Interception(Interceptor& interceptor);
@@ -25,7 +25,7 @@ class Interception {
   Interception& operator=(const Interception&) = delete;
   ~Interception();
 
-  // Whether this thread is inside a step function.
+  // Returns whether this thread is inside a step function.
   static bool active();
 
  private:

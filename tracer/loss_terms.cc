@@ -18,7 +18,7 @@ namespace {
 using Read = absl::FunctionRef<at::Tensor(ValueId)>;
 
 struct Part {
-  ValueId value;  // kNoValue stands for the number 1
+  ValueId value;  // kNoValue stands for the number 1.
   double coefficient;
 };
 
@@ -50,7 +50,7 @@ class Splitter {
     return node != nullptr && divides(*node) && divisor_of_sum(value);
   }
 
-  // What `value` is a mean over, if that can be seen.
+  // Returns the count that `value` is a mean over, if that can be seen.
   std::optional<double> denominator(ValueId value) const {
     const Node* node = operator_of(value);
     if (node == nullptr) return std::nullopt;
@@ -61,7 +61,7 @@ class Splitter {
     return static_cast<double>(graph_.type(node->inputs[0]).numel());
   }
 
-  // `value` as a weighted sum of other numbers. Empty if it is none.
+  // Returns `value` as a weighted sum of other numbers, or no parts if it is not such a sum.
   std::vector<Part> parts(ValueId value) const {
     const Node* node = operator_of(value);
     if (node == nullptr) return {};
@@ -100,7 +100,7 @@ class Splitter {
     });
   }
 
-  // The argument, if it is a number or a known tensor.
+  // Returns the argument, if it is a number or a known tensor.
   std::optional<double> constant(const Node& node, int argument) const {
     const std::optional<int> input = node.input_for(argument);
     if (!input) return node.arguments[argument].toScalar().toDouble();
@@ -122,7 +122,7 @@ class Splitter {
     return result;
   }
 
-  // For -0.5 * (losses * mask).sum() / mask.sum() and its kin: all that the sum is divided by.
+  // Returns all that the sum is divided by, in an expression like -0.5 * (losses * mask).sum() / mask.sum().
   std::optional<double> divisor_of_sum(ValueId value) const {
     double divisor = 1;
     for (std::vector<Part> inner = parts(value); inner.size() == 1; inner = parts(value)) {
@@ -132,7 +132,7 @@ class Splitter {
     return is_sum(value) ? std::optional(divisor) : std::nullopt;
   }
 
-  // Whether its rows are those that a mask picked, as in (hidden.index({mask}) - targets).square().
+  // Returns whether the value's rows are those that a mask picked, as in (hidden.index({mask}) - targets).square().
   bool is_selection(ValueId value) const {
     absl::flat_hash_set<ValueId> seen;
     for (std::vector<ValueId> pending{value}; !pending.empty();) {
@@ -147,7 +147,7 @@ class Splitter {
     return false;
   }
 
-  // (input, target, class weights, reduction, ignore_index, ...)
+  // The arguments are (input, target, class weights, reduction, ignore_index, ...).
   double count_labels(const Node& node) const {
     const TensorType& input = graph_.type(node.inputs[0]);
     if (at::isFloatingType(graph_.type(node.inputs[1]).dtype)) {
@@ -201,7 +201,7 @@ void split_loss(Recording& recording, ValueId loss, std::optional<double> weight
     return add_term(recording, loss, {1, 1, true});
   }
 
-  // Latest value first, so that each is taken apart once, with the sum of its coefficients.
+  // The latest value goes first, so that each is taken apart once, with the sum of its coefficients.
   const Splitter splitter(recording, read);
   std::map<std::pair<ValueId, bool>, double> pending{{{loss, true}, 1}};
   std::map<std::pair<ValueId, bool>, double> terms;

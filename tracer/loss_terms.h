@@ -1,4 +1,4 @@
-// Takes a microbatch's loss apart, so that the step's loss can be that of the whole batch.
+// These functions take a microbatch's loss apart, so that the step's loss can be that of the whole batch.
 //
 // A mean over the whole batch is not the mean of the microbatches' means unless each is weighted by what it is a mean
 // over, and `cross_entropy + 0.1 * penalty` has two such weights. So sums and constant multiples are taken apart. A
@@ -14,7 +14,7 @@
 
 namespace pipewright {
 
-// Whether it is a cross-entropy or NLL, whose inputs after the first `split_loss` may read.
+// Returns whether the operator is a cross-entropy or NLL loss. `split_loss` may read all but the first input of those.
 bool counts_labels(const OperatorInfo& op);
 
 // Sets the recording's terms and pool weights, and its graph's loss terms and roots. A `weight` that is given is used

@@ -1,4 +1,4 @@
-// Runs an operator on meta tensors, which have shapes and no contents.
+// This function runs an operator on meta tensors, which have shapes and no contents.
 #pragma once
 
 #include <ATen/core/stack.h>

@@ -11,10 +11,10 @@
 
 namespace pipewright {
 
-// One call of an operator on unknown tensors, on its way to becoming a node.
+// An OperatorCall is one call of an operator on unknown tensors, on its way to becoming a node.
 class OperatorCall {
  public:
-  // Moves from `arguments`.
+  // The constructor moves from `arguments`.
   OperatorCall(const OperatorInfo& op, std::span<c10::IValue> arguments, std::optional<int> draw, Recording& recording,
                Bindings& bindings);
 
@@ -39,13 +39,13 @@ class OperatorCall {
   Bindings& bindings_;
   const OperatorInfo& op_;
   Node node_;
-  // By operand.
+  // These three are indexed by operand.
   Tensors tensors_;
   absl::InlinedVector<Binding, 4> bound_;
   absl::InlinedVector<Operand, 4> operands_;
 };
 
-// False for most that hold none, such as a list of sizes.
+// Returns false for most arguments that hold no tensors, such as a list of sizes.
 inline bool may_hold_tensors(const c10::IValue& argument) {
   return argument.isTensor() ||
          (argument.isList() && std::ranges::any_of(argument.toListRef(), &c10::IValue::isTensor));

@@ -10,31 +10,32 @@
 
 namespace pipewright {
 
-// What the placeholders of one recording share. They may outlive it.
+// The placeholders of one recording share an owner. They may outlive the recording.
 struct PlaceholderOwner {
   std::shared_ptr<const ModelTensors> model;
 };
 
-// Stands for an activation while a step function is recorded.
+// A Placeholder stands for an activation while a step function is recorded.
 class Placeholder final : public c10::TensorImpl {
  public:
   struct Origin {
     std::shared_ptr<const PlaceholderOwner> owner;
-    int handle;  // in the owner's table
+    int handle;  // The handle indexes the recording's table in Bindings.
     const OperatorInfo* op;
     int anchor;
   };
 
   static at::Tensor make(const TensorType& type, Origin origin);
-  // Null for any other tensor.
+  // Returns null if the tensor is not a placeholder.
   static const Placeholder* in(const at::Tensor& tensor);
 
   Placeholder(const TensorType& type, Origin origin);
 
   const Origin& origin() const { return origin_; }
-  // Whether this is a copy that no operator made, and so a detach: Tensor::data(), a tensor saved for backward.
+  // Returns whether this is a copy that no operator made, and so a detach. Tensor::data() and saving a tensor for
+  // backward make such copies.
   bool is_shallow_copy() const { return is_shallow_copy_; }
-  // Whether it is one, or one was made of it.
+  // Returns whether this is a shallow copy, or one was made of it.
   bool was_copied() const { return was_copied_; }
 
   c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version,
@@ -48,7 +49,7 @@ class Placeholder final : public c10::TensorImpl {
   mutable bool was_copied_ = false;
 };
 
-// Throws the Error for a tensor without contents that no recording knows. `use` is "aten::add was given".
+// Throws the Error for a tensor without contents that no recording knows. `use` is like "aten::add was given".
 [[noreturn]] void refuse_stray(const at::Tensor& tensor, const std::string& use);
 
 }  // namespace pipewright

@@ -20,7 +20,7 @@ using Reads = OperatorInfo::Reads;
 using Role = OperatorInfo::Role;
 using torch::jit::Stack;
 
-// Whether two values are the same operators on the same inputs, as far as `depth` operators back shows.
+// Returns whether two values come from the same operators on the same inputs, as far as `depth` operators back shows.
 bool computed_alike(const Graph& graph, ValueId a, ValueId b, int depth) {
   if (a == b) return true;
   const Node* first = graph.producer(a);
@@ -116,7 +116,7 @@ class Recorder final : public Interceptor {
         const bool is_mask = tensor.scalar_type() == at::kBool || tensor.scalar_type() == at::kByte;
         const bool is_integer = c10::isIntegralType(tensor.scalar_type(), true);
         const bool needed = i > 0 && ((reads == Reads::kMasks && is_mask) || (reads == Reads::kIntegers && is_integer));
-        // Whole numbers are often equal, so nothing is assumed of them.
+        // Integer tensors are often equal, so nothing is assumed of them.
         if (needed || (op.role == Role::kEqual && is_integer)) return read(bindings_.resolve(tensor).value);
         unknown = true;
         return tensor;
@@ -227,7 +227,7 @@ class Recorder final : public Interceptor {
     return false;
   }
 
-  // nn::MultiheadAttention only asks in order to take a short cut, so the answer false is always safe.
+  // nn::MultiheadAttention only asks in order to take a shortcut, so the answer false is always safe.
   bool is_attention_projection(std::span<const c10::IValue> arguments) const {
     if (checks_.empty() || arguments.empty() || !arguments[0].isTensor()) return false;
     const std::optional<int> parameter = step_.model->parameter_in(arguments[0].toTensor());
@@ -267,7 +267,7 @@ class Recorder final : public Interceptor {
   Bindings bindings_;
   FunctionRecorder functions_;
   int draws_ = 0;
-  std::vector<OperatorCall> checks_;  // calls of `equal` since the last other operator
+  std::vector<OperatorCall> checks_;  // These are the calls of `equal` since the last other operator.
   std::vector<ValueId> labels_;
 };
 

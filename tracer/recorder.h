@@ -1,4 +1,4 @@
-// Turns one call of a step function into a graph.
+// The recorder turns one call of a step function into a graph.
 //
 // Tensors that do not depend on a parameter are *known*: their operators run for real, so the program may read them and
 // branch on them. Any other operator becomes a node, and returns placeholders.
@@ -14,8 +14,8 @@
 
 namespace pipewright {
 
-// Gives the contents of a value of the recording in progress, when the program asks for them. `live` are the values
-// that it may still use.
+// A ReadValue gives the contents of a value of the recording in progress, when the program asks for them. `live` are
+// the values that it may still use.
 using ReadValue = std::function<at::Tensor(ValueId value, std::span<const ValueId> live)>;
 
 // Fills `recording`, which has its random key and nothing else. The microbatch has `rows` rows.

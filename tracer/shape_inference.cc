@@ -32,7 +32,7 @@ void add_argument(Digest& digest, const c10::IValue& argument) {
   }
 }
 
-// A tensor with the operand's strides, at the start of a storage of its own.
+// Returns a tensor with the operand's strides, at the start of a storage of its own.
 at::Tensor scratch(const Operand& operand, at::Device device) {
   const TensorType& type = operand.type;
   const at::Tensor& contents = operand.contents;

@@ -7,13 +7,13 @@
 
 namespace pipewright {
 
-// Copies of the known tensors that recorded operators read. The operators run later, and by then the program may have
-// changed or freed the originals, also through raw pointers. Equal contents are kept once.
+// Snapshots holds copies of the known tensors that recorded operators read. The operators run later, and by then the
+// program may have changed or freed the originals, also through raw pointers. Equal contents are kept once.
 class Snapshots {
  public:
   struct Snapshot {
     at::Tensor tensor;
-    uint64_t digest;  // of its type and contents
+    uint64_t digest;  // The digest covers the tensor's type and contents.
   };
 
   Snapshot take(const at::Tensor& tensor);

@@ -9,7 +9,7 @@
 
 namespace pipewright {
 
-// What the recordings of one step's microbatches share.
+// The recordings of one step's microbatches share a StepContext.
 struct StepContext {
   StepContext(const std::shared_ptr<const ModelTensors>& model, ShapeInference& shapes, bool training)
       : model(model), shapes(shapes), training(training), buffers(*model) {}
@@ -17,7 +17,7 @@ struct StepContext {
   std::shared_ptr<const ModelTensors> model;
   ShapeInference& shapes;
   bool training;
-  // As `run` is: generation takes any number of operators.
+  // This lifts the limit on operators, as `run` needs: generation takes any number of them.
   bool is_unbounded = false;
   BufferJournal buffers;
   Snapshots snapshots;

@@ -1,5 +1,6 @@
-// All that the engine needs of a kind of GPU, beyond what LibTorch offers for any device. The build picks cuda.cc or
-// no_cuda.cc, and the tests bring one that is simulated; so all other code for GPUs also runs where there is none.
+// An Accelerator provides what the engine needs from a kind of GPU, beyond what LibTorch offers for any device. The
+// build picks cuda.cc or no_cuda.cc, and the tests install a simulated one, so all other GPU code also runs without a
+// GPU.
 #pragma once
 
 #include <memory>
@@ -14,7 +15,7 @@ class Accelerator {
  public:
   struct Gpu {
     std::string name;
-    std::string identity;  // unlike that of any other, on any machine
+    std::string identity;  // No other GPU on any machine has the same identity.
     int64_t bytes;
   };
   struct Usage {
@@ -24,33 +25,33 @@ class Accelerator {
 
   virtual ~Accelerator() = default;
 
-  // The build's, or the one that was installed. Null in a build without CUDA.
+  // Returns the installed accelerator, or else the built-in one, which is null in a build without CUDA.
   static Accelerator* get();
   static void install(Accelerator* other);
 
   virtual at::DeviceType type() const = 0;
-  // "CUDA 13.0, NCCL 2.28"
+  // Returns text such as "CUDA 13.0, NCCL 2.28".
   virtual std::string versions() const = 0;
   virtual int count() const = 0;
   virtual Gpu describe(int index) const = 0;
-  // Makes it this thread's device, and readies the kernels.
+  // Makes the GPU this thread's current device, and readies the kernels.
   virtual at::Device open(int index) = 0;
 
-  // The bytes in tensors.
+  // Returns the current and peak bytes in tensors.
   virtual Usage usage(at::Device device) const = 0;
   virtual void reset_peak(at::Device device) = 0;
 
-  // For profilers.
+  // These two mark a named range for profilers.
   virtual void push_range(const std::string& name) = 0;
   virtual void pop_range() = 0;
 
-  // A group for tensors on `device`, which no other member may use; see make_gloo_group.
+  // Makes a group for tensors on `device`. No other member may use the same device. See make_gloo_group.
   virtual std::unique_ptr<Group> make_group(Membership& membership, const std::string& name,
                                             const std::vector<int>& ranks, int index, std::chrono::milliseconds timeout,
                                             at::Device device) = 0;
 };
 
-// Defined by the file that the build picks.
+// The file that the build picks defines this function.
 Accelerator* built_in_accelerator();
 
 }  // namespace pipewright

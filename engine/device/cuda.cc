@@ -22,8 +22,9 @@ namespace {
 
 using Nccl = c10::intrusive_ptr<c10d::ProcessGroupNCCL>;
 
-// The end of the process's communicators. An abort may wait for kernels of other groups, or for other ranks, so all run
-// at once and on threads of their own. And it must come before CUDA shuts down, which static destructors do not.
+// This class shuts down the process's communicators. An abort may wait for kernels of other groups, or for other ranks,
+// so all aborts run at once, each on its own thread. They must come before CUDA shuts down, which is too early for
+// static destructors.
 class Endings {
  public:
   static Endings& get() {
@@ -38,7 +39,7 @@ class Endings {
     device_ = device;
   }
 
-  // It does not wait.
+  // Starts the aborts and does not wait for them.
   void abort_all() {
     const std::scoped_lock lock(mutex_);
     for (Nccl& nccl : std::exchange(live_, {})) {
@@ -164,7 +165,7 @@ class Cuda final : public Accelerator {
                            NCCL_MINOR);
   }
 
-  // c10 would warn of a missing driver.
+  // This asks CUDA directly, because c10 would warn of a missing driver.
   int count() const override {
     int count = 0;
     return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
@@ -195,7 +196,7 @@ class Cuda final : public Accelerator {
 
   std::unique_ptr<Group> make_group(Membership& membership, const std::string& name, const std::vector<int>& ranks,
                                     int index, std::chrono::milliseconds timeout, at::Device device) override {
-    // NCCL would pass loopback over, and may pick another interface than the job's.
+    // By default NCCL skips the loopback interface, and may pick a different interface from the job's.
     setenv("NCCL_SOCKET_IFNAME", absl::StrCat("=", interface_of(membership.address())).c_str(), /*overwrite=*/0);
     // c10d would ask for a dump through the store, under a key that outlasts a restart, and wait a minute for it.
     setenv("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", /*overwrite=*/0);

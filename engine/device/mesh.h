@@ -18,7 +18,7 @@ namespace pipewright {
 
 class Mesh {
  public:
-  // This is collective. The ranks must have agreed on the resolved config, and all get the seed of rank 0.
+  // The call is collective. The ranks must have agreed on the resolved config, and all get the seed of rank 0.
   Mesh(std::shared_ptr<Job> job, proto::Config resolved);
   Mesh(const Mesh&) = delete;
   Mesh& operator=(const Mesh&) = delete;
@@ -32,8 +32,8 @@ class Mesh {
   RandomKey seed() const { return {config_.seed()}; }
   void set_seed(RandomKey seed) { config_.set_seed(seed.value); }
 
-  // The pipeline holds this replica's ranks in the order of partitions, and `links` is the same for tensors on the
-  // device. The last holds this partition's ranks in the order of replicas.
+  // `pipeline` holds this replica's ranks in the order of partitions, and `links` is the same for tensors on the
+  // device. `replicas` holds this partition's ranks in the order of replicas.
   Group& pipeline() const { return *pipeline_; }
   Group& links() const { return *links_; }
   Group& replicas() const { return *replicas_; }

@@ -1,4 +1,4 @@
-// Time and memory on any device.
+// These classes measure time and memory on any device.
 #pragma once
 
 #include <c10/core/Event.h>
@@ -11,11 +11,11 @@
 
 namespace pipewright {
 
-// On a GPU it goes by events in the current stream, and reading it waits for that.
+// On a GPU, a stopwatch uses events in the current stream, and reading it waits for that stream.
 class Stopwatch {
  public:
   explicit Stopwatch(at::Device device = at::kCPU);
-  // Since it was made.
+  // Returns the time since the stopwatch was made.
   double seconds() const;
 
  private:
@@ -24,7 +24,7 @@ class Stopwatch {
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
-// Follows the bytes in tensors, counted from what they were when it was made. The peak is that of the latest meter.
+// A meter counts the bytes in tensors, relative to when it was made. Making a meter resets the peak for all meters.
 class MemoryMeter {
  public:
   explicit MemoryMeter(at::Device device);

@@ -1,4 +1,4 @@
-// Where one rank runs a model's stages, and how tensors leave from there.
+// A RankDevice is the device on which one rank runs a model's stages. It also provides the groups for tensors there.
 #pragma once
 
 #include <map>
@@ -8,22 +8,22 @@
 
 namespace pipewright {
 
-// Sets `device` and `trace_device`, if they are not. An Error if they ask for a GPU and there is none.
+// Sets `device` and `trace_device` if they are unset. Throws an Error if they ask for a GPU and there is none.
 void choose_devices(proto::Config& config);
 
 class RankDevice {
  public:
-  // Collective. Local ranks take the GPUs in turn.
+  // The call is collective. Local ranks take the GPUs in turn.
   RankDevice(Job& job, const proto::Config& config);
 
   at::Device get() const { return device_; }
   at::Device for_trials() const { return trials_on_cpu_ ? at::kCPU : device_; }
-  // The least that any rank has for itself.
+  // Returns the least memory that any rank has for itself.
   int64_t memory_bytes() const { return memory_bytes_; }
-  // The GPU's fusions that gave a wrong result on some rank, and why; see check_fusions.
+  // Returns the GPU's fusions that gave a wrong result on some rank, each with the reason; see check_fusions.
   const std::map<std::string, std::string>& faulty_fusions() const { return faulty_fusions_; }
 
-  // For tensors on the device; see Job::group. NCCL cannot serve ranks that share a GPU, so then it is Gloo.
+  // Returns a group for tensors on the device; see Job::group. It uses Gloo if ranks share a GPU, since NCCL cannot.
   Group& group(Job::Purpose purpose, const std::vector<int>& ranks) const;
 
  private:
@@ -35,7 +35,7 @@ class RankDevice {
   std::map<std::string, std::string> faulty_fusions_;
 };
 
-// A known value on the device, with its strides. It does not wait for the device. Numbers stay on the CPU.
+// Copies a known value to the device, with its strides, and does not wait for the device. Numbers stay on the CPU.
 at::Tensor upload(const at::Tensor& known, at::Device device);
 
 }  // namespace pipewright

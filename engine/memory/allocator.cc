@@ -19,7 +19,8 @@ constexpr size_t kHugePage = size_t{2} << 20;
 std::atomic<int64_t> live_bytes = 0;
 std::atomic<int64_t> peak_bytes = 0;
 
-// Stands right before a tensor's memory. Aligning by hand avoids the slivers that posix_memalign leaves in the heap.
+// A header sits right before a tensor's memory. Aligning by hand avoids the slivers that posix_memalign leaves in the
+// heap.
 struct Header {
   void* block;
   size_t bytes;

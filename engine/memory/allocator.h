@@ -1,4 +1,4 @@
-// Where the memory of CPU tensors comes from, once a process has joined a world.
+// This allocator provides the memory of CPU tensors once a process has joined a world.
 //
 // By default a large tensor is mapped when it is made and unmapped when it is freed, so every step pays again for each
 // page that it touches. Here freed memory stays with malloc, in huge pages where the system gives them, and a steady

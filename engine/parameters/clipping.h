@@ -6,8 +6,8 @@
 
 namespace pipewright {
 
-// torch::nn::utils::clip_grad_norm_ over a whole pipeline, with each tied parameter counted once. Replicas have the
-// same gradients, so they need not talk.
+// Does what torch::nn::utils::clip_grad_norm_ does, over a whole pipeline, and counts each tied parameter once.
+// Replicas have the same gradients, so they need not communicate.
 double clip_gradients(const ModelTensors& model, const Placement& placement, Group& pipeline, const RankDevice& device,
                       double max_norm);
 

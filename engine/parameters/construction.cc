@@ -1,5 +1,6 @@
-// Behind `deferred`. Every operator runs for real, so generators advance as they would and any code works. But a large
-// result is handed to the program as a deferred tensor, and its memory is dropped once the next operator has run.
+// This file implements `deferred`. Every operator runs for real, so generators advance as they would and any code
+// works. But a large result is handed to the program as a deferred tensor, and its memory is dropped once the next
+// operator has run.
 #include <ATen/ATen.h>
 #include <absl/strings/str_cat.h>
 
@@ -76,7 +77,7 @@ class Construction final : public Interceptor {
     latest_ = std::move(memories);
   }
 
-  // Fills all but the parameters. Aliases stay aliases.
+  // Fills every deferred tensor except the parameters. Aliases stay aliases.
   void finish(const torch::nn::Module* module) {
     latest_.clear();
     std::vector<at::Tensor> tensors;
@@ -141,7 +142,7 @@ class Construction final : public Interceptor {
     return step;
   }
 
-  // What the operator gets in place of `tensor`.
+  // Returns what the operator gets in place of `tensor`.
   at::Tensor stand_in(const Tape::Step& step, const Tape::Operand& operand, const at::Tensor& tensor,
                       Tape::Memories& memories) const {
     const int memory = operand.memory;
@@ -155,7 +156,7 @@ class Construction final : public Interceptor {
     return view_of(memories[memory], operand.type);
   }
 
-  // What the program gets in place of `result`.
+  // Returns what the program gets in place of `result`.
   at::Tensor hand_out(const at::Tensor& result, const Tensors& given, const Tensors& real, Tape::Step& step,
                       Tape::Memories& memories) {
     int& memory = step.results.emplace_back(-1);
@@ -178,7 +179,7 @@ class Construction final : public Interceptor {
   }
 
   std::shared_ptr<Tape> tape_ = std::make_shared<Tape>();
-  Tape::Memories latest_;  // those of the latest operator, which the next is likely to want
+  Tape::Memories latest_;  // The next operator is likely to want these memories of the latest one.
   std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> made_;
 };
 

@@ -1,5 +1,5 @@
-// An optimizer that keeps its state and options outside of LibTorch's types, as Python's do. Its groups list its
-// parameters and their learning rates; its own state() stays empty.
+// A foreign optimizer keeps its state and options outside of LibTorch's types, as Python's optimizers do. Its groups
+// list its parameters and their learning rates; its own state() stays empty.
 #pragma once
 
 #include "engine/parameters/optimizer_state.h"
@@ -10,14 +10,14 @@ class ForeignOptimizer : public torch::optim::Optimizer {
  public:
   using Optimizer::Optimizer;
 
-  // Null for any other optimizer.
+  // Returns null if the optimizer is not a foreign one.
   static const ForeignOptimizer* of(const torch::optim::Optimizer& optimizer) {
     return dynamic_cast<const ForeignOptimizer*>(&optimizer);
   }
 
-  // "torch.optim.adamw.AdamW"
+  // Returns a name such as "torch.optim.adamw.AdamW".
   virtual std::string kind() const = 0;
-  // Whether it treats each element on its own, so that it can be sharded.
+  // Returns whether the optimizer treats each element on its own, so that its state can be sharded.
   virtual bool is_elementwise() const = 0;
 
   virtual bool has_state(const at::Tensor& parameter) const = 0;

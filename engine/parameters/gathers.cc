@@ -38,7 +38,7 @@ NamedTensors gather_parameters(const ParameterStore& store, Pick pick) {
   return result;
 }
 
-// A dtype and sizes as text, and back. Empty for an undefined tensor.
+// These two convert a dtype and sizes to text and back. The text is empty for an undefined tensor.
 std::string encode_type(const at::Tensor& tensor) {
   return tensor.defined()
              ? absl::StrCat(static_cast<int>(tensor.scalar_type()), " ", absl::StrJoin(tensor.sizes(), " "))

@@ -1,4 +1,4 @@
-// Bringing together what is spread over ranks. All are collective, and follow an agreement.
+// These functions gather tensors that are spread over ranks. All are collective, and follow an agreement.
 #pragma once
 
 #include "engine/parameters/parameter_store.h"

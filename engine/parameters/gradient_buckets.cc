@@ -16,8 +16,8 @@ namespace {
 // Every gradient starts on a cache line, whatever its dtype.
 int64_t padded(int64_t elements) { return (elements + 31) / 32 * 32; }
 
-// The order in which gradients become complete, as near as the plan tells: later stages and later layers first. Tied
-// parameters come last, since their reduction waits for the earliest stage.
+// Returns the order in which gradients become complete, as near as the plan tells: later stages and later layers come
+// first. Tied parameters come last, since their all-reduce waits for the earliest stage.
 std::vector<int> completion_order(const Placement& placement, const std::vector<bool>& trainable) {
   std::vector<int> order;
   for (int parameter = 0; parameter < std::ssize(trainable); ++parameter) {

@@ -1,5 +1,5 @@
-// Where this rank's gradients are summed: over microbatches in place, then over every rank that has a copy of the
-// parameter, be it a replica or another stage of a tied parameter.
+// The buckets accumulate this rank's gradients over microbatches in place. They are then all-reduced over every rank
+// that has a copy of the parameter, be it a replica or another stage of a tied parameter.
 //
 // Gradients are views of flat buckets. The schedule says when each bucket is reduced, and backward work goes on
 // meanwhile. Nothing is ever zeroed ahead, because the first gradient of a step overwrites.
@@ -18,12 +18,12 @@ namespace pipewright {
 
 class GradientBuckets {
  public:
-  // Collective. Holds the parameters that are `trainable`.
+  // The call is collective. The buckets hold the parameters that are `trainable`.
   GradientBuckets(const ModelTensors& model, const Placement& placement, const Layout& layout, int partition,
                   const RankDevice& device, int64_t bucket_bytes, std::vector<bool> trainable);
 
   bool holds(int parameter) const { return trainable_[parameter]; }
-  // Whether it holds just these, in the dtypes that they have now.
+  // Returns whether the buckets hold exactly these parameters, in the dtypes that they have now.
   bool fits(const std::vector<bool>& trainable) const;
 
   int count() const { return static_cast<int>(buckets_.size()); }
@@ -36,21 +36,21 @@ class GradientBuckets {
   void add(int parameter, absl::FunctionRef<void(const at::Tensor& sum, bool empty)> add);
   void scale(double factor);
 
-  // Announces the end of the sum. By parameter: whether any rank has a gradient for it, and how many calls of
-  // `complete` are to come on this one.
+  // Announces the end of the sum. Both vectors are indexed by parameter. `wanted` says whether any rank has a gradient
+  // for it, and `contributions` says how many calls of `complete` are to come on this rank.
   void expect(std::vector<bool> wanted, const std::vector<int>& contributions);
   // Returns whether that was the last call that the parameter's bucket waited for.
   bool complete(int parameter);
   bool is_complete(int bucket) const { return buckets_[bucket].incomplete == 0; }
   // Starts the all-reduce of a complete bucket. Every bucket must be reduced, in their order.
   void reduce(int bucket);
-  // Waits for the reductions, and gives each wanted parameter its gradient. With a `loss_scale` they are divided by
-  // that, and the sum of their squares comes back.
+  // Waits for the reductions, and gives each wanted parameter its gradient. With a `loss_scale`, it divides the
+  // gradients by that scale and returns the sum of their squares.
   at::Tensor close(std::optional<double> loss_scale);
 
  private:
   struct Slot {
-    at::Tensor sum;  // undefined if the parameter is frozen or lives elsewhere
+    at::Tensor sum;  // It is undefined if the parameter is frozen or lives on another rank.
     at::Tensor carried;
     int bucket = -1;
     bool empty = true;
@@ -67,7 +67,7 @@ class GradientBuckets {
   const ModelTensors& model_;
   const RankDevice& device_;
   std::vector<bool> trainable_;
-  std::vector<Slot> slots_;  // by parameter
+  std::vector<Slot> slots_;  // The vector is indexed by parameter.
   std::vector<Bucket> buckets_;
 
   bool closing_ = false;

@@ -1,5 +1,5 @@
-// A few elements of this rank's gradients, kept to notice that the program has scaled them all down since. That is what
-// LibTorch's own clip_grad_norm_ does, by a norm that lacks the other partitions' gradients.
+// A sample keeps a few elements of this rank's gradients, to notice if the program later scales them all down.
+// LibTorch's own clip_grad_norm_ does that, by a norm that lacks the other partitions' gradients.
 #pragma once
 
 #include <vector>
@@ -12,7 +12,8 @@ class GradientSample {
  public:
   explicit GradientSample(const ModelTensors& model);
 
-  // Whether all have been multiplied by one factor between 0 and 1. A tensor, so that the host need not wait for it.
+  // Returns whether all the elements have been multiplied by one factor between 0 and 1. The answer is a tensor, so
+  // that the host need not wait for it.
   at::Tensor has_shrunk() const;
 
  private:

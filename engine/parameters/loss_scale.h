@@ -8,9 +8,10 @@ namespace pipewright {
 
 struct LossScale {
   double scale = 65536;
-  int64_t steps = 0;  // since it last changed
+  int64_t steps = 0;  // This counts the steps since the scale last changed.
 
-  // Collective. Takes the sum of the squares of this rank's gradients, and returns whether all are finite everywhere.
+  // Takes the sum of the squares of this rank's gradients, and returns whether the gradients are finite on all ranks.
+  // The call is collective.
   bool review(const at::Tensor& squares, Group& world);
 };
 

@@ -15,7 +15,7 @@
 namespace pipewright {
 namespace {
 
-// Shards start where a vector of the whole would, so that a kernel rounds each element as it would there.
+// Shards start on a SIMD boundary of the whole tensor, so that a kernel rounds each element as it would unsharded.
 constexpr int64_t kAlignment = 64;
 
 at::Tensor empty_as(const TensorType& type, at::Device device) {
@@ -28,7 +28,7 @@ at::Tensor laid_out_as(const at::Tensor& tensor, const TensorType& type) {
              : empty_as(type, tensor.device()).copy_(tensor.to_dense());
 }
 
-// Replicas agree on the model's order, but each optimizer has that in which its rank registered the parameters.
+// Replicas agree on the model's order, but each optimizer has the order in which its rank registered the parameters.
 std::vector<at::Tensor> in_order_of(const ModelTensors& model, std::vector<at::Tensor> parameters) {
   absl::flat_hash_map<const c10::TensorImpl*, size_t> places;
   for (const ModelTensors::Entry& entry : model.parameters())
@@ -104,7 +104,7 @@ void OptimizerShards::cut_whole_state(torch::optim::Optimizer& optimizer) const 
   if (changed) write_states(optimizer, states);
 }
 
-// For the length of the optimizer's step, each parameter is its shard.
+// While the optimizer steps, each parameter's data is replaced by its shard.
 void OptimizerShards::step(const ModelTensors& model, torch::optim::Optimizer& optimizer) const {
   cut_whole_state(optimizer);
   std::vector<at::Tensor> parameters;

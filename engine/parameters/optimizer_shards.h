@@ -1,5 +1,5 @@
-// With `shard_optimizer_state`, each replica updates one run of every parameter's memory, and has state for that alone.
-// The stock optimizers treat each element on its own, so nothing else changes.
+// With `shard_optimizer_state`, each replica updates one contiguous shard of every parameter, and has state for that
+// shard alone. The stock optimizers treat each element on its own, so nothing else changes.
 #pragma once
 
 #include <torch/optim/optimizer.h>
@@ -17,14 +17,14 @@ class OptimizerShards {
   // Throws an Error for an optimizer whose state cannot be split.
   static void check(const torch::optim::Optimizer& optimizer);
 
-  // The type of this replica's shard of such a parameter, or of its state.
+  // Returns the type of this replica's shard of such a parameter, or of its state.
   TensorType type_of(const TensorType& whole) const;
-  // A copy of that shard, from a tensor of the parameter's shape. A shard comes back as it is.
+  // Copies this replica's shard out of a tensor of the parameter's shape. A shard is returned as it is.
   at::Tensor cut(const at::Tensor& tensor, const TensorType& parameter) const;
-  // Collective. The reverse.
+  // Rebuilds the whole tensor from the replicas' shards. The call is collective.
   at::Tensor join(const at::Tensor& shard, const TensorType& parameter) const;
 
-  // Collective. Steps this replica's shards, and then gets the others'.
+  // Steps this replica's shards, and then receives those of the other replicas. The call is collective.
   void step(const ModelTensors& model, torch::optim::Optimizer& optimizer) const;
 
  private:

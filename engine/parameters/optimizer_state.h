@@ -1,4 +1,4 @@
-// What an optimizer keeps, as plain named tensors that can be sent or stored.
+// These functions present an optimizer's state as plain named tensors that can be sent or stored.
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
@@ -9,7 +9,7 @@
 
 namespace pipewright {
 
-// Values of any nesting. The JSON has all but the tensors, and refers to those by names that start with '#'.
+// A tree holds nested values. The JSON has all but the tensors, and refers to those by names that start with '#'.
 struct StateTree {
   std::map<std::string, at::Tensor> tensors;
   std::string json;
@@ -17,7 +17,7 @@ struct StateTree {
 
 // The tensors under a plain name, such as exp_avg, stand beside the tree. They are the ones that sharding splits.
 struct ParameterState : StateTree {
-  std::string kind;  // "adam", "adamw", "sgd", "rmsprop" or "adagrad"; or that of a ForeignOptimizer
+  std::string kind;  // It is "adam", "adamw", "sgd", "rmsprop", "adagrad" or a ForeignOptimizer's kind.
   int64_t step = 0;
 };
 inline bool is_shardable(std::string_view tensor_name) { return !tensor_name.starts_with('#'); }
@@ -25,14 +25,14 @@ inline bool is_shardable(std::string_view tensor_name) { return !tensor_name.sta
 // A parameter without state has no entry.
 using ParameterStates = absl::flat_hash_map<const c10::TensorImpl*, ParameterState>;
 
-// What a ForeignOptimizer keeps for no single parameter. It can differ between partitions, since each has an optimizer
-// of its own.
+// The global state is what a ForeignOptimizer keeps for no single parameter. It can differ between partitions, since
+// each has an optimizer of its own.
 struct GlobalState {
   StateTree groups;
   StateTree rest;
 };
 
-// Returns those of all its groups, in order.
+// Returns the parameters of all the optimizer's groups, in order.
 std::vector<at::Tensor> parameters_of(const torch::optim::Optimizer& optimizer);
 
 // Throws an Error for state that cannot leave its rank, such as that of a type that LibTorch does not define.
@@ -40,7 +40,7 @@ ParameterStates read_states(const torch::optim::Optimizer& optimizer);
 // Replaces the state of all its parameters, and takes the tensors as they are. Throws an Error for an unknown kind.
 void write_states(torch::optim::Optimizer& optimizer, const ParameterStates& states);
 
-// Unlike those two, these are cheap enough for every step.
+// Unlike read_states and write_states, these two are cheap enough for every step.
 bool has_state(const torch::optim::Optimizer& optimizer, const at::Tensor& parameter);
 void erase_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter);
 
@@ -48,7 +48,8 @@ void erase_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter
 // on the CPU.
 void move_state_to_parameters(torch::optim::Optimizer& optimizer);
 
-// How many tensors of a parameter's size an optimizer with these options will keep. Two, if they are not LibTorch's.
+// Returns how many tensors of a parameter's size an optimizer with these options will keep. For unknown options it
+// assumes two.
 int state_tensors(const torch::optim::OptimizerOptions& options);
 
 }  // namespace pipewright

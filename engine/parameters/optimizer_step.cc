@@ -100,7 +100,7 @@ uint64_t digest_of(const Optimizer& optimizer) {
     try {
       rates.insert(group.options().get_lr());
     } catch (const c10::Error&) {
-      continue;  // a custom optimizer need not have one
+      continue;  // A custom optimizer need not have a learning rate.
     }
   }
   Digest digest;

@@ -13,7 +13,7 @@
 namespace pipewright {
 namespace {
 
-// A buffer as a transfer can fill it, if it can be filled.
+// Returns a view of the buffer that a transfer can fill, or nothing if its layout is not strided.
 std::optional<at::Tensor> fillable(const at::Tensor& tensor) {
   if (tensor.layout() != at::kStrided) return std::nullopt;
   return without_repeats(tensor.detach());

@@ -18,12 +18,12 @@ namespace pipewright {
 
 class ParameterStore {
  public:
-  // This is collective, and gives every rank the parameters and buffers of rank 0. The ranks must have agreed on the
-  // module; see agree_on_model.
+  // The call is collective, and gives every rank the parameters and buffers of rank 0. The ranks must have agreed on
+  // the module; see agree_on_model.
   ParameterStore(Mesh& mesh, std::shared_ptr<torch::nn::Module> module, std::shared_ptr<ModelTensors> tensors);
 
   Mesh& mesh() const { return mesh_; }
-  // Nothing unless the optimizer's state is sharded.
+  // Returns nothing unless the optimizer's state is sharded.
   const std::optional<OptimizerShards>& shards() const { return shards_; }
 
   const std::shared_ptr<ModelTensors>& tensors() const { return tensors_; }
@@ -33,14 +33,15 @@ class ParameterStore {
   // Returns the bytes of the parameters and buffers that are here.
   int64_t bytes() const;
   const std::optional<proto::Plan>& plan() const { return plan_; }
-  // Whether there is one that was made for training. One made for evaluation gives way to that.
+  // Returns whether there is a plan that was made for training. Such a plan replaces one made for evaluation.
   bool plan_is_final() const { return plan_ && !plan_->forward_only(); }
 
   // Call before a step, on all ranks. A parameter that has another shape now gets rank 0's contents. Once it
   // has been spread or trained, that is too late, and the claim fails.
   void take_up_resizing(Claim& claim, bool has_trained);
 
-  // Collective. Moves each parameter to the partitions that `plan` names, and frees it elsewhere; see relocate.
+  // Moves each parameter to the partitions that `plan` names, and frees it elsewhere; see relocate. The call is
+  // collective.
   void adopt(proto::Plan plan, const Optimizers& optimizers);
   // Fills a deferred tensor on the ranks that hold `parameter` under the final plan: now, or when that is adopted.
   void fill_with(int parameter, const at::Tensor& tensor);
@@ -48,7 +49,7 @@ class ParameterStore {
   // Replicas change their buffers apart from each other. All ranks must note the same ones.
   void note_changed_buffer(int buffer);
   bool buffers_differ() const { return !differing_buffers_.empty(); }
-  // Collective. Gives every replica those of replica 0.
+  // Gives every replica the changed buffers of replica 0. The call is collective.
   void align_buffers();
 
  private:
@@ -59,7 +60,7 @@ class ParameterStore {
 
   Placement placement_;
   std::optional<proto::Plan> plan_;
-  std::multimap<int, at::Tensor> unfilled_;  // by parameter
+  std::multimap<int, at::Tensor> unfilled_;  // The key is the parameter.
   std::set<int> differing_buffers_;
 };
 

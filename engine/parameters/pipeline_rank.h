@@ -6,13 +6,13 @@
 
 namespace pipewright {
 
-// This is one rank's part of a model, as the runtime needs it. Its rank in either group is its partition.
+// A PipelineRank is one rank's part of a model, as the runtime needs it. Its rank in either group is its partition.
 struct PipelineRank {
   const ModelTensors& model;
   const Placement& placement;
   Group& pipeline;
   at::Device device;
-  Group& links;  // This is the pipeline again, for tensors on that device.
+  Group& links;  // This group has the same ranks as `pipeline`, but takes tensors on `device`.
 };
 
 }  // namespace pipewright

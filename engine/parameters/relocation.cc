@@ -14,7 +14,7 @@
 namespace pipewright {
 namespace {
 
-// By optimizer.
+// The vector is indexed by optimizer.
 using AllStates = std::vector<ParameterStates>;
 
 void send_parameter(const ParameterStore& store, int to, const at::Tensor& parameter, const AllStates& all) {

@@ -16,7 +16,7 @@ namespace {
 
 constexpr std::string_view kSeparator("\0", 1);
 
-// Each name, with the words for all that must be the same about its tensor.
+// A listing pairs each name with a description of all that must be the same about its tensor on every rank.
 using Listing = std::vector<std::pair<std::string, std::string>>;
 
 std::string describe(const ModelTensors::Entry& entry, bool is_parameter) {

@@ -6,8 +6,8 @@
 
 namespace pipewright {
 
-// Collective. Puts `tensors` into rank 0's order, by name. If a rank's module really differs, every rank throws an
-// Error that names the tensor.
+// Puts `tensors` into rank 0's order, by name. The call is collective. If a rank's module really differs, every rank
+// throws an Error that names the tensor.
 void agree_on_module(Job& job, Claim claim, ModelTensors& tensors);
 
 // Returns all that decides the contents of the module: its tensors, and for the deferred ones their seeds.

@@ -14,8 +14,8 @@ class Updater {
  public:
   explicit Updater(const ParameterStore& store) : store_(store) {}
 
-  // Call these two only after all ranks have agreed on the call and its arguments. `update` drops the gradients, and
-  // unless it is to `skip`, steps the optimizer first.
+  // Call these two only after all ranks have agreed on the call and its arguments. `update` steps the optimizer unless
+  // `skip` is set, and then drops the gradients.
   double clip(double max_norm);
   void update(torch::optim::Optimizer& optimizer, bool skip);
 

@@ -14,7 +14,7 @@
 namespace pipewright {
 namespace {
 
-// Of a few runs, after one to warm up.
+// Returns the median time of a few runs, after one run to warm up.
 template <class Work>
 double median_seconds(at::Device device, Work work) {
   work();

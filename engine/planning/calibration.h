@@ -1,4 +1,4 @@
-// How fast this job's links and updates are, for a plan with timed costs.
+// These functions measure how fast this job's links and updates are, for a plan with timed costs.
 #pragma once
 
 #include "engine/device/rank_device.h"
@@ -6,11 +6,11 @@
 
 namespace pipewright {
 
-// Collective. Times messages within a machine and between two, where the job has such links. Every rank gets the
-// results.
+// Times messages within a machine and between two, where the job has such links. The call is collective, and every rank
+// gets the results.
 void measure_links(Job& job, const RankDevice& own, proto::Trace& trace);
 
-// The seconds that an update takes for each byte of parameters, gradients and state, when there are about `bytes`.
+// Returns the seconds that an update takes per byte of parameters, gradients and state, when they total about `bytes`.
 double measure_update(int64_t bytes, at::Device device);
 
 }  // namespace pipewright

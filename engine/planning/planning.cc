@@ -17,7 +17,7 @@
 namespace pipewright {
 namespace {
 
-// Those of the nominal core of computed_cost.
+// These costs are for the nominal core that computed_cost assumes.
 constexpr double kRecordSecondsPerNode = 2e-6;
 constexpr double kUpdateSecondsPerByte = 1 / 15e9;
 constexpr double kUpdateSecondsPerTensor = 3e-6;
@@ -67,7 +67,8 @@ proto::Trace trace_of(const ParameterStore& store, const PlanRequest& request, b
   return trace;
 }
 
-// Collective. Ranks wait for each other, so the slowest sets the pace. `counts` on those that traced the same graph.
+// Scales the trace's times to the slowest rank, which sets the pace because ranks wait for each other. The call is
+// collective. `counts` is true on the ranks that traced the same graph.
 void scale_to_slowest(Job& job, bool counts, proto::Trace& trace) {
   double own = 0;
   for (const proto::Trace::Operator& op : trace.operators()) {
@@ -108,7 +109,7 @@ proto::Plan agree_on_plan(const ParameterStore& store, const PlanRequest& reques
   if (timed)
     job.abort_on_error([&] { scale_to_slowest(job, store.mesh().replica() == request.largest_replica, trace); });
 
-  // Before planning, which may fail: `pipewright plan` can then try other clusters.
+  // The trace is written before planning, which may fail, so that `pipewright plan` can then try other clusters.
   const bool reports = !store.mesh().config().report_dir().empty();
   if (reports) {
     broadcast_message(job, trace, planner);

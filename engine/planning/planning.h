@@ -9,19 +9,19 @@
 namespace pipewright {
 
 struct PlanRequest {
-  Call call;  // on whose behalf; kEvalStep plans for forwards only
+  Call call;  // This call asks for the plan. For kEvalStep, only forwards are planned.
   // These are this replica's microbatches, and what each one's graph was before the passes.
   std::span<const Microbatch> microbatches;
   const std::map<const Graph*, Graph>& as_recorded;
-  int all_microbatches;  // This counts those of every replica.
-  int largest_replica;   // This one has the largest microbatch.
-  // Without any, every trainable parameter is taken to be updated by Adam.
+  int all_microbatches;  // This counts the microbatches of every replica.
+  int largest_replica;   // This replica has the largest microbatch.
+  // If there are no optimizers, the plan assumes that Adam updates every trainable parameter.
   const Optimizers& optimizers;
 };
 
-// Collective. The first rank of the replica with the largest microbatch plans for that, and every rank gets the plan,
-// or the Error that says why there is none. Rank 0 writes the graphs, the trace, the plan and its report if the config
-// asks.
+// The call is collective. The first rank of the replica with the largest microbatch plans for that microbatch, and
+// every rank gets the plan, or the Error that says why there is none. Rank 0 writes the graphs, the trace, the plan and
+// its report if the config asks.
 proto::Plan agree_on_plan(const ParameterStore& store, const PlanRequest& request);
 
 }  // namespace pipewright

@@ -1,4 +1,4 @@
-// These write what planning leaves in the config's `report_dir`. Each throws an Error if it cannot.
+// These functions write the results of planning to the config's `report_dir`. Each throws an Error if it cannot.
 #pragma once
 
 #include <filesystem>
@@ -13,7 +13,7 @@ namespace pipewright {
 // Makes the folder if it is not there.
 std::filesystem::path report_folder(const proto::Config& config);
 
-// The graphs are the text of the one that was planned for, before and after the passes.
+// The two texts show the graph that was planned for, before and after the passes.
 void report_graphs(const proto::Config& config, std::string_view recorded, std::string_view optimized);
 void report_trace(const proto::Config& config, const proto::Trace& trace);
 void report_plan(const proto::Config& config, const proto::Plan& plan);

@@ -10,8 +10,8 @@
 namespace pipewright {
 namespace {
 
-// Follows the memory of activations through a forward. A view shares that of its base, and the first node to keep a
-// memory is charged for it. Parameters and known values are counted elsewhere.
+// The ledger follows the memory of activations through a forward. A view shares the memory of its base, and the first
+// node to keep a memory is charged for it. Parameters and known values are counted elsewhere.
 class MemoryLedger {
  public:
   explicit MemoryLedger(const Graph& graph) : graph_(graph), memories_(graph.values.size()) {
@@ -58,7 +58,7 @@ class MemoryLedger {
     ValueId base;
     int64_t bytes = 0;
     const Node* last_user = nullptr;
-    bool open = false;  // made, and yet to be read
+    bool open = false;  // A memory is open from when it is made until its last use.
     bool kept = false;
     bool weight_kept = false;
     bool has_gradient = false;
@@ -90,9 +90,9 @@ class MemoryLedger {
   }
 
   const Graph& graph_;
-  std::vector<Memory> memories_;  // by value
-  int64_t passing_bytes_ = 0;     // open, and kept by no node so far
-  int64_t gradient_bytes_ = 0;    // what the gradients of the open memories will take, when the backward is here
+  std::vector<Memory> memories_;  // The vector is indexed by value.
+  int64_t passing_bytes_ = 0;     // This counts the open memories that no node has kept so far.
+  int64_t gradient_bytes_ = 0;    // The gradients of the open memories take this much when the backward gets here.
 };
 
 uint64_t cost_key(const Graph& graph, const Node& node) {

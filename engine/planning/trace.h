@@ -12,8 +12,8 @@ namespace pipewright {
 
 using CostsOf = absl::FunctionRef<std::vector<Cost>(std::span<const Node* const> nodes)>;
 
-// Sums a graph up for the partitioner. `costs_of` is asked about one node of each signature. What
-// the optimizer, the batch and the links cost is left to the caller.
+// Summarizes a graph for the partitioner. `costs_of` is asked about one node of each signature. The caller adds the
+// costs of the optimizer, the batch and the links.
 proto::Trace make_trace(const Graph& graph, const ModelTensors& model, CostsOf costs_of);
 
 }  // namespace pipewright

@@ -10,8 +10,8 @@
 namespace pipewright {
 namespace {
 
-// The structure digest covers the value of such an argument. Of any other, such as an object that a custom operator
-// takes, it covers only the presence. Generators are never passed on; see Node::bind.
+// Returns whether the structure digest covers the argument's value. For any other argument, such as an object that a
+// custom operator takes, it covers only the presence. Generators are never passed on; see Node::bind.
 bool is_in_digest(const c10::IValue& argument) {
   if (argument.isList()) return std::ranges::all_of(argument.toListRef(), is_in_digest);
   return argument.isNone() || argument.isTensor() || argument.isInt() || argument.isBool() || argument.isDouble() ||

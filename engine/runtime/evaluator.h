@@ -1,4 +1,4 @@
-// Runs graphs while they are still being recorded, for a program that reads an activation.
+// The evaluator runs graphs while they are still being recorded, for a program that reads an activation.
 //
 // There is no schedule here: all ranks of the pipeline walk the nodes in the same order, each runs its own, and a value
 // is sent when another rank needs it. No gradients are tracked and no buffer changes. Values stay for as long as the
@@ -23,8 +23,8 @@ class Evaluator {
 
   // Turns to the next microbatch of the step. The recording must stay where it is.
   void begin(const Recording& recording);
-  // Collective. Runs what has been recorded since the last call, and returns the contents of `wanted` on every rank.
-  // Only those and `live` may be used by later nodes or calls.
+  // Runs what has been recorded since the last call, and returns the contents of `wanted` on every rank. Later nodes
+  // and calls may use only `wanted` and `live`. The call is collective.
   std::vector<at::Tensor> read(std::span<const ValueId> wanted, std::span<const ValueId> live);
 
  private:

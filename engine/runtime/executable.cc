@@ -9,7 +9,7 @@
 namespace pipewright {
 namespace {
 
-using Owners = std::map<int, int>;  // the stage of each buffer
+using Owners = std::map<int, int>;  // This maps each buffer to the stage that owns it.
 
 ParameterUse use_of(const Value& value) { return {value.index, value.ordinal}; }
 

@@ -1,4 +1,4 @@
-// A graph cut into stages: what each stage runs, and what crosses between them.
+// An executable is a graph cut into stages. It says what each stage runs, and what crosses between them.
 #pragma once
 
 #include <algorithm>
@@ -13,20 +13,20 @@
 
 namespace pipewright {
 
-// What goes along a link, in this order. A value goes straight to each stage that needs it.
+// A crossing lists the values that go along a link, in order. A value goes straight to each stage that needs it.
 struct Crossing {
   std::vector<ValueId> values;
-  std::vector<ValueId> gradients;  // those of the values whose gradient comes back
+  std::vector<ValueId> gradients;  // These are the values whose gradients come back.
 };
 
 struct StageCode {
   std::vector<Instruction> instructions;
-  // The parameters that get a gradient here, once each.
+  // These parameters get a gradient on this stage. Each is listed once.
   std::vector<int> trained;
 };
 
 struct Executable {
-  // Returns the stage that hands in a result. That is the first for a known one.
+  // Returns the stage that hands in a result. The first stage hands in a known value.
   int owner_of(ValueId value) const { return std::max(stage_of[value], 0); }
 
   std::shared_ptr<const Graph> graph;
@@ -41,10 +41,10 @@ using Executables = std::vector<std::shared_ptr<const Executable>>;
 // Cuts each of the graphs, which have been through the passes, into stages. They get the same owner for each buffer.
 Executables make_executables(const Graphs& graphs, const Placement& placement);
 
-// The stage that `node` runs at. `stage_of` has the stages of its inputs, but -1 for parameters that nothing has used
-// yet; those are filled in, and so are the outputs'.
+// Returns the stage that `node` runs on. `stage_of` has the stages of its inputs, but -1 for parameters that nothing
+// has used yet. The call fills in those stages and the stages of the outputs.
 int place_node(const Graph& graph, const Node& node, const Placement& placement, std::vector<int>& stage_of);
-// The same for a value that is wanted as it is.
+// Does the same as place_node for a value that is wanted as a result.
 int place_result(const Graph& graph, ValueId value, const Placement& placement, std::vector<int>& stage_of);
 
 }  // namespace pipewright

@@ -59,7 +59,7 @@ class Executor {
 
     auto operator<=>(const Address&) const = default;
   };
-  // Between the action that makes it and the one that takes it, be that a stage or a send.
+  // A parcel holds tensors between the action that makes them and the computation or send that takes them.
   struct Parcel {
     Tensors tensors;
     std::vector<Wait> arrivals;

@@ -1,4 +1,4 @@
-// Runs one rank's share of any schedule.
+// The executor runs one rank's actions of any schedule.
 #pragma once
 
 #include <span>
@@ -14,15 +14,15 @@ namespace pipewright {
 
 struct Backward {
   GradientBuckets& gradients;
-  std::vector<double> pool_scales;  // Each is one over a pool's total weight.
-  bool reduces = false;             // The last batch of a sum also reduces it over ranks.
+  std::vector<double> pool_scales;  // Each scale is one over a pool's total weight.
+  bool reduces = false;             // The last batch of a sum also all-reduces the gradients.
 };
 
-// The links that any of the microbatches has.
+// Returns the links that any of the microbatches has.
 std::vector<Link> links_of(std::span<const Microbatch> microbatches);
 
-// Told of each computation as it finishes, with the time that it took once its inputs had arrived. It may be
-// empty; otherwise a GPU is waited for after each.
+// This callback is told of each computation as it finishes, with the time that it took once its inputs had arrived. It
+// may be empty. If it is not, the executor waits for the GPU after each computation.
 using OnComputed = std::function<void(const Action& action, double seconds)>;
 
 // `backward` is null for a schedule of forwards only. A failure ends the job.

@@ -36,7 +36,7 @@ void Interpreter::run(const Instruction& instruction) {
   Tensors inputs;
   for (const ValueId input : inputs_read(node, tracked))
     inputs.push_back(direct.any() && direct[inputs.size()] ? environment_.load_direct(input) : fetch(input));
-  // They go before the operator runs, so that one which writes in place may find itself the only owner.
+  // The values are released first, so that an operator which writes in place may find itself the only owner.
   for (const ValueId value : instruction.last_uses) release(value);
 
   Tensors outputs = call(node, std::move(inputs), direct);

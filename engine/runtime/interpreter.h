@@ -1,5 +1,6 @@
-// The one place where the nodes of a graph are run. A stage of a training or evaluation step, a program that reads an
-// activation, and a trial of one node differ only in their Environment and in which instructions they hand over.
+// The interpreter is the one place where the nodes of a graph are run. A stage of a training or evaluation step, a
+// program that reads an activation, and a trial of one node differ only in their Environment and in which instructions
+// they hand over.
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
@@ -33,7 +34,7 @@ class Interpreter {
     virtual at::Tensor load(ValueId value) = 0;
     // Gives a direct input, without history. The backward then calls `take_gradient` for it at most once.
     virtual at::Tensor load_direct(ValueId value) { return load(value); }
-    virtual void take_gradient(ValueId /*value*/, Gradient /*gradient*/) {}
+    virtual void take_gradient(ValueId /*value*/, Gradient&& /*gradient*/) {}
 
    protected:
     ~Environment() = default;

@@ -9,7 +9,7 @@
 namespace pipewright {
 namespace {
 
-// With contents that a kernel can read from its memory.
+// Returns the tensor in a form whose contents a kernel can read straight from memory.
 at::Tensor readable(const at::Tensor& tensor) {
   if (tensor.layout() != at::kStrided) return tensor.to_dense();
   return tensor.is_neg() || tensor._is_zerotensor() ? tensor.clone() : tensor;

@@ -1,4 +1,4 @@
-// Runs a fused kernel, and joins its backward to LibTorch's autograd.
+// These functions run a fused kernel, and join its backward to LibTorch's autograd.
 #pragma once
 
 #include <functional>

@@ -7,8 +7,8 @@
 
 namespace pipewright {
 
-// A map that forgets its least recently used entries once it has too many, or once their weights add up to too much.
-// The newest entry always stays.
+// This map forgets its least recently used entries once it has too many, or once their weights add up to too much. The
+// newest entry always stays.
 template <class Key, class Mapped>
 class LruCache {
  public:

@@ -11,7 +11,7 @@
 
 namespace pipewright {
 
-// A recording on its way to being run. Those of the same structure share their graph and their executable.
+// A microbatch is a recording on its way to being run. Those of the same structure share their graph and executable.
 struct Microbatch {
   std::shared_ptr<const Graph> graph;  // It has been through the passes.
   std::vector<at::Tensor> known;
@@ -27,18 +27,19 @@ int64_t size_of(const Microbatch& microbatch);
 // Returns the bytes of the known tensors. Microbatches share those that are equal, such as a causal mask.
 int64_t known_bytes(std::span<const Microbatch> microbatches);
 
-// What running a step's microbatches leaves on one rank.
+// BatchResults holds what running a step's microbatches leaves on one rank.
 struct BatchResults {
   struct Loss {
     int pool;
-    double factor;  // its coefficient times its weight
+    double factor;  // The factor is the term's coefficient times its weight.
     at::Tensor value;
   };
-  // The terms that were computed here. Reading one waits for the device, so that is left until the end.
+  // These loss terms were computed on this rank. Reading one waits for the device, so that is left until the end.
   std::vector<Loss> losses;
-  // By microbatch: the outputs that were computed here.
+  // For each microbatch, this holds the outputs that were computed on this rank.
   std::vector<std::map<std::string, at::Tensor>> outputs;
-  // By buffer. Starts as the buffers before the step; right, after it, on the rank that owns each.
+  // The key is the buffer. Each entry starts as the buffer before the step. After the step, it is up to date on the
+  // rank that owns the buffer.
   std::map<int, at::Tensor> states;
 };
 

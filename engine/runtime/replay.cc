@@ -32,7 +32,7 @@ at::Tensor conform(const at::Tensor& tensor, const TensorType& type, bool at_sta
   return fits ? tensor : copy_as(tensor, type);
 }
 
-// A write through a view needs the recorded strides. One to the whole tensor keeps those that a kernel has chosen.
+// A write through a view needs the recorded strides. A write to the whole tensor keeps those that a kernel has chosen.
 at::Tensor writable(at::Tensor tensor, const TensorType& type, bool through_view) {
   if (!type.dense()) return tensor.clone();
   const bool ours = tensor.use_count() == 1 && tensor.storage().use_count() == 1 && !tensor.is_view() &&
@@ -71,7 +71,7 @@ void fit_results(const Graph& graph, const Node& node, Tensors& results) {
   }
 }
 
-// Numbers stay on the CPU.
+// Returns the device of the first input that is not on the CPU, if there is one, because numbers stay on the CPU.
 at::Device device_of(const Tensors& inputs) {
   const auto found = std::ranges::find_if_not(inputs, &at::Tensor::is_cpu);
   return found == inputs.end() ? at::kCPU : found->device();
@@ -86,7 +86,8 @@ void adapt_arguments(const OperatorInfo& op, at::Device device, torch::jit::Stac
   }
 }
 
-// Whether the CPU's autocast ran it in fp32. A GPU's may refuse it, as it does binary_cross_entropy.
+// Returns whether the CPU's autocast ran the node in fp32. A GPU's autocast may refuse such an operator, as it does
+// binary_cross_entropy.
 bool was_widened(const Graph& graph, const Node& node) {
   if (!node.autocast || node.is_view || !node.writes.empty() || node.outputs.empty() || node.outputs[0] == kNoValue)
     return false;

@@ -1,4 +1,4 @@
-// Runs recorded operators for real. LibTorch's autograd follows them as it would any others.
+// Replay runs recorded operators for real. LibTorch's autograd follows them as it would any others.
 #pragma once
 
 #include "ir/graph.h"

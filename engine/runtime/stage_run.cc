@@ -9,7 +9,7 @@
 namespace pipewright {
 namespace {
 
-// An alias of `tensor` whose gradient goes to `take`.
+// Returns an alias of `tensor` whose gradient goes to `take`.
 at::Tensor with_sink(const at::Tensor& tensor, std::function<void(at::Tensor)> take) {
   at::Tensor alias = tensor.tensor_data();
   attach_backward({&alias, 1}, {}, [take = std::move(take)](Gradients gradients) {
@@ -147,7 +147,7 @@ at::Tensor StageRun::load_direct(ValueId value) {
   return model_.parameters()[parameter].tensor.tensor_data();
 }
 
-void StageRun::take_gradient(ValueId value, Gradient gradient) {
+void StageRun::take_gradient(ValueId value, Gradient&& gradient) {
   const int parameter = graph_.values[value].index;
   if (!deferred_ || std::holds_alternative<at::Tensor>(gradient)) return add_gradient(parameter, gradient);
   deferred_->emplace_back(parameter, std::move(gradient));

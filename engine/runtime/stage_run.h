@@ -1,4 +1,4 @@
-// One microbatch on one stage, from its forward until its last weight gradient.
+// A StageRun is one microbatch on one stage, from its forward until its last weight gradient.
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
@@ -17,7 +17,7 @@
 
 namespace pipewright {
 
-// The tensors of one crossing, or their gradients, by link.
+// This maps each link to the tensors that cross it, or to their gradients.
 using Messages = std::map<Link, Tensors>;
 
 class StageRun final : Interpreter::Environment {
@@ -32,15 +32,15 @@ class StageRun final : Interpreter::Environment {
 
   // Takes the values of the links that end here, and returns those of the links that start here.
   Messages forward(Messages received, int microbatch_index, BatchResults& results);
-  // The same for gradients, the other way. `pool_scales` is one over each pool's total weight. The weight gradients of
-  // kernels are added at once, unless they are deferred until `finish`.
+  // Does the same for gradients, in the other direction. `pool_scales` is one over each pool's total weight. The weight
+  // gradients of kernels are added at once, unless they are deferred until `finish`.
   Messages backward(Messages received, std::span<const double> pool_scales, bool defer_weight_gradients);
   void finish();
 
  private:
   at::Tensor load(ValueId value) override;
   at::Tensor load_direct(ValueId value) override;
-  void take_gradient(ValueId value, Gradient gradient) override;
+  void take_gradient(ValueId value, Gradient&& gradient) override;
 
   // Leaves the stage's results in the interpreter.
   void compute(Messages received, bool tracked);
@@ -63,13 +63,13 @@ class StageRun final : Interpreter::Environment {
   Interpreter interpreter_;
 
   bool tracked_ = false;
-  Messages inputs_;  // for recomputing
+  Messages inputs_;  // They are kept only for recomputation.
   std::map<int, at::Tensor> states_;
   absl::flat_hash_map<int, at::Tensor> tracked_parameters_;
   // Only edges are kept, so a value's memory goes as soon as it is sent, unless autograd saved it.
   absl::flat_hash_map<ValueId, torch::autograd::Edge> exits_;
   absl::flat_hash_map<ValueId, at::Tensor> entry_gradients_;
-  // By parameter: the gradients that the backward has yet to add.
+  // For each parameter, this counts the gradients that the backward has yet to add.
   absl::flat_hash_map<int, int> due_;
   std::optional<std::deque<std::pair<int, Gradient>>> deferred_;
 };

@@ -31,7 +31,7 @@ at::Tensor made_up(const TensorType& type, at::Device device) {
   return tensor.fill_(at::isFloatingType(type.dtype) ? 0.5 : 0.0);
 }
 
-// Tells, without holding on to a tensor, whether something else still does.
+// A watch tells whether something else still holds a tensor's storage, without holding the tensor itself.
 class StorageWatch {
  public:
   explicit StorageWatch(const at::Tensor& tensor) {
@@ -67,7 +67,7 @@ class Trial final : Interpreter::Environment {
   Trial(const Trial&) = delete;
   Trial& operator=(const Trial&) = delete;
 
-  // Each once, in this order. The memory figures are right only if nothing else is made or freed in between.
+  // Call each once, in this order. The memory figures are right only if nothing else is made or freed in between.
   void forward();
   void backward();
   void backward_weight();
@@ -76,7 +76,7 @@ class Trial final : Interpreter::Environment {
  private:
   at::Tensor load(ValueId value) override { return inputs_.at(value).tensor_data(); }
 
-  void take_gradient(ValueId value, Gradient gradient) override {
+  void take_gradient(ValueId value, Gradient&& gradient) override {
     if (std::holds_alternative<at::Tensor>(gradient)) return add_gradient_to(sums_[value], false, gradient);
     deferred_.emplace_back(value, std::move(gradient));
   }
@@ -185,8 +185,8 @@ std::optional<Cost> try_node(const TrialSubject& subject, const Node& node) {
   }
 }
 
-// All forwards, then all backwards, so that each finds in the caches about what it will in a step. Memory is bounded by
-// taking a run of nodes at a time.
+// Runs all forwards and then all backwards, so that each finds about the same in the caches as it will in a step. It
+// takes a few nodes at a time to bound the memory.
 std::vector<Times> time_round(const TrialSubject& subject, std::span<const Node* const> nodes) {
   std::vector<Times> times;
   while (times.size() < nodes.size()) {
@@ -203,7 +203,7 @@ std::vector<Times> time_round(const TrialSubject& subject, std::span<const Node*
   return times;
 }
 
-// A step is a sum, so this takes means. The slowest round of each is left out: it has paid for fresh memory.
+// A step's time is a sum, so this takes means. Each node's slowest round is left out, since it paid for fresh memory.
 void time_nodes(const TrialSubject& subject, std::span<const Node* const> nodes, std::span<Cost* const> costs) {
   std::vector<std::vector<Times>> rounds;
   for (const Stopwatch watch;

@@ -1,4 +1,4 @@
-// Runs nodes one at a time on made-up inputs, as a stage would, to see what they cost.
+// A trial runs nodes one at a time on made-up inputs, as a stage would, to see what they cost.
 #pragma once
 
 #include <span>
@@ -10,7 +10,7 @@
 
 namespace pipewright {
 
-// The nodes to try are of this graph.
+// The subject holds the graph that the tried nodes belong to, and what they need to run.
 struct TrialSubject {
   const Graph& graph;
   const std::vector<at::Tensor>& known;

@@ -10,7 +10,7 @@
 
 namespace pipewright {
 
-// A checkpoint that has been begun, with all that rank 0 needs to commit it.
+// A draft is a checkpoint that has been begun, with all that rank 0 needs to commit it.
 struct Draft {
   std::filesystem::path path;
   proto::Checkpoint manifest;  // It lacks the parts.
@@ -29,7 +29,8 @@ class CheckpointWriter {
 
   // Takes each of the tensors, in their order.
   void append(const at::Tensor& tensor);
-  // Collective. Returns the same on every rank: nothing, or the first failure. It throws only if a link breaks.
+  // Returns the same on every rank: nothing, or the first failure. The call is collective, and throws only if a link
+  // breaks.
   [[nodiscard]] std::optional<Blame> commit();
 
  private:

@@ -1,5 +1,5 @@
-// Saving a run and taking it up again; checkpoint/folder.h has the files. Both calls are collective, and make their own
-// agreement. `claim` may hold a failure already.
+// These functions save a run and resume it; checkpoint/folder.h describes the files. Both calls are collective, and
+// make their own agreement. `claim` may hold a failure already.
 #pragma once
 
 #include <filesystem>
@@ -16,7 +16,7 @@ void save_checkpoint(ParameterStore& store, const Stepper& stepper, Claim claim,
 std::optional<Resumed> resume(ParameterStore& store, Stepper& stepper, Claim claim, const std::filesystem::path& folder,
                               const Optimizers& optimizers, Damaged& damaged);
 
-// The config without the fields that have no bearing on a plan.
+// Returns the config as text, without the fields that have no bearing on a plan.
 std::string planning_settings(proto::Config config);
 
 }  // namespace pipewright

@@ -37,7 +37,7 @@ void for_fields(Options& options, Visit visit) {
   }
 }
 
-// Returns the kind.
+// Visits the fields of the options, and returns the optimizer's kind.
 template <class Visit>
 std::string for_options(optim::OptimizerOptions& any, Visit visit) {
   const auto is = [&]<class Options>(Options* options) {

@@ -1,4 +1,4 @@
-// An optimizer's kind and options, as a checkpoint holds them.
+// These functions save and restore an optimizer's kind and options, in the form that a checkpoint holds.
 #pragma once
 
 #include <torch/optim/optimizer.h>

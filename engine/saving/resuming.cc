@@ -115,7 +115,7 @@ std::optional<proto::Plan> saved_plan(const ParameterStore& store, const proto::
   return plan.parameters_size() == manifest.plan().parameters_size() ? std::optional(plan) : std::nullopt;
 }
 
-// These two give the same on every rank.
+// These two functions return the same answer on every rank.
 bool takes_over(const ParameterStore& store, const proto::Plan& plan, const proto::Checkpoint& manifest) {
   return !store.plan_is_final() && has_same_settings(store.mesh(), manifest) &&
          store.mesh().config().plan_file().empty() && plan.replicas() == store.mesh().layout().replicas();

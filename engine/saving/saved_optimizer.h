@@ -1,4 +1,4 @@
-// What a checkpoint holds for one optimizer, on its way back into that optimizer under any layout.
+// A SavedOptimizer restores what a checkpoint holds for one optimizer, under any layout.
 #pragma once
 
 #include <map>

@@ -17,7 +17,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A tensor that a rank of this partition writes.
+// An item is a tensor that a rank of this partition writes.
 struct Item {
   NamedType named;
   at::Tensor tensor;
@@ -25,7 +25,7 @@ struct Item {
   bool is_shard = false;
 };
 
-// By parameter: of the ranks that hold it, the one that has least to write so far.
+// Returns a writer for each parameter: of the ranks that hold it, the one that has least to write so far.
 std::vector<int> choose_writers(const ParameterStore& store) {
   std::vector<size_t> loads(store.mesh().job().size());
   std::vector<int> writers;
@@ -78,7 +78,7 @@ void list_global_state(const Mesh& mesh, const GlobalState& state, int number, s
   add("rest", state.rest, *own.mutable_rest());
 }
 
-// Also describes in `own` what this rank writes of the optimizers.
+// Lists the items, and describes in `own` what this rank writes of the optimizers.
 std::vector<Item> list_items(const ParameterStore& store, const Optimizers& optimizers, proto::Checkpoint& own) {
   std::vector<Item> items;
   const std::vector<int> writers = choose_writers(store);
@@ -108,7 +108,8 @@ std::vector<NamedType> own_types(const Mesh& mesh, std::span<const Item> items) 
   return types;
 }
 
-// Collective. Gives `take` each tensor that this rank writes, whole and one at a time. It may be deferred.
+// Gives `take` each tensor that this rank writes, whole and one at a time. A tensor may be deferred. The call is
+// collective.
 void for_own_tensors(const ParameterStore& store, std::span<const Item> items,
                      absl::FunctionRef<void(const at::Tensor&)> take) {
   for (const Item& item : items) {

@@ -1,4 +1,4 @@
-// A model's parameters and buffers, to and from safetensors files.
+// These functions load and save a model's parameters and buffers as safetensors files.
 #pragma once
 
 #include "checkpoint/weight_match.h"

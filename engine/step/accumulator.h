@@ -18,7 +18,7 @@ class Accumulator {
 
   // Throws an Error if a batch with these totals cannot be added to the open sum.
   void check_can_add(const StepTotals& totals) const;
-  // This is collective. It runs the batch with its backward, and if `closing`, gives the parameters their gradients.
+  // Runs the batch with its backward, and if `closing`, gives the parameters their gradients. The call is collective.
   BatchResults add(const ReadyBatch& batch, const StepTotals& totals, std::vector<bool> trainable, bool closing,
                    const RunBatch& run);
   void forget_plan() { buckets_.reset(); }

@@ -16,7 +16,7 @@ struct AgreedModel {
   std::shared_ptr<ModelTensors> tensors;
 };
 
-// This is collective. It throws an Error on every rank if a config or a module is wrong, or if they differ.
+// Throws an Error on every rank if a config or a module is wrong, or if they differ. The call is collective.
 AgreedModel agree_on_model(Job& job, const torch::nn::Module* module, const proto::Config& config);
 
 }  // namespace pipewright

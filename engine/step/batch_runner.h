@@ -1,4 +1,4 @@
-// Runs a batch of microbatches through this rank's stages, by the schedule that the plan gives for it.
+// The runner takes a batch of microbatches through this rank's stages, by the schedule that the plan gives for it.
 #pragma once
 
 #include <map>
@@ -11,17 +11,17 @@
 
 namespace pipewright {
 
-// These microbatches have their executables.
+// A batch is ready once its microbatches have their executables.
 struct ReadyBatch {
   std::vector<Microbatch> microbatches;
-  std::map<int, at::Tensor> states;  // These are the buffers that they write to, as those were before.
+  std::map<int, at::Tensor> states;  // These are the buffers that the batch writes to, as they were before it.
 };
 
 class BatchRunner {
  public:
   explicit BatchRunner(const ParameterStore& store) : store_(store) {}
 
-  // This is collective. Without `backward` only the forwards run.
+  // The call is collective. Without `backward` only the forwards run.
   BatchResults run(const ReadyBatch& batch, const Backward* backward, const OnComputed& on_computed);
   void forget_plan() { schedules_.clear(); }
 

@@ -9,7 +9,7 @@
 
 namespace pipewright {
 
-// Surrounds every collective call, so that the engine's own tensor code does not depend on the caller's modes.
+// A scope surrounds every collective call, so that the engine's own tensor code does not depend on the caller's modes.
 class CallScope {
  public:
   CallScope() : ordinary_(false), modes_(false, std::nullopt) {
@@ -20,7 +20,7 @@ class CallScope {
     }
   }
 
-  // The caller's modes, which the step function runs under.
+  // These two return the caller's modes, which the step function runs under.
   bool grad_mode() const { return grad_mode_; }
   std::optional<at::ScalarType> autocast() const { return autocast_; }
 

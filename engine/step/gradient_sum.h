@@ -1,4 +1,4 @@
-// The gradient of one update, summed over one call of train_step or over several with `accumulate`.
+// A GradientSum is the gradient of one update, summed over one call of train_step or over several with `accumulate`.
 //
 // Each pool of the loss is divided by its total weight, which is only known at the closing call. While one pool alone
 // has gradients, they are taken against a stand-in weight and corrected at the end. Two pools need two corrections, and
@@ -15,7 +15,7 @@
 
 namespace pipewright {
 
-// `backward` may be null.
+// This callback runs a batch. `backward` is null if only the forwards are to run.
 using RunBatch = std::function<BatchResults(const ReadyBatch& batch, const Backward* backward)>;
 
 class GradientSum {
@@ -27,10 +27,10 @@ class GradientSum {
   BatchResults add(const ReadyBatch& batch, const StepTotals& totals, const RunBatch& run);
   BatchResults close(const ReadyBatch& batch, const StepTotals& totals, const RunBatch& run);
 
-  // Once it is closed, and with a loss scale: see GradientBuckets::close.
+  // Returns the sum of squares from GradientBuckets::close. It is set only after `close`, and with a loss scale.
   const at::Tensor& squares() const { return squares_; }
 
-  // Of the batches so far.
+  // Returns the number of pools in the batches so far.
   int pools() const { return static_cast<int>(weights_.size()); }
 
  private:
@@ -40,8 +40,8 @@ class GradientSum {
   PipelineRank rank_;
   std::optional<double> loss_scale_;
   at::Tensor squares_;
-  std::vector<double> weights_;  // by pool
-  std::vector<bool> trained_;    // by parameter
+  std::vector<double> weights_;  // The vector is indexed by pool.
+  std::vector<bool> trained_;    // The vector is indexed by parameter.
 
   struct StandIn {
     int pool;

@@ -18,7 +18,7 @@ std::optional<at::ScalarType> autocast_of(const proto::Config& config) {
   return config.bf16() ? std::optional(at::kBFloat16) : std::nullopt;
 }
 
-// The recordings of one collective call, and the reads of activations that happen during them.
+// A session holds the recordings of one collective call, and serves the reads of activations during them.
 class Session {
  public:
   Session(ParameterStore& store, StepContext& context, const CallScope& scope, Claim claim)
@@ -57,7 +57,7 @@ class Session {
     return contents;
   }
 
-  // Runs `work`, and returns what this rank then has to say. If the ranks have fallen out already, throws that.
+  // Runs `work`, and returns this rank's claim after it. If an earlier read has failed, it throws that failure.
   template <class Work>
   Claim claim_after(Work&& work) {
     claim_.attempt(std::forward<Work>(work));
@@ -90,7 +90,7 @@ class Session {
     }
   }
 
-  // The step function may have caught it, but the other ranks have moved on.
+  // The step function may have caught the failure of a read, but the other ranks have moved on.
   void rethrow_verdict() const {
     if (verdict_) std::rethrow_exception(verdict_);
   }
@@ -140,7 +140,7 @@ RecordedStep record_step(ParameterStore& store, Compiler& compiler, StepContext&
   Session session(store, context, scope, std::move(claim));
   claim = session.claim_after([&] {
     detail::BoundBatch batch = [&] {
-      // With gradients, so that a slice of a trainable tensor is still seen to be one.
+      // Grad mode is the caller's here, so that a slice of a trainable tensor is still seen to be trainable.
       const at::AutoGradMode grad_mode(scope.grad_mode());
       return bind(store.mesh().config().microbatches());
     }();

@@ -1,5 +1,5 @@
-// The first half of a step: this replica's batch is cut and recorded, and all ranks agree on it. Nothing lasting has
-// happened yet, so a failure anywhere here is an Error on every rank after which the job can go on.
+// In the first half of a step, this replica's batch is cut and recorded, and all ranks agree on it. Nothing lasting has
+// happened yet, so a failure anywhere here is an Error on every rank, after which the job can go on.
 #pragma once
 
 #include <functional>
@@ -14,7 +14,7 @@
 
 namespace pipewright {
 
-// This cuts the batch into so many microbatches, and binds each to the step function.
+// This callback cuts the batch into that many microbatches, and binds each to the step function.
 using BindBatch = std::function<detail::BoundBatch(int microbatches)>;
 
 struct RecordedStep {
@@ -23,17 +23,17 @@ struct RecordedStep {
   // For the graph of each microbatch, this has what it was before the passes.
   std::map<const Graph*, Graph> as_recorded;
 
-  // What the engine should say once; see Recording.
+  // These fields note what the engine should warn of once; see Recording.
   std::optional<int> first_read;
   std::optional<int> first_batch_norm;
   bool loss_is_sum = false;
 };
 
-// Collective. `claim` may hold a failure already.
+// The call is collective. `claim` may hold a failure already.
 RecordedStep record_step(ParameterStore& store, Compiler& compiler, StepContext& context, const CallScope& scope,
                          Claim claim, RandomKey random, const BindBatch& bind);
 
-// Collective within one pipeline. Records `code` and runs it as it goes; see Evaluator.
+// Records `code` and runs it as it goes; see Evaluator. The call is collective within one pipeline.
 NamedTensors record_and_run(ParameterStore& store, StepContext& context, const CallScope& scope, RandomKey random,
                             const std::function<NamedTensors()>& code);
 

@@ -1,4 +1,4 @@
-// Makes a step's StepResult out of what each rank has computed.
+// The builder makes a step's StepResult out of what each rank has computed.
 #pragma once
 
 #include "engine/step/batch_runner.h"
@@ -14,7 +14,7 @@ class StepResultBuilder {
   }
 
   void set_overhead(double seconds) { result_.overhead_seconds_ = seconds; }
-  // This is collective. The outputs and the buffers go to every rank of the pipeline.
+  // Sends the outputs and the buffers to every rank of the pipeline. The call is collective.
   void share_tensors(const ReadyBatch& batch, BatchResults& results);
 
   // Each of these is true on all ranks if it is on any.
@@ -22,7 +22,7 @@ class StepResultBuilder {
     bool clipped_by_user;
     bool stop_requested;
   };
-  // This is collective. The loss and the flags go to every rank of the job, in one all-reduce.
+  // Gives every rank of the job the loss and the flags, in one all-reduce. The call is collective.
   Flags share_loss(const BatchResults& results, Flags own);
 
   StepResult build() && { return std::move(result_); }

@@ -9,20 +9,20 @@
 
 namespace pipewright {
 
-// One step on this rank, from the start of its train_step until the end of its update.
+// A StepLog covers one step on this rank, from the start of its train_step until the end of its update.
 class StepLog {
  public:
   // `resident_bytes` are in the model's tensors now: parameters, buffers, gradients and optimizer state.
   StepLog(int64_t step, double record_seconds, int64_t resident_bytes, at::Device device);
 
-  // A computation that has just finished.
+  // Logs a computation that has just finished.
   void add(const Action& action, double seconds);
   // What the program does between these two is left out.
   void end_train_step();
   void begin_update();
 
-  // Collective, at the end of the update. Rewrites the report with every rank's log, and writes the timeline. Failing
-  // to is only a warning.
+  // Rewrites the report with every rank's log, and writes the timeline. A failure to write is only a warning. The call
+  // is collective, and comes at the end of the update.
   void publish(Mesh& mesh, const proto::Plan& plan);
 
  private:
@@ -30,7 +30,7 @@ class StepLog {
 
   int64_t step_;
   int64_t resident_bytes_;
-  // Starts when the ranks have agreed, which is the one moment that they share.
+  // The clock starts when the ranks have agreed, which is the one moment that they share.
   Stopwatch clock_;
   at::Device device_;
   MemoryMeter memory_{device_};

@@ -18,20 +18,20 @@ StepResult Stepper::step(const CallScope& scope, const Claim& claim, RandomKey r
   const Stopwatch watch;
   const bool training = claim.call != Call::kEvalStep;
 
-  // Record, and agree with the other ranks. A mistake of the user's is an Error on all of them, and the job goes on.
+  // The ranks record and agree. A mistake of the user's is an Error on all of them, and the job goes on.
   StepContext context(store_.tensors(), shapes_, training);
   RecordedStep recorded = record_step(store_, compiler_, context, scope, claim, random, bind);
   const StepTotals totals = total_over_replicas(store_, recorded, context.buffers.changed());
   check_loss(totals, training, accumulator_.open_pools());
   if (training) accumulator_.check_can_add(totals);
 
-  // Plan, at the first step that has any rows.
+  // The first step that has any rows makes the plan.
   StepResultBuilder result(store_, totals);
   if (totals.microbatches > 0 && !has_plan_for(training)) replan(claim.call, recorded, totals, {});
   if (!has_plan_for(training)) return std::move(result).build();
   advise(store_, recorded, totals);
 
-  // Run. From here on tensors move between ranks, so a failure ends the job.
+  // The batch runs. From here on tensors move between ranks, so a failure ends the job.
   mesh_.job().abort_on_error([&] {
     const ReadyBatch batch = make_ready(std::move(recorded), context.buffers.states());
     const double overhead_seconds = watch.seconds();

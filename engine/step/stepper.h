@@ -18,7 +18,7 @@
 
 namespace pipewright {
 
-// This is what a run has come to, beside its tensors.
+// Progress holds how far a run has come, apart from its tensors.
 struct Progress {
   // The calls are counted apart, so that evaluating does not change the draws of training.
   uint64_t train_steps = 0;

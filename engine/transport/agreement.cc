@@ -15,7 +15,7 @@
 namespace pipewright {
 namespace {
 
-// A claim as it travels.
+// A record is a claim in the form that is sent between ranks.
 struct Record {
   int64_t rank;
   int64_t call;
@@ -81,7 +81,7 @@ std::string name_of(const Record& record) {
   return kNames.at(record.call);
 }
 
-// Two members that differ, or one that failed.
+// A dispute names two members that differ, or one that failed.
 struct Dispute {
   size_t first;
   size_t second;
@@ -139,7 +139,7 @@ std::string explain(const Dispute& dispute, std::span<const Record> records, std
       "or on random numbers that are not LibTorch's.");
 }
 
-// What the program itself threw, without the Error that says where.
+// Returns what the program itself threw, without the Error that says where.
 std::exception_ptr original(const std::exception_ptr& failure) {
   try {
     std::rethrow_exception(failure);

@@ -1,5 +1,5 @@
-// The small exchange that every collective call begins with. Ranks that are not about to do the same thing, or one that
-// has failed so far, make every rank throw the same Error before any tensor moves. The job can then go on.
+// An agreement is the small exchange that every collective call begins with. If the ranks are not about to do the same
+// thing, or one has already failed, every rank throws the same Error before any tensor moves. The job can then go on.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +19,7 @@ enum class Call : uint8_t {
   kTrainStep,
   kAccumulate,
   kEvalStep,
-  kRun,  // the only one that concerns one pipeline alone
+  kRun,  // Only this call concerns one pipeline alone.
   kClipGradNorm,
   kUpdate,
   kGatherReplicas,
@@ -33,21 +33,21 @@ enum class Call : uint8_t {
   kWaitForCheckpoint,
 };
 
-// What one rank is about to do.
+// A claim says what one rank is about to do.
 struct Claim {
   Call call;
   int model = -1;
-  // A digest that is equal on all ranks, and what it stands for: "configs or models".
+  // This digest must be equal on all ranks. The text says what it stands for, such as "configs or models".
   uint64_t arguments = 0;
   const char* arguments_are = "arguments";
-  // Digests that are equal on the ranks of one replica.
+  // The digests below must be equal on the ranks of one replica.
   int replica = 0;
   uint64_t rows = 0;
   uint64_t graph = 0;
   uint64_t known = 0;
 
   std::exception_ptr failure;
-  // This rank's side, in words. Called only if ranks differ.
+  // This callback describes this rank's side in words. It is called only if ranks differ.
   std::function<std::string()> describe;
 
   // Runs `work` unless the claim has failed already, and keeps what it throws.
@@ -58,8 +58,8 @@ struct Claim {
 };
 
 void agree(Job& job, const Claim& claim);
-// Among the ranks of one pipeline, while other replicas do something else. A failure reaches those too, unless it
-// happens inside `run`.
+// Agrees among the ranks of one pipeline, while other replicas do something else. A failure reaches those replicas too,
+// unless it happens inside `run`.
 void agree_within(Job& job, Group& pipeline, const Claim& claim);
 
 // Runs `work`, unless the claim has failed already, and agrees on the outcome. `work` may add to the claim.

@@ -1,4 +1,4 @@
-// Blocking collectives on things other than one tensor of a size that all members know.
+// These blocking collectives take things other than one tensor of a size that all members know.
 #pragma once
 
 #include <span>
@@ -16,7 +16,7 @@ std::string broadcast(Group& group, std::string_view text, int from);
 void send_text(Group& group, std::string_view text, int to);
 std::string receive_text(Group& group, int from);
 
-// A tensor of the same shape on every member, whose contents are right on one.
+// A shared tensor has the same shape on every member, and its contents are right on the member `from`.
 struct Shared {
   at::Tensor tensor;
   int from;
@@ -24,7 +24,7 @@ struct Shared {
 // Gives all members the right contents, in place. Small CPU tensors travel together.
 void broadcast_all(Group& group, std::span<const Shared> tensors);
 
-// `tensor` as a Group takes it: contiguous, and outside autograd.
+// Returns `tensor` as a Group takes it: contiguous, and outside autograd.
 at::Tensor for_sending(const at::Tensor& tensor);
 
 }  // namespace pipewright

@@ -15,7 +15,7 @@ namespace {
 
 using Work = c10::intrusive_ptr<c10d::Work>;
 
-// Gloo knows only some dtypes.
+// Returns the tensor's bytes, because Gloo knows only some dtypes.
 at::Tensor bytes_of(const at::Tensor& tensor) {
   ABSL_CHECK(tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg());
   return at::from_blob(tensor.data_ptr(), {static_cast<int64_t>(tensor.nbytes())}, [tensor](void*) {}, at::kByte);
@@ -34,7 +34,7 @@ std::shared_ptr<gloo::transport::Device> start_device(const std::string& address
   return c10d::ProcessGroupGloo::createDeviceForHostname(address);
 }
 
-// Runs `transfer` on a copy in pinned memory. The tensor is read before, and written after, as far as it says.
+// Runs `transfer` on a copy in pinned memory. The tensor is copied in before if `reads`, and back after if `writes`.
 template <class Transfer>
 Wait through_host(const at::Tensor& tensor, bool reads, bool writes, Transfer transfer) {
   const at::Tensor host = at::empty(tensor.sizes(), at::dtype(tensor.dtype()).pinned_memory(true));

@@ -1,4 +1,4 @@
-// The one interface through which tensors leave a rank.
+// A Group is the one interface through which tensors leave a rank.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -9,7 +9,7 @@
 
 namespace pipewright {
 
-// A peer is gone, or took longer than the timeout.
+// A LinkError means that a peer is gone, or took longer than the timeout.
 class LinkError : public std::runtime_error {
  public:
   LinkError(const std::string& message, bool timed_out) : std::runtime_error(message), timed_out_(timed_out) {}
@@ -19,12 +19,12 @@ class LinkError : public std::runtime_error {
   bool timed_out_;
 };
 
-// Blocks until a transfer is over, or throws a LinkError. It keeps the tensor alive, and must be called once.
+// A Wait blocks until a transfer is over, or throws a LinkError. It keeps the tensor alive, and must be called once.
 // With NCCL it is the current stream that waits, not the host.
 using Wait = std::function<void()>;
 
-// Some ranks of a job, numbered from 0. Every call starts a transfer and returns at once. Messages have no tags:
-// between two members they match by order alone, and all members start collectives in the same order. Tensors are
+// A group is some ranks of a job, numbered from 0. Every call starts a transfer and returns at once. Messages have no
+// tags: between two members they match by order alone, and all members start collectives in the same order. Tensors are
 // contiguous.
 class Group {
  public:
@@ -40,7 +40,7 @@ class Group {
   [[nodiscard]] virtual Wait send(const at::Tensor& tensor, int to) = 0;
   [[nodiscard]] virtual Wait receive(const at::Tensor& tensor, int from) = 0;
   [[nodiscard]] virtual Wait broadcast(const at::Tensor& tensor, int from) = 0;
-  // In place. Every member ends with the same bits.
+  // Sums in place. Every member ends with the same bits.
   [[nodiscard]] virtual Wait all_reduce(const at::Tensor& tensor) = 0;
   // `all` has one more axis than `mine`, in front.
   [[nodiscard]] virtual Wait all_gather(const at::Tensor& all, const at::Tensor& mine) = 0;

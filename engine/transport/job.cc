@@ -112,7 +112,7 @@ void Job::end(const std::exception_ptr& cause) {
     if (size_ == 1) throw;
     first = membership_.value().fail(cause);
   } catch (...) {
-    // Alone, there are no connections whose messages could be out of step.
+    // A job of one rank has no connections whose messages could be out of step.
     if (size_ == 1) throw Blame(rank_, message_of(cause));
     first = membership_.value().fail(cause);
   }

@@ -1,4 +1,4 @@
-// This process's part in a job: its rank, its connections, and how they end.
+// A Job is this process's part in a job: its rank, its connections, and how they end.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -23,26 +23,26 @@ class Job {
   // Groups with different purposes do not share connections, so their traffic needs no common order.
   enum class Purpose : uint8_t { kControl, kGradients, kCheckpoints };
 
-  // A job of one, without an environment.
+  // Without an environment, the job has one rank.
   explicit Job(const std::optional<RankEnvironment>& environment);
 
   int rank() const { return rank_; }
   int local_rank() const { return local_rank_; }
   int size() const { return size_; }
-  // By rank: the number of its machine. Machines may have any numbers of ranks, in any order.
+  // Returns the number of each rank's machine. Machines may have any numbers of ranks, in any order.
   const std::vector<int>& machines() const { return machines_; }
   int most_ranks_on_a_machine() const;
 
   Group& world() { return *world_; }
-  // Connects all ranks, for the first call with that purpose.
+  // Returns the group of all ranks for that purpose. The first such call connects them.
   Group& world(Purpose purpose);
   // The first call for a purpose and a set of ranks connects them, so all of them make it together.
   Group& group(Purpose purpose, const std::vector<int>& ranks);
-  // The same with another back end than Gloo. `make` takes what make_gloo_group does.
+  // Does the same with a back end other than Gloo. `make` takes the arguments of make_gloo_group.
   using MakeGroup = absl::FunctionRef<std::unique_ptr<Group>(Membership&, const std::string&, const std::vector<int>&,
                                                              int, std::chrono::milliseconds)>;
   Group& group(Purpose purpose, const std::vector<int>& ranks, std::string_view back_end, MakeGroup make);
-  // The control group of a pipeline, which from now on takes part in every agreement.
+  // Returns the control group of a pipeline, which from now on takes part in every agreement.
   Group& add_pipeline(const std::vector<int>& ranks);
   const std::vector<Group*>& pipelines() const { return pipelines_; }
 
@@ -50,7 +50,8 @@ class Job {
   int next_model_number() { return models_++; }
 
   // Runs `work`, during which other ranks wait for this one's tensors. If it throws there is no way to go on: the cause
-  // is published through the store, the connections are closed, and every rank throws an Error with the first cause.
+  // is published through the job store, the connections are closed, and every rank throws an Error with the first
+  // cause.
   template <class Work>
   decltype(auto) abort_on_error(Work&& work) {
     throw_if_ended();
@@ -73,12 +74,12 @@ class Job {
   std::vector<int> machines_{0};
   int models_ = 0;
   std::chrono::milliseconds timeout_ = std::chrono::minutes(10);
-  std::mutex closing_;  // held while `groups_` grows or is closed
+  std::mutex closing_;  // It is held while `groups_` grows or is closed.
   bool closed_ = false;
   std::map<std::string, std::unique_ptr<Group>> groups_;
   Group* world_ = nullptr;
   std::vector<Group*> pipelines_;
-  std::optional<Membership> membership_;  // last, since its thread uses the rest
+  std::optional<Membership> membership_;  // It comes last, since its thread uses the other members.
 };
 
 }  // namespace pipewright

@@ -1,4 +1,4 @@
-// What a batch is, and how it is cut into microbatches.
+// This header defines what a batch is, and how it is cut into microbatches.
 //
 // A batch is a tensor; a torch::data::Example; a tuple, pair, array, vector, map or optional of batches; or a type with
 // a member `slice(const Slice&) const` or a free `slice(const T&, const Slice&)`. Numbers and strings in a tuple, pair
@@ -24,13 +24,14 @@
 
 namespace pipewright {
 
-// A batch that is already cut, into pieces of any shapes. Unlike `accumulate`, it keeps the pipeline full.
+// Microbatches holds a batch that is already cut, into pieces of any shapes. Unlike `accumulate`, it keeps the pipeline
+// full.
 template <class Batch>
 struct Microbatches {
   std::vector<Batch> items;
 };
 
-// The part of any batch that `part` picks: slice_batch(batch, model.replica_slice()).
+// Returns the part of any batch that `part` picks, as in slice_batch(batch, model.replica_slice()).
 template <class Batch>
 Batch slice_batch(const Batch& batch, const Slice& part);
 
@@ -61,12 +62,12 @@ T slice_member(const T& member, const Slice& part) {
   }
 }
 
-// A microbatch bound to the step function, which is all that the engine needs to know of either type.
+// A BoundMicrobatch binds a microbatch to the step function, so that the engine need not know the type of either.
 struct BoundMicrobatch {
   int64_t rows;
   std::function<StepOutput()> step;
 };
-// Nothing if this replica has no batch.
+// A BoundBatch is nullopt if this replica has no batch.
 using BoundBatch = std::optional<std::vector<BoundMicrobatch>>;
 
 template <class Batch>

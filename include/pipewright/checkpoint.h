@@ -1,4 +1,4 @@
-// What goes with DistributedModel's calls that save and load.
+// These types are the options and results of DistributedModel's calls that save and load.
 #pragma once
 
 #include <functional>
@@ -8,26 +8,26 @@
 namespace pipewright {
 
 struct CheckpointOptions {
-  std::string user_data{};  // this replica's: step count, data position
-  int keep = 2;             // checkpoints that stay in the folder, the new one among them
-  // Whether the call returns once each rank has copied its part into host memory, while a thread writes that.
+  std::string user_data{};  // Each replica saves its own data here, such as a step count or a data position.
+  int keep = 2;             // This many checkpoints stay in the folder, the new one among them.
+  // If this is set, the call returns once each rank has copied its part into host memory, and a thread writes the copy.
   bool background = false;
 };
 
 struct Resumed {
-  std::vector<std::string> user_data;  // one for each replica of the job that saved it
+  std::vector<std::string> user_data;  // There is an entry for each replica of the job that saved the checkpoint.
 };
 
 struct LoadOptions {
-  // Whether a missing or an unexpected name is an Error.
+  // If this is set, a missing or an unexpected name is an Error.
   bool strict = true;
-  // From a name in the file to the module's. An empty result leaves that tensor out.
+  // The function maps a name in the file to the module's name. An empty result leaves that tensor out.
   std::function<std::string(const std::string&)> rename{};
 };
 
 struct LoadReport {
-  std::vector<std::string> missing;     // the module's names that the file lacks
-  std::vector<std::string> unexpected;  // the file's names that the module lacks
+  std::vector<std::string> missing;     // The module has these names, but the file lacks them.
+  std::vector<std::string> unexpected;  // The file has these names, but the module lacks them.
 };
 
 }  // namespace pipewright

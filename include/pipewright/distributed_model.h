@@ -18,8 +18,9 @@
 
 namespace pipewright {
 
-// A module, spread over the ranks of a world. The first step plans the cuts; from then on each rank keeps only its own
-// parameters. They keep their identity, so an optimizer made from the module's parameters still holds them.
+// A DistributedModel spreads a module over the ranks of a world. The first step plans the cuts; from then on each rank
+// keeps only its own parameters. They keep their identity, so an optimizer made from the module's parameters still
+// holds them.
 //
 // The constructor, the steps, prepare, clip_grad_norm, update, the gathers, loading and saving are collective: every
 // rank makes them, in the same order. An Error from before any tensor moved reaches every rank, and leaves the model as
@@ -38,16 +39,17 @@ class DistributedModel {
   StepResult train_step(const Batch& batch, Step&& step, StepOptions options = {}) {
     return train([&](int microbatches) { return detail::bind_batch(batch, microbatches, step); }, options);
   }
-  // The same without gradients. It does not call the module's eval().
+  // Works like train_step, but without gradients. It does not call the module's eval().
   template <class Batch, class Step>
   StepResult eval_step(const Batch& batch, Step&& step) {
     return evaluate([&](int microbatches) { return detail::bind_batch(batch, microbatches, step); });
   }
-  // Any code that uses the model without gradients, such as generation. Collective within one pipeline only.
+  // Runs any code that uses the model without gradients, such as generation. The call is collective within one pipeline
+  // only.
   NamedTensors run(const std::function<NamedTensors()>& code);
-  // Optional: plans, or plans again, for training on this batch, which should be the largest expected. It runs no step.
-  // The optimizers tell the planner how much state they keep, and that state moves with its parameters; so pass every
-  // optimizer that has been stepped.
+  // Plans, or plans again, for training on this batch, which should be the largest expected. The call is optional, and
+  // runs no step. The optimizers tell the planner how much state they keep, and that state moves with its parameters;
+  // so pass every optimizer that has been stepped.
   template <class Batch, class Step>
   void prepare(const Batch& batch, Step&& step, const Optimizers& optimizers = {}) {
     plan_for([&](int microbatches) { return detail::bind_batch(batch, microbatches, step); }, optimizers);
@@ -55,29 +57,29 @@ class DistributedModel {
 
   // Scales the gradients so that the whole model's norm is at most `max_norm`. Returns the norm before that.
   double clip_grad_norm(double max_norm);
-  // Steps the optimizer on this rank's parameters and clears its gradients. False: the step was skipped, because a
-  // gradient overflowed under fp16.
+  // Steps the optimizer on this rank's parameters and clears its gradients. Returns false if the step was skipped
+  // because a gradient overflowed under fp16.
   bool update(torch::optim::Optimizer& optimizer);
 
   int partition() const;
   int replica() const;
   int replicas() const;
-  // This replica's rows of a batch that all replicas share.
+  // Returns the Slice that picks this replica's rows of a batch that all replicas share.
   Slice replica_slice() const;
-  // An Error before the first step.
+  // Throws an Error if there is no plan yet. The first step or prepare makes one.
   Plan plan() const;
   NamedTensors local_parameters() const;
 
-  // Every replica's rows, joined along axis 0. Their counts may differ; an undefined tensor stands for none.
+  // Returns every replica's rows, joined along axis 0. Their counts may differ; an undefined tensor stands for no rows.
   at::Tensor gather_replicas(const at::Tensor& rows);
-  // The whole model under the module's own names, on the CPU of every rank. For tests and small models.
+  // Returns the whole model under the module's own names, on the CPU of every rank. Use it for tests and small models.
   NamedTensors gather_state();
-  // The same for gradients. Leaves out parameters that have none.
+  // Gathers the gradients in the same way. It leaves out parameters that have none.
   NamedTensors gather_gradients();
 
-  // From a safetensors file, or a folder as Hugging Face publishes it. Each rank reads the tensors that it holds.
+  // Loads a safetensors file, or a folder as Hugging Face publishes it. Each rank reads the tensors that it holds.
   LoadReport load_weights(const std::filesystem::path& safetensors_file_or_folder, const LoadOptions& options = {});
-  // Parameters and buffers, each under the first of its names. Rank 0 writes the file.
+  // Saves parameters and buffers, each under the first of its names. Rank 0 writes the file.
   void save_weights(const std::filesystem::path& safetensors_file);
   // Adds a checkpoint to `dir`, which all machines must see. It holds no gradients, so save after an update.
   void save_checkpoint(const std::filesystem::path& dir, const Optimizers& optimizers,
@@ -85,9 +87,9 @@ class DistributedModel {
   // Returns when a save in the background is on the disk, and throws if it has failed. Otherwise the first collective
   // call after the failure throws it. Saving, resuming, the destructor and the exit of the process also wait.
   void wait_for_checkpoint();
-  // Loads the newest whole checkpoint in `dir`, or the one that `dir` is, whatever layout saved it. Nothing if there is
-  // none, with a warning that names other programs' checkpoints there; an Error if all are damaged. Without optimizers
-  // it leaves their state out.
+  // Loads the newest whole checkpoint in `dir`, or the one that `dir` is, whatever layout saved it. Returns nullopt if
+  // there is none, with a warning that names other programs' checkpoints there. Throws an Error if all are damaged.
+  // Without optimizers it leaves their state out.
   std::optional<Resumed> resume(const std::filesystem::path& dir, const Optimizers& optimizers);
 
  private:

@@ -4,7 +4,7 @@
 
 namespace pipewright {
 
-// Every failure that Pipewright reports. The message says what went wrong, where, and what to do about it.
+// Pipewright reports every failure as an Error. The message says what went wrong, where, and what to do about it.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

@@ -6,18 +6,19 @@
 namespace pipewright {
 
 struct LaunchOptions {
-  int ranks = 1;                     // on this machine
-  std::vector<std::string> command;  // the program, then its arguments; "/proc/self/exe" is this very program
-  // How often all ranks are started again after a failure.
+  int ranks = 1;  // This many ranks start on this machine.
+  // The program comes first, then its arguments. "/proc/self/exe" names this very program.
+  std::vector<std::string> command;
+  // After a failure all ranks are started again, up to this many times.
   int max_restarts = 0;
-  // How long ranks have to save, after a signal.
+  // After a signal, ranks have this long to save.
   double grace_seconds = 30;
 
-  // For several machines. Each runs a launcher with the same options, but for its `node_rank`.
+  // These options are for several machines. Each runs a launcher with the same options, except for its `node_rank`.
   int nodes = 1;
   int node_rank = 0;
-  std::string rendezvous{};  // HOST:PORT of node 0
-  std::string interface{};   // by default, the one that leads there
+  std::string rendezvous{};  // The address is node 0's, written HOST:PORT.
+  std::string interface{};   // The default is the network interface that leads to node 0.
 };
 
 // Starts the ranks as new processes, never by forking, so this one may have used threads and tensors. Returns when all

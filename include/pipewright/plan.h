@@ -12,17 +12,18 @@ namespace proto {
 class Plan;
 }
 
-// Where a model was cut, and how its stages are scheduled.
+// A Plan says where a model was cut, and how its stages are scheduled.
 class Plan {
  public:
-  // For the engine. The message is not part of the interface.
+  // This constructor is for the engine. The message is not part of the interface.
   explicit Plan(const proto::Plan& message);
 
-  // The partitions that hold a copy of the parameter with this name, in rising order.
+  // Returns the partitions that hold a copy of the parameter with this name, in rising order.
   std::vector<int> partitions_of(std::string_view parameter) const;
-  // The table that a person reads.
+  // Returns the plan as a table for a person to read.
   std::string to_string() const;
-  // For the config's `plan_file`. As JSON if the file is called .json, binary if .pb, and otherwise as Protobuf text.
+  // Saves the plan for the config's `plan_file`. A .json file gets JSON, a .pb file binary, and any other Protobuf
+  // text.
   void save(const std::filesystem::path& file) const;
 
  private:

@@ -12,11 +12,12 @@ namespace pipewright {
 class Slice;
 
 namespace detail {
-// The number of rows in a batch, learnt by calling its `hook` with a slice that only takes notes.
+// Returns the number of rows in a batch, which it learns by calling the batch's `hook` with a slice that only takes
+// notes.
 int64_t count_rows_by(const std::function<void(const Slice&)>& hook);
 }  // namespace detail
 
-// Picks the rows of part `index` out of `count`. Parts differ by at most one row, and the larger ones come first.
+// A Slice picks the rows of part `index` out of `count`. Parts differ by at most one row, and larger ones come first.
 //
 // A batch type's `slice` hook applies it to each member that has rows. The hook must be pure: the engine also calls it
 // to learn the batch size, and reports members that disagree about it.
@@ -27,7 +28,7 @@ class Slice {
   int index() const { return index_; }
   int count() const { return count_; }
 
-  // A copy of this part's rows along `axis`, with every axis kept. An undefined tensor stays undefined.
+  // Returns a copy of this part's rows along `axis`, with every axis kept. An undefined tensor stays undefined.
   at::Tensor operator()(const at::Tensor& tensor, int64_t axis = 0) const;
 
   template <class T>
@@ -36,7 +37,7 @@ class Slice {
     return std::vector<T>(one_per_row.begin() + begin, one_per_row.begin() + end);
   }
 
-  // This part's rows as [begin, end), for packed or ragged data.
+  // Returns this part's rows as [begin, end), for packed or ragged data.
   std::pair<int64_t, int64_t> range(int64_t batch_size) const;
 
  private:

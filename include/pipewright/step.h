@@ -15,36 +15,41 @@ namespace pipewright {
 using NamedTensors = std::map<std::string, at::Tensor>;
 using Optimizers = std::vector<std::reference_wrapper<torch::optim::Optimizer>>;
 
-// What a step function returns when the loss alone is not enough.
+// A step function returns a StepOutput when the loss alone is not enough.
 struct StepOutput {
-  at::Tensor loss{};               // a mean over this microbatch; may be undefined in eval_step
-  std::optional<double> weight{};  // what it is a mean over; worked out from the loss if left out
-  NamedTensors tensors{};          // come back, detached, on every rank of this pipeline
+  at::Tensor loss{};  // The loss is a mean over this microbatch. It may be undefined in eval_step.
+  // The loss is a mean over this many items. If the weight is left out, it is worked out from the loss.
+  std::optional<double> weight{};
+  NamedTensors tensors{};  // These tensors come back, detached, on every rank of this pipeline.
 };
 
 struct StepOptions {
-  // More batches follow before the update. After the closing call, the gradients are those of the mean loss over all;
-  // until then, clipping, updating, saving and gathering gradients are errors.
+  // Set this if more batches follow before the update. After the closing call, the gradients are those of the mean loss
+  // over all batches; until then, clipping, updating, saving and gathering gradients are errors.
   bool accumulate = false;
 };
 
-// Reading one is never collective.
+// Reading a StepResult is never collective.
 class StepResult {
  public:
-  // The mean over all microbatches and replicas of this call, the same on every rank. Zero if its weight is zero.
+  // Returns the mean loss over all microbatches and replicas of this call, or zero if its weight is zero. It is the
+  // same on every rank.
   double loss() const { return loss_; }
-  // What that is a mean over. For a loss of several terms: the labels of its first cross-entropy, or else the rows.
+  // Returns how many items the loss is a mean over. For a loss of several terms, these are the labels of its first
+  // cross-entropy, or else the rows.
   double weight() const { return weight_; }
-  // Whether no replica had a batch.
+  // Returns true if no replica had a batch.
   bool done() const { return done_; }
-  // Under `stop_on_signal`: whether any rank has had SIGTERM or SIGUSR1. It turns true on all at the same step.
+  // Under `stop_on_signal`, returns whether any rank has had SIGTERM or SIGUSR1. It turns true on all ranks at the same
+  // step.
   bool stop_requested() const { return stop_requested_; }
-  // What this rank spent before its first stage could start: slicing, recording, and waiting for the others to agree.
+  // Returns the time that this rank spent before its first stage could start: slicing, recording, and waiting for the
+  // others to agree.
   double overhead_seconds() const { return overhead_seconds_; }
 
-  // One of this replica's named outputs: a tensor for each microbatch that returned it.
+  // Returns one of this replica's named outputs, as a tensor for each microbatch that returned it.
   const std::vector<at::Tensor>& each(const std::string& name) const;
-  // The same, joined along `axis`. Undefined if this replica had no rows.
+  // Returns the tensors of each(name), joined along `axis`. The result is undefined if this replica had no rows.
   at::Tensor concat(const std::string& name, int64_t axis = 0) const;
 
  private:

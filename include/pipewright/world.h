@@ -9,12 +9,13 @@ namespace pipewright {
 
 class Job;
 
-// A shared handle on the processes of one job. Several models may use it, at once or in turn, from one thread.
+// A World is a shared handle on the processes of one job. Several models may use it, at once or in turn, from one
+// thread.
 class World {
  public:
-  // A world of one unless a launcher started this process. Every call gives the same world. Unless OMP_NUM_THREADS is
-  // set, the first also limits LibTorch's threads to this rank's share of the machine's cores. In a launched job, an
-  // exception that nothing catches is from then on reported as this rank's failure.
+  // Returns a world of one rank unless a launcher started this process. Every call gives the same world. Unless
+  // OMP_NUM_THREADS is set, the first call also limits LibTorch's threads to this rank's share of the machine's cores.
+  // In a launched job, an exception that nothing catches is from then on reported as this rank's failure.
   static World join();
 
   int rank() const;

@@ -19,7 +19,7 @@ template <Activation kKind>
 HWY_INLINE Floats share(Floats x, Floats& slope) {
   const Floats square = hn::Mul(x, x);
   if constexpr (kKind == Activation::kGelu) {
-    // The normal distribution's tail, by formula 26.2.17 of Abramowitz and Stegun: off by less than 7.5e-8.
+    // Formula 26.2.17 of Abramowitz and Stegun gives the normal distribution's tail, and is off by less than 7.5e-8.
     slope = hn::Mul(decay(hn::Mul(square, all(-0.5F))), all(0.39894228F));
     const Floats t = hn::Div(all(1), hn::MulAdd(hn::Abs(x), all(0.2316419F), all(1)));
     Floats series = all(1.330274429F);
@@ -81,7 +81,7 @@ HWY_FLATTEN void drop(const Dropout& dropout, int64_t row, const float* x, const
   const auto threshold = hn::Set(words, static_cast<uint32_t>(dropout.probability * 0x1p32));
   const Floats scale = all(static_cast<float>(1 / (1 - dropout.probability)));
   for_each_place(n, [&](auto at) HWY_ATTR {
-    // MurmurHash3's finalizer, over a counter that both halves of the key have stirred.
+    // The hash is MurmurHash3's finalizer, applied to a counter that both halves of the key have stirred.
     auto bits = hn::Add(hn::Iota(words, 0), hn::Set(words, static_cast<uint32_t>(key + at.offset)));
     bits = hn::Xor(hn::Mul(bits, hn::Set(words, 0x9e3779b1)), hn::Set(words, static_cast<uint32_t>(key >> 32)));
     bits = hn::Mul(hn::Xor(bits, hn::ShiftRight<16>(bits)), hn::Set(words, 0x85ebca6b));

@@ -27,7 +27,7 @@ HWY_INLINE Floats scaled(const Channels& channels, At at, const float* x) {
   return hn::MulAdd(deviation(channels.mean, at, x), at.load(channels.scale), at.load(channels.shift));
 }
 
-// `values`, but zero where the ReLU is shut.
+// Returns `values`, with zeros where the ReLU gives zero.
 template <class At>
 HWY_INLINE Floats let_through(const Channels& channels, At at, const float* x, Floats values) {
   return channels.relu ? hn::IfThenZeroElse(hn::Le(scaled(channels, at, x), all(0)), values) : values;

@@ -1,5 +1,5 @@
-// The vector loops of the CPU kernels. Each runs on one thread, over contiguous floats of any count and alignment, with
-// the widest instructions that the processor has. A pointer that is marked optional may be null.
+// These functions are the vector loops of the CPU kernels. Each runs on one thread, over contiguous floats of any count
+// and alignment, with the widest instructions that the processor has. A pointer that is marked optional may be null.
 #pragma once
 
 #include <cstdint>
@@ -8,25 +8,26 @@
 
 namespace pipewright::kernels::cpu {
 
-// y = activation(x) * gate. The gate and its gradient are optional.
+// Computes y = activation(x) * gate. The gate and its gradient are optional.
 void activate(Activation kind, const float* x, const float* gate, float* y, int64_t n);
 void activate_backward(Activation kind, const float* x, const float* gate, const float* dy, float* dx, float* dgate,
                        int64_t n);
 
-// y = dropout(x) + residual, which is optional. `y` may be `x`.
+// Computes y = dropout(x) + residual. The residual is optional. `y` may be `x`.
 void drop(const Dropout& dropout, int64_t row, const float* x, const float* residual, float* y, int64_t n);
 
 struct Moments {
   float mean;
   float inverse_deviation;
 };
-// y = (x - mean) / deviation * weight + bias, which is optional.
+// Computes y = (x - mean) / deviation * weight + bias. The bias is optional.
 Moments normalize(const Norm& norm, const float* x, const float* weight, const float* bias, float* y, int64_t n);
-// Sets `dx`, and adds to the other two.
+// Sets `dx`, and adds to `dweight` and `dbias`.
 void normalize_backward(const Norm& norm, Moments moments, const float* x, const float* weight, const float* dy,
                         float* dx, float* dweight, float* dbias, int64_t n);
 
-// A batch norm, y = (x - mean) * scale + shift and perhaps a ReLU, of rows that each hold one number for every channel.
+// Channels describes a batch norm, y = (x - mean) * scale + shift and perhaps a ReLU, of rows that each hold one number
+// for every channel.
 struct Channels {
   int64_t count;
   const float* mean;
@@ -34,25 +35,26 @@ struct Channels {
   const float* shift;
   bool relu;
 };
-// These two add to a sum for each column: of x, and of (x - mean)^2.
+// These two add to a sum for each column. The first adds x, and the second adds (x - mean)^2.
 void sum_columns(const float* x, int64_t rows, int64_t columns, float* sums);
 void sum_squared_deviations(const float* x, const float* mean, int64_t rows, int64_t columns, float* sums);
 void scale_channels(const Channels& channels, const float* x, int64_t rows, float* y);
-// With g for dy behind the ReLU: adds the sums of g to `plain`, and those of g * (x - mean) to `weighted`.
+// Let g be dy, with zeros where the ReLU gave zero. This adds the sums of g to `plain`, and those of g * (x - mean) to
+// `weighted`.
 void sum_channel_gradients(const Channels& channels, const float* x, const float* dy, int64_t rows, float* plain,
                            float* weighted);
-// dx = (g - offset - (x - mean) * slope) * scale
+// Computes dx = (g - offset - (x - mean) * slope) * scale.
 void scale_channels_backward(const Channels& channels, const float* offset, const float* slope, const float* x,
                              const float* dy, int64_t rows, float* dx);
 
-// Turns scores into softmax(scores * scale + mask), which is optional. A row that is all -inf turns into zeros.
+// Turns scores into softmax(scores * scale + mask). The mask is optional. A row that is all -inf turns into zeros.
 void softmax(float* scores, float scale, const float* mask, int64_t n);
 // Turns the gradient of a softmax into that of its scores.
 void softmax_backward(const float* weights, float* gradient, float scale, int64_t n);
 // Returns the cross-entropy of `logits` against `label`, and turns them into its gradient.
 float cross_entropy(float* logits, int64_t label, int64_t n);
 
-// `from` has `rows` rows of `columns`, and `to` gets the reverse. Each has its own distance between rows.
+// `from` has `rows` rows of `columns`, and `to` gets its transpose. Each has its own distance between rows.
 void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int64_t rows, int64_t columns);
 
 }  // namespace pipewright::kernels::cpu

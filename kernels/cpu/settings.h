@@ -1,4 +1,4 @@
-// What the kernels are told beside their tensors.
+// The kernels take these settings beside their tensors.
 #pragma once
 
 #include <cstdint>
@@ -9,10 +9,10 @@ enum class Activation : uint8_t { kGelu, kGeluTanh, kSilu };
 
 struct Norm {
   float epsilon;
-  bool centered;  // layer norm, or else RMS norm
+  bool centered;  // The flag is true for layer norm and false for RMS norm.
 };
 
-// Number `index` of SplitMix64's sequence.
+// Returns number `index` of SplitMix64's sequence.
 constexpr uint64_t split_mix(uint64_t seed, int64_t index) {
   uint64_t x = seed + (static_cast<uint64_t>(index) + 1) * 0x9e3779b97f4a7c15;
   x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
@@ -23,7 +23,7 @@ constexpr uint64_t split_mix(uint64_t seed, int64_t index) {
 // Whether an element is dropped is a hash of the seed, its row and its column. So the backward draws the mask again
 // instead of storing it, and it is the same for any number of threads and any width of vector.
 struct Dropout {
-  double probability = 0;  // below 1
+  double probability = 0;  // The probability must be below 1.
   uint64_t seed = 0;
 
   uint64_t key_of(int64_t row) const { return split_mix(seed, row); }

@@ -19,7 +19,7 @@ HWY_FLATTEN void transpose(const float* from, int64_t from_stride, float* to, in
   };
   int64_t row = 0;
 #if HWY_TARGET != HWY_SCALAR
-  // Squares of four by four, in registers.
+  // This loop transposes squares of four by four in registers.
   const hn::FixedTag<float, 4> four;
   for (; row + 4 <= rows; row += 4) {
     int64_t column = 0;

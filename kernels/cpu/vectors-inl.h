@@ -1,4 +1,5 @@
-// What the vector loops share. Highway includes this once for each instruction set, hence the guard that toggles.
+// The vector loops share these utilities. Highway includes this once for each instruction set, hence the guard that
+// toggles.
 #if defined(PIPEWRIGHT_VECTORS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef PIPEWRIGHT_VECTORS_INL_H
 #undef PIPEWRIGHT_VECTORS_INL_H
@@ -22,7 +23,7 @@ using Floats = hn::Vec<decltype(kFloats)>;
 HWY_INLINE Floats all(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE float total(Floats values) { return hn::ReduceSum(kFloats, values); }
 
-// One vector's worth of an array: a whole one, or what is left at the end.
+// A Place is one vector's worth of an array: a whole vector, or what is left at the end.
 template <bool kWhole>
 struct Place {
   int64_t offset;
@@ -35,7 +36,7 @@ struct Place {
     kWhole ? hn::StoreU(values, kFloats, array + offset) : hn::StoreN(values, kFloats, array + offset, count);
   }
   HWY_INLINE void add(Floats values, float* array) const { store(hn::Add(load(array), values), array); }
-  // With `padding` in the lanes that lie beyond the end.
+  // Returns `values` with `padding` in the lanes that lie beyond the end.
   HWY_INLINE Floats pad(Floats values, float padding) const {
     return kWhole ? values : hn::IfThenElse(hn::FirstN(kFloats, count), values, all(padding));
   }
@@ -49,7 +50,8 @@ HWY_INLINE void for_each_place(int64_t n, Body body) {
   if (offset < n) body(Place<false>{offset, static_cast<size_t>(n - offset)});
 }
 
-// e^x for x <= 0. It keeps a NaN, and gives zero in place of a subnormal number, which would slow all that follows.
+// Returns e^x for x <= 0. It keeps a NaN, and gives zero in place of a subnormal number, which would slow all that
+// follows.
 HWY_INLINE Floats decay(Floats x) {
   const Floats least = all(-87);
   return hn::IfThenElse(hn::Ge(x, least), hn::Exp(kFloats, hn::Max(x, least)), hn::IfThenZeroElse(hn::Lt(x, least), x));

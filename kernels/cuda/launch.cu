@@ -1,4 +1,4 @@
-// Runs the kernels on a GPU: a block of threads for each row.
+// This file runs the row kernels on a GPU, with a block of threads for each row.
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
@@ -14,7 +14,7 @@ constexpr int kWarp = 32;
 constexpr int kMostThreads = 512;
 constexpr int64_t kMostBlocks = 1 << 20;
 
-// It is made of whole warps.
+// A block is made of whole warps.
 struct Block {
   __device__ int64_t first() const { return threadIdx.x; }
   __device__ int64_t step() const { return blockDim.x; }
@@ -25,7 +25,7 @@ struct Block {
     return reduce(value, [](float a, float b) { return fmaxf(a, b); });
   }
 
-  // In a fixed order, so that results repeat bit for bit.
+  // Combines the values in a fixed order, so that results repeat bit for bit.
   template <class Combine>
   __device__ float reduce(float value, Combine combine) const {
     __shared__ float of_warp[kMostThreads / kWarp];
@@ -35,7 +35,7 @@ struct Block {
     __syncthreads();
     value = of_warp[0];
     for (unsigned warp = 1; warp < blockDim.x / kWarp; ++warp) value = combine(value, of_warp[warp]);
-    __syncthreads();  // before the next reduction writes there
+    __syncthreads();  // All threads must read `of_warp` before the next reduction writes to it.
     return value;
   }
 };
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kMostThreads) run_rows(Work work) {
 struct Start {
   template <class Work>
   void operator()(const Work& work) const {
-    // About four columns for each thread.
+    // Each thread gets about four columns.
     const int64_t threads = std::clamp<int64_t>(work.rows.width / (4 * kWarp) * kWarp, kWarp, kMostThreads);
     run_rows<<<std::min(work.rows.size(), kMostBlocks), threads, 0, c10::cuda::getCurrentCUDAStream()>>>(work);
     C10_CUDA_KERNEL_LAUNCH_CHECK();

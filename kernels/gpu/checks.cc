@@ -66,7 +66,7 @@ class Check {
  private:
   static constexpr Dropout kDropout{0.5, 7};
 
-  // Doubles that the dtype holds exactly.
+  // Returns random doubles that the dtype holds exactly.
   at::Tensor draw(at::IntArrayRef sizes) {
     return at::randn(sizes, generator_, at::kDouble).to(dtype_).to(at::kDouble).requires_grad_();
   }
@@ -102,7 +102,7 @@ std::map<std::string, std::string> check_fusions(c10::Device device) {
                                   std::pair("gradient_pass", &Check::gradient_pass)}) {
     try {
       for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
-        // Less than a warp, a few warps, and more than the largest block.
+        // The widths are less than a warp, a few warps, and more than the largest block.
         for (const int64_t width : {7, 391, 2503}) (Check(device, dtype, width).*run)();
       }
     } catch (const c10::Error& error) {

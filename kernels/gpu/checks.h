@@ -9,7 +9,7 @@ namespace pipewright::kernels::gpu {
 
 // Runs each fusion on the device, forward and backward, in all three dtypes and on odd shapes and strides, and compares
 // it with the unfused operators on the CPU. Returns what went wrong with those that differ, by the name of their
-// rewrite; that of scale_and_square is "gradient_pass".
+// rewrite. The name for scale_and_square is "gradient_pass".
 std::map<std::string, std::string> check_fusions(c10::Device device);
 
 }  // namespace pipewright::kernels::gpu

@@ -8,7 +8,7 @@
 namespace pipewright::kernels::gpu {
 namespace {
 
-// For work in which rows mean nothing.
+// Elementwise work, in which rows mean nothing, is cut into rows of this width.
 constexpr int64_t kRun = 2048;
 
 // A temporary lives until the kernel is started, and its device frees it in the order of its stream.

@@ -1,4 +1,4 @@
-// Who runs the kernels on each kind of device. The CPU runs them in a plain loop, for checks and trials.
+// A launcher runs the row kernels on one kind of device. The CPU runs them in a plain loop, for checks and trials.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -7,14 +7,14 @@
 
 namespace pipewright::kernels::gpu {
 
-// Starts the kernel on the device's current stream. Its rows are not empty.
+// A Launcher starts the kernel on the device's current stream. The kernel's rows are never empty.
 using Launcher = void (*)(const RowKernel& kernel, c10::Device device);
 
 void launch_on_cpu(const RowKernel& kernel, c10::Device device);
-// Only in a build with CUDA.
+// This function exists only in a build with CUDA.
 void launch_on_cuda(const RowKernel& kernel, c10::Device device);
 
-// Returns the one before.
+// Returns the previous launcher.
 Launcher set_launcher(c10::DeviceType type, Launcher launcher);
 void launch(const RowKernel& kernel, c10::Device device);
 

@@ -1,8 +1,8 @@
-// The GPU's kernels, as plain C++ that also runs on a CPU. All their arithmetic and indexing is here; a back end only
-// spreads the work. A kernel is called once for each row, by a team of threads that share the row's columns:
+// The GPU's row kernels are plain C++ that also runs on a CPU. All their arithmetic and indexing is here; a back end
+// only spreads the work. A kernel is called once for each row, by a team of threads that share the row's columns:
 //
-//   team.first(), team.step()    this thread's columns
-//   team.sum(x), team.max(x)     over the team; every thread must call them, and gets the result
+//   team.first(), team.step()    give this thread's columns.
+//   team.sum(x), team.max(x)     reduce over the team. Every thread must call them, and gets the result.
 #pragma once
 
 #include <c10/macros/Macros.h>
@@ -17,7 +17,7 @@
 
 namespace pipewright::kernels::gpu {
 
-// Contiguous numbers of any of three types, seen as floats. It may be null.
+// Floats views contiguous numbers of any of three types as floats. Its pointer may be null.
 struct Floats {
   enum class Type : uint8_t { kFloat, kBFloat16, kHalf };
   void* data = nullptr;
@@ -36,7 +36,7 @@ struct Floats {
   }
 };
 
-// `count` elements in rows of `width`, of which the last may be short.
+// Rows arranges `count` elements in rows of `width`, of which the last may be short.
 struct Rows {
   int64_t count;
   int64_t width;
@@ -76,7 +76,7 @@ C10_HOST_DEVICE inline ValueAndSlope activation(Activation kind, float x) {
           0.5F * (1 + bent) + 0.5F * x * (1 - bent * bent) * 0.79788456F * (1 + 3 * 0.044715F * x * x)};
 }
 
-// What dropout multiplies element `i` by: a draw of SplitMix64, so that no mask is stored.
+// A Mask gives the factor by which dropout multiplies element `i`. It draws from SplitMix64, so that no mask is stored.
 struct Mask {
   uint64_t seed = 0;
   float probability = 0;
@@ -88,7 +88,8 @@ struct Mask {
   }
 };
 
-// y = activation(x + bias) * gate. With `dy`, it gives the gradients instead: y is that of x, and dgate the gate's.
+// Computes y = activation(x + bias) * gate. With `dy`, it gives the gradients instead: y is that of x, and dgate the
+// gate's.
 struct Activate {
   Rows rows;
   Activation kind;
@@ -104,7 +105,7 @@ struct Activate {
   }
 };
 
-// y = dropout(x) + residual
+// Computes y = dropout(x) + residual.
 struct Drop {
   Rows rows;
   Mask mask;
@@ -116,7 +117,8 @@ struct Drop {
   }
 };
 
-// y = norm(dropout(x) + residual) * weight + bias. It keeps the norm's own result, and one over each row's deviation.
+// Computes y = norm(dropout(x) + residual) * weight + bias. It keeps the norm's own result, and one over each row's
+// deviation.
 struct AddNorm {
   Rows rows;
   Mask mask;

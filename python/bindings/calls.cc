@@ -12,7 +12,7 @@ std::string summary(const py::error_already_set& error) {
 
 py::str decoded(const char* text) { return py::bytes(text).attr("decode")("utf-8", "replace"); }
 
-// On the rank whose own Python code failed, that exception goes on, with a note of where it was.
+// On the rank whose own Python code failed, the original exception is raised again, with a note of where it happened.
 void raise(const Error& error) {
   try {
     std::rethrow_if_nested(error);

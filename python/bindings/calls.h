@@ -1,4 +1,5 @@
-// Calls between Python and the engine. The engine runs without the GIL, and takes it for each callback.
+// This file handles calls between Python and the engine. The engine runs without the GIL, and takes it for each
+// callback.
 #pragma once
 
 #include <c10/util/Exception.h>
@@ -12,11 +13,11 @@ namespace pipewright::python {
 
 namespace py = pybind11;
 
-// A Python object that may be copied and dropped without the GIL.
+// An Object holds a Python object, and may be copied and dropped without the GIL.
 class Object {
  public:
   explicit Object(py::object object);
-  // With the GIL.
+  // Dereference only while holding the GIL.
   const py::object& operator*() const { return *object_; }
   const py::object* operator->() const { return object_.get(); }
 
@@ -24,7 +25,7 @@ class Object {
   std::shared_ptr<py::object> object_;
 };
 
-// What Python code raised, on its way through the engine.
+// Raised carries an exception from Python code through the engine.
 class Raised : public std::runtime_error {
  public:
   explicit Raised(const py::error_already_set& error);
@@ -44,7 +45,8 @@ auto with_gil(Call&& call) {
   }
 }
 
-// Surrounds a call into the engine: releases the GIL, and afterwards raises the engine's warnings as Python's.
+// An EngineCall surrounds a call into the engine. It releases the GIL, and afterwards raises the engine's warnings as
+// Python's.
 class EngineCall final : c10::WarningHandler {
  public:
   EngineCall();

@@ -1,4 +1,4 @@
-// Configs, worlds and launching.
+// This file binds configs, worlds and launching.
 #include <csignal>
 
 #include "launcher/launcher.h"

@@ -1,4 +1,4 @@
-// DistributedModel, and what its calls take and give.
+// This file binds DistributedModel, and the types that its calls take and return.
 #include <absl/cleanup/cleanup.h>
 
 #include "pipewright/pipewright.h"
@@ -16,7 +16,7 @@ struct Batch {
   Batch slice(const Slice& part) const {
     return with_gil([&] {
       const py::object given = py::cast(part);
-      // Python may keep it, but the notes that it takes are gone after this call.
+      // Python may keep the slice, but the notes that the slice takes are gone after this call.
       const absl::Cleanup detach = [&] { given.cast<Slice&>() = Slice(part.index(), part.count()); };
       return Batch{Object(py::module_::import("pipewright._batch").attr("slice_batch")(*value, given))};
     });

@@ -40,7 +40,7 @@ struct Unloaded final : Source {
   }
 };
 
-// Its tag makes the recorder read the argument, and hand out what the kernel makes of that.
+// The operator's tag makes the recorder read the argument, and hand out what the kernel makes of that.
 TORCH_LIBRARY(pipewright, library) {
   library.def("read(Tensor x) -> Tensor", {at::Tag::dynamic_output_shape});
   library.impl("read", torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd,

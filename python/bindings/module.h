@@ -6,7 +6,8 @@
 
 namespace pipewright::python {
 
-// A C++ module with the very tensors of a Python one, under the same names. It has no forward; the engine needs none.
+// Returns a C++ module that shares a Python module's tensors, under the same names. It has no forward; the engine needs
+// none.
 std::shared_ptr<torch::nn::Module> skeleton_of(const py::handle& module);
 
 }  // namespace pipewright::python

@@ -3,7 +3,7 @@
 namespace pipewright::python {
 namespace {
 
-// A StateTree, as Python sees it.
+// A Tree is a StateTree as Python sees it.
 using Tree = std::pair<std::map<std::string, at::Tensor>, std::string>;
 // The key is the place of a parameter among those of all groups.
 using TreesByPlace = std::map<int, Tree>;

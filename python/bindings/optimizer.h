@@ -5,7 +5,7 @@
 
 namespace pipewright::python {
 
-// The engine's view, for the length of one call, of a pipewright._optimizer.Adapter. Make it with the GIL.
+// Wraps a pipewright._optimizer.Adapter for the engine, for the length of one call. Call only while holding the GIL.
 std::unique_ptr<torch::optim::Optimizer> adapt_optimizer(const py::object& adapter);
 
 }  // namespace pipewright::python
