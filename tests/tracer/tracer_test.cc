@@ -48,7 +48,7 @@ TEST(ShapeRules, LeaveNoRealWorkInTheReferenceModels) {
 
 // The oracle is LibTorch's own autocast, on real tensors.
 TEST(ShapeRules, GiveAutocastsDtypesWithoutRunningAKernel) {
-  namespace F = torch::nn::functional;
+  namespace functional = torch::nn::functional;
   using T = const at::Tensor&;
   const at::Tensor labels = at::zeros({2, 4, 4}, at::kLong);
   const auto flat = [](T w) { return w.flatten().slice(0, 0, 4); };
@@ -71,9 +71,9 @@ TEST(ShapeRules, GiveAutocastsDtypesWithoutRunningAKernel) {
       {"batch_norm", [&](T x, T w) { return at::batch_norm(x, flat(w), flat(w), {}, {}, true, 0.1, 1e-5, false); }},
       {"instance_norm",
        [&](T x, T w) { return at::instance_norm(x, flat(w), flat(w), {}, {}, true, 0.1, 1e-5, false); }},
-      {"cross_entropy", [&](T x, T) { return F::cross_entropy(x, labels); }},
-      {"nll_loss", [&](T x, T) { return F::nll_loss(x, labels); }},
-      {"mse_loss", [](T x, T w) { return F::mse_loss(x, w); }},
+      {"cross_entropy", [&](T x, T) { return functional::cross_entropy(x, labels); }},
+      {"nll_loss", [&](T x, T) { return functional::nll_loss(x, labels); }},
+      {"mse_loss", [](T x, T w) { return functional::mse_loss(x, w); }},
       {"softmax", [](T x, T) { return x.softmax(-1); }},
       {"gated", [](T x, T w) { return at::silu(x) * at::gelu(x).relu() + w.mean(); }},
       {"statistics", [](T x, T) { return x.pow(2).mean(-1, true).rsqrt(); }},
