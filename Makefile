@@ -11,6 +11,7 @@ export CTEST_PARALLEL_LEVEL := 2
 .PHONY: all demo python test test-bench test-hub test-root test-spark test-sanitized fuzz lint lint-all
 .PHONY: install package test-packages test-gcc
 .PHONY: cuda cuda-sources test-gpu bench bench-ablation bench-host bench-large bench-planner bench-parts bench-saving
+.PHONY: bench-negatives
 .NOTPARALLEL:
 
 all: $(BUILD)/build.ninja
@@ -57,6 +58,9 @@ bench-large: .deps/environment-dev.done all
 
 bench-host: python
 	python -m bench.host
+
+bench-negatives: python
+	python -m bench.negatives
 
 bench-saving: python
 	python -m bench.saving $(ARGS)

@@ -1,4 +1,4 @@
-set(subfolders memory transport device parameters runtime planning step saving)
+set(subfolders memory transport device parameters runtime loss planning step saving)
 foreach(subfolder IN LISTS subfolders)
   add_subdirectory(${subfolder})
 endforeach()

@@ -68,12 +68,15 @@ DistributedModel::DistributedModel(DistributedModel&&) noexcept = default;
 DistributedModel& DistributedModel::operator=(DistributedModel&&) noexcept = default;
 DistributedModel::~DistributedModel() = default;
 
-StepResult DistributedModel::train(const Binder& bind, StepOptions options) {
+StepResult DistributedModel::train(const detail::BindBatch& bind, const StepOptions& options) {
   return impl_->stepper.train(bind, options);
 }
-StepResult DistributedModel::evaluate(const Binder& bind) { return impl_->stepper.evaluate(bind); }
-void DistributedModel::plan_for(const Binder& bind, const Optimizers& optimizers) {
-  impl_->stepper.prepare(bind, optimizers);
+StepResult DistributedModel::evaluate(const detail::BindBatch& bind) { return impl_->stepper.evaluate(bind); }
+Verification DistributedModel::compare(const detail::BindBatch& bind, const JoinedLoss& loss) {
+  return impl_->stepper.verify(bind, loss);
+}
+void DistributedModel::plan_for(const detail::BindBatch& bind, const Optimizers& optimizers, const JoinedLoss& loss) {
+  impl_->stepper.prepare(bind, optimizers, loss);
 }
 NamedTensors DistributedModel::run(const std::function<NamedTensors()>& code) { return impl_->stepper.run(code); }
 

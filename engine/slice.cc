@@ -60,17 +60,29 @@ at::Tensor Slice::operator()(const at::Tensor& tensor, int64_t axis) const {
     return tensor;
   }
   // The slice is a copy, so that the step function can call view() on it and write to it, as with the whole batch.
-  const auto [begin, end] = range(tensor.size(axis));
-  if (tensor.layout() != at::kStrided) return tensor.index_select(axis, at::arange(begin, end));
-  return tensor.narrow(axis, begin, end - begin).clone();
+  const auto [begin, end] = Slice(index_, count_).range(tensor.size(axis));
+  at::Tensor part = tensor.layout() != at::kStrided ? tensor.index_select(axis, at::arange(begin, end))
+                                                    : tensor.narrow(axis, begin, end - begin).clone();
+  if (twice_) part = at::cat({part, part}, axis);
+  if (cuts_ != nullptr) cuts_->tensors.emplace_back(part, c10::maybe_wrap_dim(axis, tensor.dim()));
+  return part;
 }
 
 std::pair<int64_t, int64_t> Slice::range(int64_t batch_size) const {
   if (batch_size < 0)
     throw Error(absl::StrCat("cannot slice the batch: Slice::range was given ", batch_size, " rows."));
   if (notes_ != nullptr) notes_->add({batch_size, "(given to rows() or range())", {}});
+  if (cuts_ != nullptr) cuts_->has_ranges = true;
   const auto start = [&](int64_t part) { return part * (batch_size / count_) + std::min(part, batch_size % count_); };
   return {start(index_), start(index_ + 1)};
+}
+
+detail::Cuts detail::cut_by(const std::function<void(const Slice&)>& hook, Slice part, bool twice) {
+  Cuts cuts;
+  part.cuts_ = &cuts;
+  part.twice_ = twice;
+  hook(part);
+  return cuts;
 }
 
 int64_t detail::count_rows_by(const std::function<void(const Slice&)>& hook) {

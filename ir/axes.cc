@@ -34,12 +34,15 @@ bool fit_to_sizes(Axes& axes, const OperatorView& view) {
 
 std::optional<Axes> axes_of(const Graph& graph, const Node& node) {
   if (node.op == nullptr || node.op->definition->axes == nullptr || node.inputs.empty()) return std::nullopt;
-  const bool has_one_result = std::ssize(node.outputs) - std::ranges::count(node.outputs, kNoValue) == 1;
-  const bool writes_to_view = std::ranges::any_of(node.writes, [](const Node::Write& w) { return w.view.has_value(); });
-  if (!has_one_result || node.outputs.back() == kNoValue || writes_to_view) return std::nullopt;
+  const bool has_result = std::ranges::count(node.outputs, kNoValue) < std::ssize(node.outputs);
+  if (!has_result || node.write_through_view() != nullptr) return std::nullopt;
   const OperatorView view{graph, node};
-  std::optional<Axes> axes = node.op->definition->axes(view);
-  return axes && fit_to_sizes(*axes, view) ? axes : std::nullopt;
+  try {
+    std::optional<Axes> axes = node.op->definition->axes(view);
+    return axes && fit_to_sizes(*axes, view) ? axes : std::nullopt;
+  } catch (const c10::IndexError&) {
+    return std::nullopt;  // An argument called `dim` names no axis of the inputs.
+  }
 }
 
 std::string to_string(const Axes& axes) {
@@ -55,6 +58,8 @@ std::string to_string(const Axes& axes) {
   }
   text += "->";
   append(axes.result);
+  constexpr const char* kCombiners[] = {"", " mean", " norm", " logsumexp", " max", " min", " product"};
+  text += kCombiners[static_cast<int>(axes.combiner.kind)];
   return text;
 }
 

@@ -15,6 +15,28 @@ std::optional<int> Node::input_for(int argument) const {
   return std::nullopt;
 }
 
+const Node::Write* Node::write_through_view() const {
+  const auto found = std::ranges::find_if(writes, [](const Write& write) { return write.view.has_value(); });
+  return found == writes.end() ? nullptr : &*found;
+}
+
+void Node::unbind(std::span<c10::IValue> given, absl::FunctionRef<void(const at::Tensor&, Slot)> visit) {
+  arguments.reserve(given.size());
+  for (int i = 0; i < std::ssize(given); ++i) {
+    if (given[i].isTensor() && given[i].toTensor().defined()) {
+      visit(given[i].toTensor(), slots.emplace_back(Slot{i, -1}));
+      given[i] = c10::IValue();
+    } else if (given[i].isList() && may_hold_tensors(given[i])) {
+      for (int element = 0; const c10::IValue& item : given[i].toListRef()) {
+        if (item.isTensor() && item.toTensor().defined()) visit(item.toTensor(), slots.emplace_back(Slot{i, element}));
+        ++element;
+      }
+      given[i] = map_tensors(given[i], [](const at::Tensor&) { return at::Tensor(); });
+    }
+    arguments.push_back(std::move(given[i]));
+  }
+}
+
 torch::jit::Stack Node::bind(std::span<const at::Tensor> tensors) const {
   torch::jit::Stack stack = arguments;
   for (size_t i = 0; i < slots.size(); ++i) {

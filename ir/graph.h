@@ -10,6 +10,7 @@
 #include <absl/container/inlined_vector.h>
 #include <absl/functional/function_ref.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -85,17 +86,27 @@ struct Node {
   std::optional<at::ScalarType> autocast;
   // The draw is the node's number among the microbatch's random operators.
   std::optional<int32_t> draw;
+  // If this is set, the node is a batch norm that takes its statistics over the rows of all replicas.
+  bool spans_replicas = false;
   // The signature is equal for nodes that do the same work on inputs of the same types.
   uint64_t signature = 0;
 
   bool is(std::string_view builtin) const { return op != nullptr && op->builtin == builtin; }
   // Returns whether the node exists only to fail, as does an assertion or the check that two tensors do differ.
   bool is_check() const { return outputs.empty(); }
+  // Returns the first new tensor that the node makes, or else the memory that it writes to. It must have one.
+  ValueId result() const {
+    return *std::ranges::find_if(outputs, [](ValueId output) { return output != kNoValue; });
+  }
   const std::string& name() const;
   // Returns the name that the user knows. For a kernel, that is the last of the operators that it replaces.
   const std::string& recorded_name() const;
   // Returns the position in `inputs` of the tensor given for an argument.
   std::optional<int> input_for(int argument) const;
+  // Returns the first write that covers only part of its memory, or null.
+  const Write* write_through_view() const;
+  // Fills `arguments` and `slots` from a call's arguments, which it moves from, and hands each tensor to `visit`.
+  void unbind(std::span<c10::IValue> given, absl::FunctionRef<void(const at::Tensor&, Slot)> visit);
   // Returns the arguments with `tensors` in their slots. Generators are left out, because the program's own would
   // differ between ranks; draws come from the keyed default one.
   torch::jit::Stack bind(std::span<const at::Tensor> tensors) const;
@@ -110,13 +121,19 @@ struct RecordedFunction {
   std::vector<Node> backward;
   ValueIds output_gradients;  // `backward` is given one gradient for each output.
   ValueIds input_gradients;   // It leaves one gradient for each differentiable input.
+
+  // Returns the inputs of its node that `input_gradients` belong to.
+  std::span<const ValueId> differentiable_inputs(const Node& node) const {
+    return std::span(node.inputs).subspan(node.outputs.size(), input_gradients.size());
+  }
 };
 
 struct Graph {
   std::vector<Value> values;
   std::vector<Node> nodes;  // Each node comes after those that produce its inputs.
 
-  // The step needs these values from the graph.
+  // The step needs these values from the graph. The loss terms are the loss as it was recorded, until they are replaced
+  // by the values that the whole batch's loss is put together from.
   std::vector<ValueId> loss_terms;
   std::vector<ValueId> roots;  // The roots are the loss terms that gradients start from.
   std::map<std::string, ValueId> outputs;
@@ -138,6 +155,11 @@ struct Graph {
 
 // Calls `visit` on each tensor in `value`, undefined ones too, and returns `value` with the results in their place.
 c10::IValue map_tensors(const c10::IValue& value, absl::FunctionRef<at::Tensor(const at::Tensor&)> visit);
+// Returns false for most arguments that hold no tensors, such as a list of sizes.
+inline bool may_hold_tensors(const c10::IValue& argument) {
+  return argument.isTensor() ||
+         (argument.isList() && std::ranges::any_of(argument.toListRef(), &c10::IValue::isTensor));
+}
 // Returns the tensors in `values`, including undefined ones.
 Tensors flatten_tensors(std::span<const c10::IValue> values);
 

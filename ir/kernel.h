@@ -20,12 +20,15 @@ using AddGradient = std::function<void(const at::Tensor& sum, bool empty)>;
 // The tensor may be undefined.
 using Gradient = std::variant<at::Tensor, AddGradient>;
 using InputSet = std::bitset<8>;
+// Replaces a CPU tensor by its sum over all replicas. The call is collective.
+using SumOverReplicas = std::function<void(const at::Tensor&)>;
 
 struct Kernel {
   struct Call {
     Tensors inputs;   // The inputs have no autograd history, and may have any strides.
     InputSet wanted;  // These inputs need a gradient.
     RandomKey random;
+    SumOverReplicas sum_over_replicas;  // This is empty unless every replica runs this kernel now.
 
     at::Tensor optional_input(size_t index) const { return index < inputs.size() ? inputs[index] : at::Tensor(); }
   };

@@ -42,6 +42,10 @@ struct OperatorInfo {
   std::span<const int> written(std::span<const c10::IValue> arguments) const;
 
   bool is_custom() const { return builtin.empty(); }
+  // Returns whether the operator is a loss whose terms are the labels that are not ignored.
+  bool counts_labels() const {
+    return builtin == "cross_entropy_loss" || (builtin.starts_with("nll_loss") && !builtin.ends_with("ward"));
+  }
 
   c10::OperatorHandle handle;
   std::string name;  // "aten::linear"

@@ -5,47 +5,20 @@
 #include <ATen/core/Reduction.h>
 #include <absl/container/flat_hash_map.h>
 #include <absl/log/absl_check.h>
+#include <absl/strings/str_cat.h>
 #include <absl/strings/str_split.h>
 
 #include <algorithm>
-#include <numeric>
+
+#include "ir/axis_rules.h"
 
 namespace pipewright {
 namespace {
 
 using torch::jit::Stack;
-using Labels = Axes::Labels;
-
-// Rules label leading axes 0, 1, 2 and so on, and the axes that they single out with these.
-constexpr int kWhole = Axes::kWhole;
-constexpr int kRows = -2;
-constexpr int kColumns = -3;
-constexpr int kSummed = -4;
+using namespace axis_rules;  // NOLINT(google-build-using-namespace): the table below names most of them.
 
 double number(int64_t count) { return static_cast<double>(count); }
-int64_t rank(const TensorType& type) { return std::ssize(type.sizes); }
-
-Labels counted(int64_t axes) {
-  Labels labels(std::max<int64_t>(axes, 0));
-  std::iota(labels.begin(), labels.end(), 0);
-  return labels;
-}
-
-Labels joined(Labels first, const Labels& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
-Labels whole_after(Labels leading, const TensorType& type) {
-  leading.resize(rank(type), kWhole);
-  return leading;
-}
-
-// Returns the labels of an input, which may be absent, that is broadcast to a tensor with these labels.
-Labels broadcast_from(const Labels& labels, const OperatorView& op, int input) {
-  const int64_t axes = input < std::ssize(op.node.inputs) ? std::min(rank(op.input(input)), std::ssize(labels)) : 0;
-  return {labels.end() - axes, labels.end()};
-}
 
 bool has_tensor(const c10::IValue& argument) { return argument.isTensor() && argument.toTensor().defined(); }
 
@@ -107,8 +80,10 @@ Tensors channel_norm_shape(const Stack& arguments) {
   return {at::empty(input.sizes(), input.options(), input.suggest_memory_format())};
 }
 
+// The arguments are (input, weight, bias, running mean, running variance, training, ...).
 std::optional<Axes> batch_norm_axes(const OperatorView& op) {
-  const Labels labels = whole_after({kWhole, kColumns}, op.result());
+  Labels labels = op.argument(5).toBool() ? whole_after({}, op.result()) : counted(rank(op.result()));
+  labels[1] = kColumns;
   return Axes{{labels, {kColumns}, {kColumns}, {kColumns}, {kColumns}}, labels};
 }
 
@@ -171,13 +146,20 @@ Tensors classification_loss_shape(const Stack& arguments) {
 }
 
 std::optional<Axes> classification_loss_axes(const OperatorView& op) {
-  // A mean divides by the count of labels that are not ignored, which no part knows.
-  if (op.argument(3).toInt() == at::Reduction::Mean || rank(op.input(0)) < 2) return std::nullopt;
+  if (rank(op.input(0)) < 2) return std::nullopt;
   const Labels rows = counted(rank(op.input(0)) - 1);
   Labels logits = rows;
   logits.insert(logits.begin() + 1, kWhole);
   const Labels& target = rank(op.input(1)) == rank(op.input(0)) ? logits : rows;
-  return Axes{{logits, target, {kWhole}}, op.argument(3).toInt() == at::Reduction::None ? rows : Labels()};
+  return with_reduction(op, {{logits, target, {kWhole}}, rows});
+}
+
+// The arguments are (log-probabilities by time, row and class, targets, their lengths, the targets' lengths, ...).
+std::optional<Axes> ctc_loss_axes(const OperatorView& op) {
+  const bool is_packed = rank(op.input(1)) == 1;
+  Axes axes{{{kWhole, kRows, kWhole}, is_packed ? Labels{kWhole} : Labels{kRows, kWhole}, {kRows}, {kRows}}, {kRows}};
+  if (is_packed) axes.packed = 1;
+  return with_reduction(op, std::move(axes));
 }
 
 // The arguments are (input, state or states, weights, has biases, layers, dropout, train, bidirectional, batch first).
@@ -198,6 +180,18 @@ Tensors recurrent_shape(const Stack& arguments) {
     results.push_back(with_sizes(input, state.sizes()));
   }
   return results;
+}
+
+std::optional<Axes> recurrent_axes(const OperatorView& op) {
+  const Labels states{kWhole, kRows, kWhole};
+  Axes axes{.result = op.argument(8).toBool() ? Labels{kRows, kWhole, kWhole} : states, .later_results = states};
+  for (int i = 0; const Node::Slot& slot : op.node.slots) {
+    axes.inputs.push_back(slot.argument == 0   ? axes.result
+                          : slot.argument == 1 ? states
+                                               : whole_after({}, op.input(i)));
+    ++i;
+  }
+  return axes;
 }
 
 double recurrent_flops(const OperatorView& op) {
@@ -266,12 +260,6 @@ double convolution_flops(const OperatorView& op) {
 Tensors like_input(const Stack& arguments) { return {at::empty_like(arguments[0].toTensor())}; }
 Tensors input_itself(const Stack& arguments) { return {arguments[0].toTensor()}; }
 
-std::optional<Axes> pointwise_axes(const OperatorView& op) {
-  Axes axes{.result = counted(rank(op.result()))};
-  for (int i = 0; i < std::ssize(op.node.inputs); ++i) axes.inputs.push_back(broadcast_from(axes.result, op, i));
-  return axes;
-}
-
 // The arguments are (input, weight, bias).
 std::optional<Axes> linear_axes(const OperatorView& op) {
   const Labels rows = counted(rank(op.input(0)) - 1);
@@ -282,71 +270,20 @@ std::optional<Axes> linear_axes(const OperatorView& op) {
 // The factors are the inputs from `kFirst` on. If that is 1, as in addmm, input 0 is added to their matrix product.
 template <int kFirst>
 std::optional<Axes> matmul_axes(const OperatorView& op) {
-  if (rank(op.input(kFirst)) < 2 || rank(op.input(kFirst + 1)) < 2) return std::nullopt;
-  const Labels batch = counted(rank(op.result()) - 2);
-  Axes axes{.result = joined(batch, {kRows, kColumns})};
+  // A vector has neither rows nor columns.
+  const Labels rows = rank(op.input(kFirst)) > 1 ? Labels{kRows} : Labels();
+  const Labels columns = rank(op.input(kFirst + 1)) > 1 ? Labels{kColumns} : Labels();
+  const Labels batch = counted(rank(op.result()) - std::ssize(rows) - std::ssize(columns));
+  Axes axes{.result = joined(joined(batch, rows), columns)};
   if (kFirst == 1) axes.inputs.push_back(broadcast_from(axes.result, op, *(axes.addend = 0)));
-  axes.inputs.push_back(broadcast_from(joined(batch, {kRows, kSummed}), op, kFirst));
-  axes.inputs.push_back(broadcast_from(joined(batch, {kSummed, kColumns}), op, kFirst + 1));
+  axes.inputs.push_back(broadcast_from(joined(joined(batch, rows), {kSummed}), op, kFirst));
+  axes.inputs.push_back(broadcast_from(joined(joined(batch, {kSummed}), columns), op, kFirst + 1));
   return axes;
 }
 
 template <int kFirst>
 double matmul_flops(const OperatorView& op) {
   return 2 * number(op.result().numel()) * number(op.input(kFirst).sizes.back());
-}
-
-// Returns the axis of the first input that an argument names, or nothing if it is a name or the input has no axes.
-std::optional<int64_t> axis_in(const OperatorView& op, int argument) {
-  if (!op.argument(argument).isInt() || rank(op.input(0)) == 0) return std::nullopt;
-  return c10::maybe_wrap_dim(op.argument(argument).toInt(), rank(op.input(0)));
-}
-
-// The arguments are (input or inputs, axis, ...), and that axis must be whole in all of them.
-std::optional<Axes> along_axis_axes(const OperatorView& op) {
-  const std::optional<int64_t> axis = axis_in(op, 1);
-  if (!axis) return std::nullopt;
-  Labels labels = counted(rank(op.input(0)));
-  labels[*axis] = kWhole;
-  return Axes{std::vector(op.node.inputs.size(), labels), labels};
-}
-
-// The arguments are (input, axis, axis), or the input alone if all axes are reversed.
-std::optional<Axes> transpose_axes(const OperatorView& op) {
-  const Labels labels = counted(rank(op.input(0)));
-  if (op.node.arguments.size() == 1) return Axes{{labels}, {labels.rbegin(), labels.rend()}};
-  const std::optional<int64_t> first = axis_in(op, 1);
-  const std::optional<int64_t> second = axis_in(op, 2);
-  if (!first || !second) return std::nullopt;
-  Axes axes{{labels}, labels};
-  std::swap(axes.result[*first], axes.result[*second]);
-  return axes;
-}
-
-std::optional<Axes> permute_axes(const OperatorView& op) {
-  Axes axes{{counted(rank(op.input(0)))}};
-  for (const int64_t axis : op.argument(1).toDimVector())
-    axes.result.push_back(static_cast<int>(c10::maybe_wrap_dim(axis, rank(op.input(0)))));
-  return axes;
-}
-
-// The elements keep their order. An axis survives if the result has one of its size, with as many elements before it.
-// Whoever splits that axis must also change the sizes among the arguments.
-std::optional<Axes> reshape_axes(const OperatorView& op) {
-  const at::DimVector& from = op.input(0).sizes;
-  const at::DimVector& to = op.result().sizes;
-  if (op.input(0).dtype != op.result().dtype) return std::nullopt;
-  Axes axes{{Labels(from.size(), kWhole)}, Labels(to.size(), kWhole)};
-  const auto before = [](const at::DimVector& sizes, size_t axis) {
-    return c10::multiply_integers(sizes.begin(), sizes.begin() + axis);
-  };
-  for (size_t i = 0; i < from.size(); ++i) {
-    for (size_t j = 0; j < to.size(); ++j) {
-      if (from[i] > 1 && from[i] == to[j] && before(from, i) == before(to, j) && before(from, i) > 0)
-        axes.inputs[0][i] = axes.result[j] = static_cast<int>(i);
-    }
-  }
-  return axes;
 }
 
 // LibTorch's kernel passes over its memory this many times, and a fused one does so once.
@@ -361,18 +298,32 @@ struct Entry {
 };
 
 using enum Precision;
-// The columns are the operators' names, and their shape, axes, FLOPs, memory traffic and precision.
+using enum Combiner::Kind;
+constexpr Linearity kInAll = Linearity::kInAll;
+constexpr Linearity kInEach = Linearity::kInEach;
+
+constexpr OperatorDefinition moving(Movement movement, decltype(OperatorDefinition::axes) axes = nullptr,
+                                    Precision precision = kAsGiven) {
+  return {.axes = axes, .precision = precision, .linearity = kInAll, .movement = movement};
+}
+
+// The columns are the operators' names, and their shape, axes, FLOPs, memory traffic, precision, linearity and
+// movement. The form that works in place has the same axes, linearity and movement, unless it is listed.
 constexpr Entry kOperators[] = {
-    {"linear", {nullptr, linear_axes, matmul_flops<0>, nullptr, kReduced}},
-    {"matmul mm bmm", {nullptr, matmul_axes<0>, matmul_flops<0>, nullptr, kReduced}},
-    {"addmm baddbmm", {nullptr, matmul_axes<1>, matmul_flops<1>, nullptr, kReduced}},
+    {"linear", {nullptr, linear_axes, matmul_flops<0>, nullptr, kReduced, kInEach}},
+    {"matmul mm bmm", {nullptr, matmul_axes<0>, matmul_flops<0>, nullptr, kReduced, kInEach}},
+    {"addmm baddbmm", {nullptr, matmul_axes<1>, matmul_flops<1>, nullptr, kReduced, kInEach}},
+    {"mv dot", {.axes = matmul_axes<0>, .linearity = kInEach}},
+    {"outer ger", {.axes = outer_axes, .linearity = kInEach}},
+    {"einsum", {.axes = einsum_axes, .linearity = kInEach}},
+    {"cdist", {.axes = distance_axes}},
     {"conv1d conv2d conv3d",
      {convolution_shape<false>, convolution_axes<false>, convolution_flops<false>, nullptr, kReduced}},
     {"conv_transpose1d conv_transpose2d conv_transpose3d",
      {convolution_shape<true>, convolution_axes<true>, convolution_flops<true>, nullptr, kReduced}},
     {"convolution conv_tbc", {.flops = convolution_flops<false>, .precision = kVaries}},
     {"scaled_dot_product_attention", {attention_shape, attention_axes, attention_flops, attention_traffic, kReduced}},
-    {"lstm gru rnn_tanh rnn_relu", {recurrent_shape, nullptr, recurrent_flops, nullptr, kVaries}},
+    {"lstm gru rnn_tanh rnn_relu", {recurrent_shape, recurrent_axes, recurrent_flops, nullptr, kVaries}},
     {"rnn_tanh_cell rnn_relu_cell", {.flops = recurrent_flops}},
     {"embedding", {embedding_shape, embedding_axes, nullptr, embedding_traffic}},
     {"layer_norm rms_norm", {layer_norm_shape, layer_norm_axes}},
@@ -380,47 +331,93 @@ constexpr Entry kOperators[] = {
     {"group_norm instance_norm", {channel_norm_shape, example_norm_axes}},
     {"cross_entropy_loss", {classification_loss_shape, classification_loss_axes, nullptr, passes<4>, kFull}},
     {"nll_loss_nd", {classification_loss_shape, classification_loss_axes, nullptr, nullptr, kFull}},
-    {"softmax log_softmax", {.axes = along_axis_axes, .traffic = passes<2>}},
+    {"nll_loss nll_loss2d", {.axes = classification_loss_axes, .precision = kFull}},
+    {"mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits",
+     {.axes = elementwise_loss_axes, .precision = kFull}},
+    {"soft_margin_loss poisson_nll_loss margin_ranking_loss hinge_embedding_loss", {.axes = elementwise_loss_axes}},
+    {"cosine_embedding_loss triplet_margin_loss multi_margin_loss multilabel_margin_loss", {.axes = row_loss_axes}},
+    {"ctc_loss", {.axes = ctc_loss_axes}},
+    {"softmax log_softmax", {.axes = named_axes, .traffic = passes<2>}},
     {"relu relu6 hardtanh hardswish log_sigmoid", {like_input, pointwise_axes}},
     {"relu_ relu6_ hardtanh_ hardswish_", {input_itself, pointwise_axes}},
     {"gelu", {.axes = pointwise_axes, .traffic = passes<3>}},
     {"tanh", {.axes = pointwise_axes, .traffic = passes<2>}},
     {"dropout", {.axes = pointwise_axes, .traffic = passes<6>}},
-    {"to contiguous detach", {.axes = pointwise_axes}},
-    {"t transpose", {.axes = transpose_axes}},
-    {"permute", {.axes = permute_axes}},
-    {"view reshape flatten unflatten squeeze unsqueeze", {.axes = reshape_axes}},
-    {"slice narrow cumsum", {.axes = along_axis_axes}},
-    {"cat", {.axes = along_axis_axes, .precision = kWidest}},
-    {"stack index_copy", {.precision = kWidest}},
+    {"alpha_dropout feature_dropout feature_alpha_dropout bernoulli", {.axes = pointwise_axes}},
+    {"add sub rsub neg to type_as clone contiguous detach alias lift_fresh copy fill zero masked_fill nan_to_num "
+     "expand expand_as broadcast_to broadcast_tensors",
+     {.axes = pointwise_axes, .linearity = kInAll}},
+    {"mul multiply", {.axes = pointwise_axes, .linearity = kInEach}},
+    {"div divide true_divide", {.axes = pointwise_axes, .linearity = Linearity::kInFirst}},
+    {"where", moving(Movement::kSelect, pointwise_axes)},
+    {"sum nansum", {.axes = reduction_axes<kSum>, .linearity = kInAll}},
+    {"mean", {.axes = reduction_axes<kMean>, .linearity = kInAll}},
+    {"count_nonzero histc bincount", {.axes = reduction_axes<kSum>}},
+    {"norm linalg_norm linalg_vector_norm frobenius_norm", {.axes = norm_axes}},
+    {"logsumexp", {.axes = reduction_axes<kLogSumExp>}},
+    {"max amax any", {.axes = reduction_axes<kMax>}},
+    {"min amin all", {.axes = reduction_axes<kMin>}},
+    {"prod", {.axes = reduction_axes<kProduct>, .precision = kFull}},
+    {"t transpose swapaxes swapdims numpy_T mT", {.axes = transpose_axes}},
+    {"permute movedim moveaxis", {.axes = permute_axes}},
+    {"squeeze unsqueeze unfold", {.axes = added_or_dropped_axes}},
+    {"stack", moving(Movement::kNone, added_or_dropped_axes, kWidest)},
+    {"one_hot", {.axes = added_or_dropped_axes}},
+    {"pad constant_pad_nd", {.axes = pad_axes}},
+    {"view view_as reshape reshape_as flatten unflatten ravel", moving(Movement::kReshape, reshape_axes)},
+    {"slice narrow chunk split split_with_sizes tensor_split", moving(Movement::kCut, named_axes)},
+    {"cat", moving(Movement::kJoin, named_axes, kWidest)},
+    {"concat concatenate", moving(Movement::kJoin, named_axes)},
+    {"repeat tile", moving(Movement::kTile)},
+    {"repeat_interleave", moving(Movement::kRepeatEach, named_axes)},
+    {"masked_select nonzero nonzero_numpy argwhere", moving(Movement::kSelect)},
+    {"sort argsort", {.axes = named_axes, .movement = Movement::kSort}},
+    {"index index_select", moving(Movement::kIndex)},
+    {"index_put index_add index_fill masked_scatter", moving(Movement::kPut)},
+    {"index_copy", moving(Movement::kPut, nullptr, kWidest)},
+    {"gather take_along_dim", moving(Movement::kGather)},
+    {"scatter scatter_add", moving(Movement::kScatter)},
+    {"scatter_reduce", {.movement = Movement::kScatter}},
+    {"_pack_padded_sequence _pad_packed_sequence", {.movement = Movement::kPack}},
     {"linalg_pinv", {.precision = kVaries}},
     {"addbmm prelu linalg_vecdot", {.precision = kReduced}},
-    {"mse_loss l1_loss smooth_l1_loss huber_loss kl_div nll_loss nll_loss2d binary_cross_entropy "
-     "binary_cross_entropy_with_logits reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d "
-     "replication_pad3d view_as_complex polar prod",
+    {"reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d replication_pad3d view_as_complex polar",
      {.precision = kFull}},
 };
+
+const absl::flat_hash_map<std::string, OperatorDefinition>& definitions_by_name() {
+  static const auto& by_name = *[] {
+    auto* definitions = new absl::flat_hash_map<std::string, OperatorDefinition>;
+    for (const auto& [names, definition] : kOperators) {
+      for (const std::string_view name : absl::StrSplit(names, ' '))
+        ABSL_CHECK(definitions->emplace(name, definition).second) << name << " is defined twice";
+    }
+    for (const auto& [names, of] : kOperators) {
+      const OperatorDefinition in_place{.axes = of.axes, .linearity = of.linearity, .movement = of.movement};
+      for (const std::string_view name : absl::StrSplit(names, ' '))
+        definitions->emplace(absl::StrCat(name, "_"), in_place);
+    }
+    return definitions;
+  }();
+  return by_name;
+}
 
 }  // namespace
 
 const OperatorDefinition& find_definition(const OperatorInfo& op) {
-  static const auto& by_name = *[] {
-    auto* definitions = new absl::flat_hash_map<std::string_view, const OperatorDefinition*>;
-    for (const Entry& entry : kOperators) {
-      for (const std::string_view name : absl::StrSplit(entry.names, ' '))
-        ABSL_CHECK(definitions->emplace(name, &entry.definition).second) << name << " is defined twice";
-    }
-    return definitions;
-  }();
   static constexpr OperatorDefinition kUnknown;
   static constexpr OperatorDefinition kPointwise{.axes = pointwise_axes};
+  static constexpr OperatorDefinition kAlongNamedAxes{.axes = named_axes};
   // A packed sequence has other arguments than the rules expect, and so has a call with `out=`.
-  static constexpr OperatorDefinition kPacked{.flops = recurrent_flops, .precision = kVaries};
+  static constexpr OperatorDefinition kPacked{
+      .flops = recurrent_flops, .precision = kVaries, .movement = Movement::kPack};
   const c10::FunctionSchema& schema = op.handle.schema();
   if (std::ranges::any_of(schema.arguments(), &c10::Argument::is_out)) return kUnknown;
-  const auto found = by_name.find(op.builtin);
-  if (found == by_name.end()) return op.handle.hasTag(at::Tag::pointwise) ? kPointwise : kUnknown;
-  return schema.overload_name() == "data" ? kPacked : *found->second;
+  if (const auto found = definitions_by_name().find(op.builtin); found != definitions_by_name().end())
+    return schema.overload_name() == "data" ? kPacked : found->second;
+  if (op.handle.hasTag(at::Tag::pointwise)) return kPointwise;
+  const bool names_axes = schema.argumentIndexWithName("dim") || schema.argumentIndexWithName("dims");
+  return names_axes && !op.is_custom() ? kAlongNamedAxes : kUnknown;
 }
 
 }  // namespace pipewright

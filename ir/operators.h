@@ -18,11 +18,13 @@ struct OperatorView {
   const Node& node;
 
   const TensorType& input(int position) const { return graph.type(node.inputs[position]); }
-  // This is the first tensor that the operator returns, or the memory that it writes to if that is not new.
-  const TensorType& result() const {
-    return graph.type(node.outputs[0] != kNoValue ? node.outputs[0] : node.outputs.back());
-  }
+  const TensorType& result() const { return graph.type(node.result()); }
   const c10::IValue& argument(int position) const { return node.arguments[position]; }
+  // Returns null if the operator has no argument of that name.
+  const c10::IValue* argument_named(const char* name) const {
+    const std::optional<int> position = node.op->handle.schema().argumentIndexWithName(name);
+    return position ? &node.arguments[*position] : nullptr;
+  }
 };
 
 // This says what autocast does to an operator's floating-point inputs before it runs.
@@ -32,6 +34,31 @@ enum class Precision : uint8_t {
   kFull,     // They are cast to fp32.
   kWidest,   // They are cast to fp32 if any of them is.
   kVaries,   // The dtypes depend on the kernel that LibTorch picks, so only running it tells.
+};
+
+// This says how an operator moves elements along the axes that its labels leave whole; see rows.h.
+enum class Movement : uint8_t {
+  kNone,
+  kReshape,     // The elements keep their order.
+  kCut,         // Each result is a range of the input along one axis.
+  kJoin,        // The inputs are laid end to end along one axis.
+  kTile,        // The whole input is repeated.
+  kRepeatEach,  // Each element is repeated in place.
+  kSelect,      // The result lists some elements, or their positions, in their order.
+  kSort,
+  kIndex,    // Index tensors pick along whole axes of the first input.
+  kPut,      // Index tensors write along whole axes of the first input.
+  kGather,   // An index tensor picks each element on its own.
+  kScatter,  // An index tensor writes each element on its own.
+  kPack,     // Sequences of several lengths are packed, or are run or unpacked in that form.
+};
+
+// This says in which of its floating-point inputs an operator is linear, apart from a constant. Every view is linear.
+enum class Linearity : uint8_t {
+  kNone,
+  kInAll,    // It is linear in all of them together, as a sum is.
+  kInEach,   // It is linear in each while the others are fixed, as a product is.
+  kInFirst,  // It is linear in the first alone, as a quotient is.
 };
 
 struct OperatorDefinition {
@@ -46,6 +73,8 @@ struct OperatorDefinition {
   // and outputs have `bytes`. By default it is those bytes.
   double (*traffic)(const OperatorView&, double bytes, bool fused) = nullptr;
   Precision precision = Precision::kAsGiven;
+  Linearity linearity = Linearity::kNone;
+  Movement movement = Movement::kNone;
 };
 
 // The result lives as long as the process. OperatorInfo::definition holds it, so that nobody else need look it up.

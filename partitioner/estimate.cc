@@ -105,7 +105,8 @@ Estimate Estimator::bound(const Candidate& candidate) const {
   Estimate estimate{.workload = {partitions(), std::move(stages), std::move(transfers), microbatches_},
                     .options = {cluster_.training ? order_of(candidate.pipeline) : Order::kForwardsOnly,
                                 candidate.active_microbatches},
-                    .known_bytes = trace_.buffer_bytes() + microbatches_ * trace_.known_bytes(),
+                    .forwards_first = cluster_.training && trace_.forwards_first(),
+                    .known_bytes = trace_.buffer_bytes() + microbatches_ * trace_.known_bytes() + trace_.loss_bytes(),
                     .activation_bytes = std::vector<int64_t>(partitions())};
   add_holdings(stage_of, estimate);
   estimate.seconds.set_record(microbatches_ * trace_.record_seconds());
@@ -113,7 +114,7 @@ Estimate Estimator::bound(const Candidate& candidate) const {
     double work = 0;
     for (const int index : estimate.workload.stages_of(partition)) {
       const Workload::Stage& stage = estimate.workload.stage(index);
-      work += stage.forward + stage.backward_input + stage.backward_weight;
+      work += (estimate.has_first_pass() ? 2 : 1) * stage.forward + stage.backward_input + stage.backward_weight;
       estimate.activation_bytes[partition] = std::max(estimate.activation_bytes[partition], stage.bytes.forward);
     }
     estimate.seconds.set_pipeline(std::max(estimate.seconds.pipeline(), microbatches_ * work));
@@ -146,7 +147,11 @@ void Estimator::refine(Estimate& estimate) {
       computing[workload.rank_of(stage)] += busy_seconds;
     }
   }
-  estimate.seconds.set_pipeline(simulation.step_time);
+  if (estimate.has_first_pass()) {
+    const ScheduleOptions forwards{Order::kForwardsOnly, estimate.options.active_microbatches};
+    estimate.seconds.set_first_pass(simulate(workload, generate(workload, forwards)).step_time);
+  }
+  estimate.seconds.set_pipeline(estimate.seconds.first_pass() + simulation.step_time);
   estimate.seconds.set_reduce(std::max(std::ranges::max(sending), std::ranges::max(computing)) - simulation.step_time);
 }
 

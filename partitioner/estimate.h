@@ -37,10 +37,12 @@ struct Estimate {
   std::vector<Holding> stage_holdings;
   std::vector<Holding> holdings;  // Each partition has one. A parameter that two of its stages use counts once.
   std::vector<Reduction> reductions;
+  bool forwards_first;
   int64_t known_bytes;
   std::vector<int64_t> activation_bytes;  // The vector is indexed by partition.
   proto::Plan::Seconds seconds;
 
+  bool has_first_pass() const { return forwards_first && options.order != Order::kSimple; }
   double step_seconds() const { return seconds.record() + seconds.pipeline() + seconds.reduce() + seconds.update(); }
   int64_t peak_bytes(int partition) const {
     return holdings[partition].bytes() + known_bytes + activation_bytes[partition];

@@ -32,15 +32,18 @@ std::string largest_parameter(const proto::Plan& plan, int partition) {
 
 }  // namespace
 
-std::string explain_out_of_memory(const proto::Plan& leanest, const proto::Config& resolved) {
+std::string explain_out_of_memory(const proto::Plan& leanest, const proto::Trace& trace,
+                                  const proto::Config& resolved) {
   const auto fullest = std::ranges::max_element(leanest.memory(), {}, peak_bytes);
   const auto partition = static_cast<int>(fullest - leanest.memory().begin());
   const int64_t state = fullest->parameters() + fullest->gradients() + fullest->optimizer();
   const std::string needed = format_bytes(peak_bytes(*fullest), /*round_up=*/true);
 
   std::vector<std::string> remedies = {"more partitions"};
-  if (fullest->activations() > state) remedies.insert(remedies.begin(), "more microbatches");
-  if (fullest->known() > std::max(state, fullest->activations())) remedies = {"a smaller batch with `accumulate`"};
+  if (fullest->activations() > state && !trace.depends_on_microbatches())
+    remedies.insert(remedies.begin(), "more microbatches");
+  if (fullest->known() > std::max(state, fullest->activations()))
+    remedies = {trace.forwards_first() ? "a smaller batch" : "a smaller batch with `accumulate`"};
   if (state < leanest.memory_limit()) {
     if (resolved.recompute() == proto::Config::Recompute::NEVER) remedies.emplace_back("recompute=auto");
     if (resolved.pipeline() == proto::Config::SIMPLE) remedies.emplace_back("pipeline=auto");

@@ -109,6 +109,7 @@ proto::Plan to_message(const proto::Trace& trace, const Pins& pins, const Chain&
   plan.set_microbatches(estimate.workload.microbatches());
   plan.set_active_microbatches(candidate.active_microbatches);
   plan.set_forward_only(estimate.options.order == Order::kForwardsOnly);
+  plan.set_forwards_first(estimate.forwards_first);
   *plan.mutable_seconds() = estimate.seconds;
   add_stages(found, plan);
   add_memory(estimate, plan);

@@ -106,7 +106,7 @@ class Planner {
     proto::Plan plan = to_message(trace_, pins_, *best_chain_, *best_);
     plan.set_replicas(cluster_.ranks / config_.partitions());
     plan.set_memory_limit(goal_.memory_limit);
-    if (!goal_.fits(best_->estimate)) throw Error(explain_out_of_memory(plan, config_));
+    if (!goal_.fits(best_->estimate)) throw Error(explain_out_of_memory(plan, trace_, config_));
     return plan;
   }
 

@@ -48,6 +48,25 @@ void append_stages(const proto::Plan& plan, std::string& text) {
   }
 }
 
+void append_loss(const proto::Plan& plan, std::string& text) {
+  if (!plan.forwards_first()) return;
+  absl::StrAppend(&text, "Loss: it needs all forwards first, so ");
+  if (plan.pipeline() != proto::Config::SIMPLE) {
+    absl::StrAppendFormat(&text, "they run twice, which takes %s a step\n",
+                          proto::format_seconds(plan.seconds().first_pass()));
+    return;
+  }
+  std::vector<double> recomputing(plan.partitions());
+  for (const proto::Plan::Stage& stage : plan.stages())
+    recomputing[stage.partition()] += stage.recompute() ? plan.microbatches() * stage.forward_seconds() : 0;
+  absl::StrAppendFormat(&text, "all microbatches are held, in %s on partition %d",
+                        proto::format_bytes(plan.memory(fullest_partition(plan)).activations()),
+                        fullest_partition(plan));
+  const double seconds = std::ranges::max(recomputing);
+  absl::StrAppend(&text, seconds > 0 ? ", and recomputing takes " + proto::format_seconds(seconds) + " a step" : "",
+                  "\n");
+}
+
 void append_expectations(const proto::Plan& plan, std::string& text) {
   absl::StrAppend(&text, "Schedule: ", pipeline_name(plan), ", ",
                   counted(plan.microbatches(), "microbatch", "microbatches"));
@@ -87,6 +106,7 @@ std::string to_string(const proto::Plan& plan) {
                                   counted(plan.replicas(), "replica", "replicas"), "\n");
   append_stages(plan, text);
   append_tied(plan, text);
+  append_loss(plan, text);
   append_expectations(plan, text);
   return text;
 }

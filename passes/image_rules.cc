@@ -74,8 +74,7 @@ std::optional<Rewrite> match_batch_norm(const Matcher& matcher, const Node& node
   const Node* norm = relu ? matcher.only_for(node, node.inputs[0]) : &node;
   if (norm == nullptr || !norm->is("batch_norm") || (relu && norm->outputs[0] != node.inputs[0])) return std::nullopt;
   const TensorType& x = matcher.type(norm->inputs[0]);
-  const bool whole_statistics =
-      std::ranges::none_of(norm->writes, [](const Node::Write& write) { return write.view.has_value(); });
+  const bool whole_statistics = norm->write_through_view() == nullptr;
   const bool covered = norm->arguments[5].toBool() && x.sizes.size() == 4 && x.numel() > x.sizes[1] &&
                        matcher.all_are(norm->inputs, at::kFloat) && norm->input_for(2) == 2 &&
                        norm->inputs.size() != 4 && norm->outputs.size() == norm->inputs.size() - 2 && whole_statistics;

@@ -47,8 +47,7 @@ void mark_gradients(Graph& graph) {
   for (const Node& node : std::views::reverse(graph.nodes)) {
     if (!any_output(node, [&](ValueId output) { return graph.values[output].has_gradient; })) continue;
     if (node.function) {
-      std::ranges::for_each(std::span(node.inputs).subspan(node.outputs.size(), node.function->input_gradients.size()),
-                            reach);
+      std::ranges::for_each(node.function->differentiable_inputs(node), reach);
     } else if (node.grad_mode) {
       std::ranges::for_each(node.inputs, reach);
     } else {

@@ -4,6 +4,7 @@
 
 #include "ir/verifier.h"
 #include "passes/liveness.h"
+#include "passes/synchronized_norms.h"
 #include "pipewright/error.h"
 
 namespace pipewright {
@@ -16,6 +17,7 @@ struct Pass {
 
 constexpr Pass kPasses[] = {
     {"eliminate_dead_code", [](Graph& graph, const PassOptions&) { eliminate_dead_code(graph); }},
+    {"synchronize_norms", [](Graph& graph, const PassOptions&) { synchronize_norms(graph); }},
     {"fuse", [](Graph& graph, const PassOptions& options) { fuse(graph, options.rules, options.may_draw); }},
     {"mark_gradients", [](Graph& graph, const PassOptions&) { mark_gradients(graph); }},
 };

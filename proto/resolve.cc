@@ -32,6 +32,7 @@ Config defaults_for(const Config& given, int ranks) {
   config.set_bf16(false);
   config.set_shard_optimizer_state(false);
   config.set_stop_on_signal(false);
+  config.set_loss_scope(Config::BATCH);
   return config;
 }
 
@@ -102,9 +103,10 @@ Config resolve(const Config& config, int ranks) {
   }
 }
 
-std::vector<std::string> warnings(const Config& resolved) {
+std::vector<std::string> warnings(const Config& resolved, bool may_cut_more) {
   const int partitions = resolved.partitions();
   if (resolved.microbatches() < partitions) {
+    if (!may_cut_more) return {};
     // With equal stages, a rank works for m of the m + p - 1 slots of a step.
     const auto idle_percent = [&](int microbatches) {
       return 100.0 * (partitions - 1) / (microbatches + partitions - 1);

@@ -18,7 +18,8 @@ Picture predicted_picture(const proto::Plan& plan) {
   const Workload workload = workload_of(plan);
   const Simulation simulation = simulate(workload, generate(workload, schedule_options(plan)));
   const double recorded = milliseconds(plan.seconds().record());
-  const double computed = recorded + milliseconds(simulation.step_time);
+  const double started = recorded + milliseconds(plan.seconds().first_pass());
+  const double computed = started + milliseconds(simulation.step_time);
   const double reduced = computed + milliseconds(plan.seconds().reduce());
   const double updated = reduced + milliseconds(plan.seconds().update());
 
@@ -28,10 +29,11 @@ Picture predicted_picture(const proto::Plan& plan) {
   picture.unit = " ms";
   for (Picture::Row& row : picture.rows) {
     for (TimedAction& timed : row.actions) {
-      timed.start = recorded + milliseconds(timed.start);
-      timed.finish = recorded + milliseconds(timed.finish);
+      timed.start = started + milliseconds(timed.start);
+      timed.finish = started + milliseconds(timed.finish);
     }
     row.chores = {{"record", 0, recorded}, {"reduce", computed, reduced}, {"update", reduced, updated}};
+    if (started > recorded) row.chores.push_back({"first pass", recorded, started});
   }
   return picture;
 }

@@ -10,7 +10,7 @@ std::vector<Action> add_reductions(std::span<const Action> actions, int buckets,
   std::vector<size_t> backwards_end(buckets);
   for (size_t end = 1; end <= actions.size(); ++end) {
     const Action& action = actions[end - 1];
-    if (action.is_send() || action.is_receive()) messages_end = end;
+    if (action.is_send() || action.is_receive() || action.kind == Action::Kind::kLoss) messages_end = end;
     if (!action.ends_backward()) continue;
     for (const int bucket : buckets_of(action.stage, action.microbatch)) backwards_end[bucket] = end;
   }

@@ -21,6 +21,7 @@ struct Action {
     kSendGradients,
     kReceiveGradients,
     kReduce,  // This starts the all-reduce of one bucket of gradients.
+    kLoss,    // All ranks put the loss together, after all their forwards and before any backward.
   };
   Kind kind;
   int stage;  // The stage is on the rank that runs the action.
@@ -30,6 +31,7 @@ struct Action {
   // A reduction belongs to no stage and no microbatch, and keeps the number of its bucket in `stage`.
   static Action reduce(int bucket) { return {Kind::kReduce, bucket, -1}; }
   int bucket() const { return stage; }
+  static Action loss() { return {Kind::kLoss, -1, -1}; }
 
   bool ends_backward() const { return kind == Kind::kBackward || kind == Kind::kBackwardWeights; }
   bool is_send() const { return kind == Kind::kSendValues || kind == Kind::kSendGradients; }
@@ -65,6 +67,10 @@ struct Link {
 
   auto operator<=>(const Link&) const = default;
 };
+
+// Returns one rank's actions with those of the forwards first, then the loss, and then the rest. If every rank does so,
+// the messages are still in a safe order. Only a schedule that holds all its microbatches anyway keeps its memory.
+std::vector<Action> pause_for_loss(std::vector<Action> actions);
 
 std::string to_string(const Action& action);  // "2F0" means that stage 2 runs the forward of microbatch 0.
 

@@ -1,5 +1,5 @@
 pipewright_folder(PCH torch
   SOURCES
-    autograd_marker.cc bindings.cc function_recorder.cc interception.cc loss_terms.cc meta_run.cc operator_call.cc
-    placeholder.cc recorder.cc shape_inference.cc snapshots.cc
+    autograd_marker.cc bindings.cc function_recorder.cc interception.cc label_count.cc meta_run.cc operator_call.cc
+    placeholder.cc provenance.cc recorder.cc shape_inference.cc snapshots.cc
   USES ir proto tensors)

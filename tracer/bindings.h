@@ -13,6 +13,7 @@
 
 #include "tracer/autograd_marker.h"
 #include "tracer/placeholder.h"
+#include "tracer/provenance.h"
 #include "tracer/recording.h"
 #include "tracer/step_context.h"
 
@@ -27,7 +28,7 @@ struct Binding {
 
 class Bindings {
  public:
-  Bindings(Recording& recording, StepContext& step);
+  Bindings(Recording& recording, StepContext& step, const ProvenanceTracker& provenance);
 
   // Returns whether the tensor's contents depend on a parameter.
   bool is_unknown(const at::Tensor& tensor) const;
@@ -98,6 +99,7 @@ class Bindings {
 
   Recording& recording_;
   StepContext& step_;
+  const ProvenanceTracker& provenance_;
   std::shared_ptr<const PlaceholderOwner> owner_;
   AutogradMarker marker_;
 

@@ -19,11 +19,12 @@ class BufferJournal {
   BufferJournal(const BufferJournal&) = delete;
   BufferJournal& operator=(const BufferJournal&) = delete;
   // Undoes the writes unless they were kept.
-  ~BufferJournal() {
-    for (const auto& [buffer, before] : originals_) {
-      model_.buffers()[buffer].tensor.set_data(before.view);
-      without_repeats(before.view).copy_(before.contents);
-    }
+  ~BufferJournal() { restore(originals_); }
+
+  // Gives the buffers the contents that they had before `earlier` saw any write, until this journal ends.
+  void rewind(const BufferJournal& earlier) {
+    for (const auto& [buffer, before] : earlier.originals_) before_known_write(buffer);
+    restore(earlier.originals_);
   }
 
   void before_known_write(int buffer) {
@@ -47,6 +48,13 @@ class BufferJournal {
     at::Tensor view;  // A write may change the buffer's shape too.
     at::Tensor contents;
   };
+
+  void restore(const std::map<int, Original>& originals) const {
+    for (const auto& [buffer, before] : originals) {
+      model_.buffers()[buffer].tensor.set_data(before.view);
+      without_repeats(before.view).copy_(before.contents);
+    }
+  }
 
   const ModelTensors& model_;
   std::map<int, Original> originals_;

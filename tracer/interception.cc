@@ -9,6 +9,7 @@ namespace pipewright {
 namespace {
 
 thread_local Interceptor* current = nullptr;
+thread_local bool synchronizes_norms = false;
 
 c10::impl::LocalDispatchKeySet with_tracer_key() {
   c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
@@ -41,5 +42,11 @@ Interception::Interception(Interceptor& interceptor)
 Interception::~Interception() { current = outer_; }
 
 bool Interception::active() { return current != nullptr; }
+
+SynchronizedNorms::SynchronizedNorms() : outer_(std::exchange(synchronizes_norms, true)) {}
+
+SynchronizedNorms::~SynchronizedNorms() { synchronizes_norms = outer_; }
+
+bool SynchronizedNorms::active() { return synchronizes_norms; }
 
 }  // namespace pipewright

@@ -33,4 +33,18 @@ class Interception {
   c10::impl::ForceDispatchKeyGuard keys_;
 };
 
+// While this lives, the batch norms that this thread records take their statistics over all replicas.
+class SynchronizedNorms {
+ public:
+  SynchronizedNorms();
+  SynchronizedNorms(const SynchronizedNorms&) = delete;
+  SynchronizedNorms& operator=(const SynchronizedNorms&) = delete;
+  ~SynchronizedNorms();
+
+  static bool active();
+
+ private:
+  bool outer_;
+};
+
 }  // namespace pipewright

@@ -18,25 +18,18 @@ OperatorCall::OperatorCall(const OperatorInfo& op, std::span<c10::IValue> argume
   node_.draw = draw;
 
   const std::span<const int> writes = op.written(arguments);
-  node_.arguments.reserve(arguments.size());
-  for (int i = 0; i < std::ssize(arguments); ++i) {
-    const bool written = std::ranges::find(writes, i) != writes.end();
-    if (arguments[i].isTensor() && arguments[i].toTensor().defined()) {
-      add_operand(arguments[i].toTensor(), {i, -1}, written);
-      arguments[i] = c10::IValue();
-    } else if (arguments[i].isList() && may_hold_tensors(arguments[i])) {
-      for (int element = 0; const c10::IValue& item : arguments[i].toListRef()) {
-        if (item.isTensor() && item.toTensor().defined()) add_operand(item.toTensor(), {i, element}, written);
-        ++element;
-      }
-      arguments[i] = map_tensors(arguments[i], [](const at::Tensor&) { return at::Tensor(); });
-    }
-    node_.arguments.push_back(std::move(arguments[i]));
-  }
+  node_.unbind(arguments, [&](const at::Tensor& tensor, Node::Slot slot) {
+    add_operand(tensor, std::ranges::find(writes, slot.argument) != writes.end());
+  });
   node_.signature = signature_of(node_, operands_);
 }
 
-void OperatorCall::add_operand(const at::Tensor& tensor, Node::Slot slot, bool written) {
+void OperatorCall::span_replicas() {
+  node_.spans_replicas = true;
+  node_.signature = Digest(node_.signature).add(node_.spans_replicas).value();
+}
+
+void OperatorCall::add_operand(const at::Tensor& tensor, bool written) {
   const Binding binding = written ? bindings_.resolve_base(tensor) : bindings_.resolve(tensor);
   const Value& value = recording_.graph.values[binding.value];
   Operand operand{.type = TensorType::of(tensor), .written = written};
@@ -46,7 +39,6 @@ void OperatorCall::add_operand(const at::Tensor& tensor, Node::Slot slot, bool w
   } else {
     operand.type.requires_grad |= value.type.requires_grad && !(written && binding.detached);
   }
-  node_.slots.push_back(slot);
   node_.inputs.push_back(binding.value);
   tensors_.push_back(tensor);
   bound_.push_back(binding);

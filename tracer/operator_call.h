@@ -21,6 +21,8 @@ class OperatorCall {
   const Node& node() const { return node_; }
   std::span<const Operand> operands() const { return operands_; }
   bool writes() const;
+  // Marks a batch norm as one that takes its statistics over all replicas.
+  void span_replicas();
 
   // Gives contents to the operands that have none.
   void fill_contents(absl::FunctionRef<at::Tensor(ValueId)> read);
@@ -30,7 +32,7 @@ class OperatorCall {
  private:
   using OutputTypes = absl::InlinedVector<std::optional<TensorType>, 2>;
 
-  void add_operand(const at::Tensor& tensor, Node::Slot slot, bool written);
+  void add_operand(const at::Tensor& tensor, bool written);
   // Returns whether the tensor leaves its memory for a new one.
   bool add_write(int operand, const Inferred& inferred, OutputTypes& outputs);
   at::Tensor result_tensor(const Inferred::Result& result, ValueId value);
@@ -44,11 +46,5 @@ class OperatorCall {
   absl::InlinedVector<Binding, 4> bound_;
   absl::InlinedVector<Operand, 4> operands_;
 };
-
-// Returns false for most arguments that hold no tensors, such as a list of sizes.
-inline bool may_hold_tensors(const c10::IValue& argument) {
-  return argument.isTensor() ||
-         (argument.isList() && std::ranges::any_of(argument.toListRef(), &c10::IValue::isTensor));
-}
 
 }  // namespace pipewright

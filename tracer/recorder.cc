@@ -4,14 +4,16 @@
 #include <absl/strings/str_cat.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "pipewright/error.h"
 #include "proto/limits.h"
 #include "tracer/bindings.h"
 #include "tracer/function_recorder.h"
 #include "tracer/interception.h"
-#include "tracer/loss_terms.h"
+#include "tracer/label_count.h"
 #include "tracer/operator_call.h"
+#include "tracer/provenance.h"
 
 namespace pipewright {
 namespace {
@@ -39,14 +41,31 @@ bool computed_alike(const Graph& graph, ValueId a, ValueId b, int depth) {
 
 std::string public_name(const OperatorInfo& op) { return op.builtin.starts_with("_has") ? "set_data" : op.name; }
 
+// `call` is absent if no argument depends on the batch.
+BufferWrite kind_of_write(const OperatorInfo& op, std::span<const c10::IValue> arguments,
+                          const std::optional<ProvenanceTracker::Call>& call, int64_t rows) {
+  const bool adds = op.builtin == "add_" || op.builtin == "sub_";
+  const Spread added = adds && call && call->inputs.size() == 2 ? call->inputs[1].spread : Spread();
+  if (added.is_reduced() && added.combiner == Combiner()) return BufferWrite::kAdds;
+  if (call) return BufferWrite::kOther;
+  const bool adds_number = adds && (!arguments[1].isTensor() || arguments[1].toTensor().numel() == 1);
+  if (!adds_number) return BufferWrite::kPerCall;
+  const double number = (arguments[1].isTensor() ? arguments[1].toTensor().item() : arguments[1].toScalar()).toDouble();
+  if (std::fmod(number, rows) != 0) return BufferWrite::kPerCall;
+  return rows > 1 ? BufferWrite::kAdds : BufferWrite::kOther;
+}
+
 class Recorder final : public Interceptor {
  public:
-  Recorder(StepContext& step, const ReadValue& read, Recording& recording)
+  Recorder(const detail::Cuts& cuts, StepContext& step, const ReadValue& read, Recording& recording)
       : step_(step),
         read_(read),
         recording_(recording),
-        bindings_(recording, step),
-        functions_(recording, step, bindings_, *this) {}
+        provenance_(recording),
+        bindings_(recording, step, provenance_),
+        functions_(recording, step, bindings_, *this) {
+    for (const auto& [tensor, axis] : cuts.tensors) provenance_.set(tensor, {Spread::rows(static_cast<int>(axis))});
+  }
 
   void intercept(const OperatorInfo& op, Stack& stack) override {
     const std::span<c10::IValue> arguments = std::span(stack).last(op.handle.schema().arguments().size());
@@ -77,7 +96,7 @@ class Recorder final : public Interceptor {
     std::ranges::move(results, std::back_inserter(stack));
   }
 
-  void finish(const StepOutput& output, int64_t rows) {
+  void finish(const StepOutput& output) {
     const auto resolve = [&](const at::Tensor& tensor) {
       if (bindings_.is_stray(tensor)) refuse_stray(tensor, "the step function returned");
       functions_.before_use(tensor);
@@ -86,12 +105,11 @@ class Recorder final : public Interceptor {
     add_checks(true);
     Graph& graph = recording_.graph;
     if (output.loss.defined()) {
-      const ValueId loss = resolve(output.loss);
-      split_loss(recording_, loss, output.weight, rows, [&](ValueId value) { return read(value); });
-    } else if (step_.training) {
+      set_loss(resolve(output.loss), output.weight);
+    } else if (step_.training && !step_.trains_outputs) {
       throw Error("the step function returned no loss. train_step needs one; eval_step and run do not.");
     }
-    const at::NoGradGuard detached;
+    const at::AutoGradMode grad_mode(step_.trains_outputs && at::GradMode::is_enabled());
     for (const auto& [name, tensor] : output.tensors) {
       if (!tensor.defined()) throw Error(absl::StrCat("output '", name, "' is an undefined tensor. Leave it out."));
       graph.outputs[name] = resolve(tensor);
@@ -99,10 +117,36 @@ class Recorder final : public Interceptor {
     }
     bindings_.finish();
     for (const auto& [buffer, value] : graph.states) graph.structure.add(buffer).add(value);
-    graph.structure.add_all(graph.loss_terms).add_all(graph.roots);
   }
 
  private:
+  void set_loss(ValueId loss, std::optional<double> weight) {
+    Graph& graph = recording_.graph;
+    if (step_.trains_outputs) {
+      throw Error(
+          "the step function returned a loss, and train_step was given one too. Return the terms as outputs, and add "
+          "them up in the function that train_step was given.");
+    }
+    if (graph.type(loss).numel() != 1 || !at::isFloatingType(graph.type(loss).dtype)) {
+      throw Error(absl::StrCat("the loss is ", graph.type(loss).to_string(),
+                               ", not one floating-point number. Return its mean over the microbatch."));
+    }
+    if (weight && (!std::isfinite(*weight) || *weight < 0))
+      throw Error(absl::StrCat("StepOutput::weight is ", *weight, ". Give the count that the loss is a mean over."));
+    recording_.loss = loss;
+    recording_.weight = weight;
+    graph.loss_terms = {loss};
+    if (graph.type(loss).requires_grad) graph.roots = {loss};
+    graph.structure.add(loss);
+    for (const Node& node : graph.nodes) {
+      if (weight || node.op == nullptr || !node.op->counts_labels()) continue;
+      // Labels that are activations are read only for a mean, which cannot do without their count.
+      if (is_mean_over_labels(node) || recording_.provenance_of(node.inputs[1]) != nullptr)
+        recording_.label_counts[node.outputs[0]] =
+            count_labels(graph, node, [&](int i) { return read(node.inputs[i]); });
+    }
+  }
+
   // Replaces the arguments that need not be unknown by known ones. Returns whether any other is left.
   bool prepare(const OperatorInfo& op, std::span<c10::IValue> arguments) {
     const Reads reads = op.contents_read(arguments);
@@ -128,9 +172,15 @@ class Recorder final : public Interceptor {
 
   void run_known(const OperatorInfo& op, std::optional<int> draw, std::span<const c10::IValue> arguments,
                  Stack& stack) {
+    const auto value_of = [&](const at::Tensor& tensor) { return bindings_.resolve(tensor).value; };
+    std::optional<ProvenanceTracker::Call> call = provenance_.before(op, arguments, value_of);
     for (const int argument : op.written(arguments)) {
       for (const at::Tensor& tensor : flatten_tensors(arguments.subspan(argument, 1))) {
-        if (const std::optional<int> buffer = step_.model->buffer_in(tensor)) step_.buffers.before_known_write(*buffer);
+        const std::optional<int> buffer = step_.model->buffer_in(tensor);
+        if (!buffer) continue;
+        step_.buffers.before_known_write(*buffer);
+        BufferWrite& kind = recording_.known_writes[*buffer];
+        kind = std::max(kind, kind_of_write(op, arguments, call, recording_.rows));
       }
     }
     if (op.role == Role::kRefused && arguments[0].isTensor()) {
@@ -140,11 +190,14 @@ class Recorder final : public Interceptor {
                                  "', which cannot be recorded. Use copy_(), or do it between steps."));
       }
     }
-    note_batch_norm(op, arguments);
+    if (is_training_norm(op, arguments)) note(recording_.first_batch_norm);
     if (draw) recording_.random.seed_draw(*draw);
     op.handle.callBoxed(stack);
     // Whatever happened to be in that memory would differ between ranks.
     if (op.leaves_memory_unset && stack.back().toTensor().is_cpu()) stack.back().toTensor().zero_();
+    if (call)
+      provenance_.after(*std::move(call), flatten_tensors(std::span(stack).last(op.handle.schema().returns().size())),
+                        value_of);
   }
 
   Stack record_call(const OperatorInfo& op, std::optional<int> draw, std::span<c10::IValue> arguments) {
@@ -166,8 +219,12 @@ class Recorder final : public Interceptor {
 
   Stack record_operator(const OperatorInfo& op, std::optional<int> draw, std::span<c10::IValue> arguments) {
     OperatorCall call(op, arguments, draw, recording_, bindings_);
-    note_batch_norm(op, call.node().arguments);
-    if (counts_labels(op)) labels_.insert(labels_.end(), call.node().inputs.begin() + 1, call.node().inputs.end());
+    if (is_training_norm(op, call.node().arguments)) {
+      const bool spans_replicas = step_.has_replicas && SynchronizedNorms::active();
+      if (spans_replicas) call.span_replicas();
+      note(spans_replicas ? recording_.first_synchronized_norm : recording_.first_batch_norm);
+    }
+    if (op.counts_labels()) labels_.insert(labels_.end(), call.node().inputs.begin() + 1, call.node().inputs.end());
     const bool reads_all = op.contents_read(call.node().arguments) == Reads::kAll;
     std::shared_ptr<const Inferred> inferred = reads_all ? nullptr : step_.shapes.infer(call.node(), call.operands());
     if (inferred == nullptr) {
@@ -177,10 +234,20 @@ class Recorder final : public Interceptor {
       inferred = std::make_shared<Inferred>(ShapeInference::run(call.node(), call.operands(), real));
       const bool constant =
           std::ranges::none_of(flatten_tensors(real), [](const at::Tensor& t) { return t.requires_grad(); });
-      if (constant && !call.writes()) return real;
+      if (constant && !call.writes()) return follow_read(call, std::move(real));
     }
     Stack results = call.finish(*inferred);
     functions_.after_operator(results);
+    return results;
+  }
+
+  // The results of an operator that had to read its inputs are known, and come from rows on some axis.
+  Stack follow_read(const OperatorCall& call, Stack results) {
+    Tensors inputs;
+    for (const Operand& operand : call.operands()) inputs.push_back(operand.contents);
+    const auto value_of = [&](const at::Tensor& tensor) { return bindings_.resolve(tensor).value; };
+    if (auto followed = provenance_.before(*call.node().op, call.node().bind(inputs), value_of))
+      provenance_.after(*std::move(followed), flatten_tensors(results), value_of);
     return results;
   }
 
@@ -252,18 +319,22 @@ class Recorder final : public Interceptor {
     std::vector<ValueId> live = bindings_.live_values();
     live.insert(live.end(), labels_.begin(), labels_.end());
     live.insert(live.end(), also_live.begin(), also_live.end());
-    return read_(value, live);
+    at::Tensor contents = read_(value, live);
+    recording_.note_read(contents, value);
+    if (contents.dim() > 0) provenance_.set(contents, {.spread = Spread::lost(), .read_from = {value}});
+    return contents;
   }
 
-  void note_batch_norm(const OperatorInfo& op, std::span<const c10::IValue> arguments) {
-    if (op.builtin == "batch_norm" && !op.written(arguments).empty() && !recording_.first_batch_norm) {
-      recording_.first_batch_norm = recording_.latest_parameter;
-    }
+  static bool is_training_norm(const OperatorInfo& op, std::span<const c10::IValue> arguments) {
+    return op.builtin == "batch_norm" && !op.written(arguments).empty();
   }
+
+  void note(std::optional<int>& first) const { first = first.value_or(recording_.latest_parameter); }
 
   StepContext& step_;
   const ReadValue& read_;
   Recording& recording_;
+  ProvenanceTracker provenance_;
   Bindings bindings_;
   FunctionRecorder functions_;
   int draws_ = 0;
@@ -273,15 +344,16 @@ class Recorder final : public Interceptor {
 
 }  // namespace
 
-void record(const std::function<StepOutput()>& step, int64_t rows, StepContext& context, const ReadValue& read,
+void record(const detail::BoundMicrobatch& microbatch, StepContext& context, const ReadValue& read,
             Recording& recording) {
-  Recorder recorder(context, read, recording);
+  recording.rows = microbatch.rows;
+  Recorder recorder(microbatch.cuts, context, read, recording);
   const StepOutput output = [&] {
     const Interception interception(recorder);
-    return step();
+    return microbatch.step();
   }();
   const c10::impl::ExcludeDispatchKeyGuard untraced(kTracerKey);
-  recorder.finish(output, rows);
+  recorder.finish(output);
 }
 
 }  // namespace pipewright

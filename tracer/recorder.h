@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "pipewright/step.h"
+#include "pipewright/batch.h"
 #include "tracer/recording.h"
 #include "tracer/step_context.h"
 
@@ -18,8 +18,8 @@ namespace pipewright {
 // the values that it may still use.
 using ReadValue = std::function<at::Tensor(ValueId value, std::span<const ValueId> live)>;
 
-// Fills `recording`, which has its random key and nothing else. The microbatch has `rows` rows.
-void record(const std::function<StepOutput()>& step, int64_t rows, StepContext& context, const ReadValue& read,
+// Fills `recording`, which has its random key and nothing else.
+void record(const detail::BoundMicrobatch& microbatch, StepContext& context, const ReadValue& read,
             Recording& recording);
 
 }  // namespace pipewright

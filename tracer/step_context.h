@@ -19,6 +19,9 @@ struct StepContext {
   bool training;
   // This lifts the limit on operators, as `run` needs: generation takes any number of them.
   bool is_unbounded = false;
+  bool has_replicas = false;
+  // This is set if the loss is a function of the outputs; see StepOptions::loss.
+  bool trains_outputs = false;
   BufferJournal buffers;
   Snapshots snapshots;
 };

@@ -23,7 +23,8 @@ class Microbatch {
     const at::Tensor ids = at::zeros({4, length}, at::kLong);
     StepContext context(model_, shapes_, /*training=*/true);
     Recording recording;
-    pipewright::record([&] { return StepOutput{models::token_loss(net_(ids), ids)}; }, 4, context, nullptr, recording);
+    pipewright::record({4, [&] { return StepOutput{models::token_loss(net_(ids), ids)}; }}, context, nullptr,
+                       recording);
     return recording;
   }
 

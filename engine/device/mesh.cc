@@ -4,7 +4,6 @@
 
 #include "engine/transport/collectives.h"
 #include "launcher/background_task.h"
-#include "proto/config.h"
 
 namespace pipewright {
 
@@ -23,7 +22,6 @@ Mesh::Mesh(std::shared_ptr<Job> job, proto::Config resolved)
     broadcast_all(job_->world(), std::vector<Shared>{{seed, 0}});
     config_.set_seed(static_cast<uint64_t>(seed.item<int64_t>()));
   });
-  for (const std::string& warning : proto::warnings(config_)) warn_once(warning, warning);
 }
 
 Claim Mesh::claim(Call call) const {

@@ -19,6 +19,9 @@ class ForeignOptimizer : public torch::optim::Optimizer {
   virtual std::string kind() const = 0;
   // Returns whether the optimizer treats each element on its own, so that its state can be sharded.
   virtual bool is_elementwise() const = 0;
+  // Returns whether the update of one parameter may depend on others. The answer may take a while.
+  virtual bool reaches_across_parameters() const = 0;
+  virtual bool needs_sparse_gradients() const = 0;
 
   virtual bool has_state(const at::Tensor& parameter) const = 0;
   virtual void erase_state(const at::Tensor& parameter) const = 0;

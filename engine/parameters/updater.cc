@@ -2,8 +2,12 @@
 
 #include <ATen/ATen.h>
 #include <absl/strings/str_cat.h>
+#include <absl/strings/strip.h>
+#include <c10/util/Type.h>
 
 #include "engine/parameters/clipping.h"
+#include "engine/parameters/foreign_optimizer.h"
+#include "engine/parameters/optimizer_reach.h"
 #include "engine/parameters/optimizer_state.h"
 #include "engine/parameters/optimizer_step.h"
 #include "pipewright/error.h"
@@ -19,14 +23,83 @@ double Updater::clip(double max_norm) {
 
 void Updater::update(torch::optim::Optimizer& optimizer, bool skip) {
   if (const auto sample = std::exchange(sample_, std::nullopt)) clipped_by_user_ = sample->has_shrunk();
+  remote_gradients_.stop();
   move_state_to_parameters(optimizer);
-  if (!skip) store_.shards() ? store_.shards()->step(*store_.tensors(), optimizer) : step_optimizer(optimizer);
+  if (!skip) store_.shards() ? store_.shards()->step(*store_.tensors(), optimizer) : step(optimizer);
   for (const at::Tensor& parameter : parameters_of(optimizer)) parameter.mutable_grad().reset();
+  if (!sparse_rows_.empty()) {
+    const auto options = options_by_parameter(*store_.tensors(), optimizer);
+    std::erase_if(sparse_rows_, [&](const auto& entry) { return options[entry.first] != nullptr; });
+  }
   note_state(optimizer);
 }
 
-bool Updater::take_clipped_by_user() {
-  return clipped_by_user_.defined() && std::exchange(clipped_by_user_, {}).item<bool>();
+void Updater::step(torch::optim::Optimizer& optimizer) {
+  const ForeignOptimizer* foreign = ForeignOptimizer::of(optimizer);
+  if (!sparse_rows_.empty() && foreign != nullptr && foreign->needs_sparse_gradients()) {
+    const auto options = options_by_parameter(*store_.tensors(), optimizer);
+    for (const auto& [parameter, rows] : sparse_rows_) {
+      at::Tensor& gradient = store_.tensors()->parameters()[parameter].tensor.mutable_grad();
+      if (options[parameter] != nullptr && gradient.defined()) gradient = to_sparse_rows(gradient, rows);
+    }
+  }
+
+  // Only rank 0 warns, so only it need find out.
+  Mesh& mesh = store_.mesh();
+  if (mesh.layout().partitions() == 1 || mesh.job().rank() != 0) return step_optimizer(optimizer);
+  const std::vector<at::Tensor> parameters = parameters_of(optimizer);
+  const std::string kind = foreign != nullptr ? foreign->kind() : c10::demangle(typeid(optimizer).name());
+  if (parameters.size() < 2 || !checked_.emplace(kind, parameters.front().unsafeGetTensorImpl()).second)
+    return step_optimizer(optimizer);
+  if (!step_and_see_reach(optimizer)) return;
+  mesh.warn_once(
+      kind,
+      absl::StrCat(
+          "the optimizer ", absl::StripPrefix(kind, "python."),
+          " appears to update each parameter by what it sees of the others, such as a norm of all gradients, or could "
+          "not be tried for that. Each partition steps it on its own parameters, so its updates may differ from one "
+          "process's. Turn off its clipping and call model.clip_grad_norm, use another optimizer, or set "
+          "partitions=1."));
+}
+
+void Updater::add_sparse_rows(const SparseRows& rows) {
+  for (const auto& [parameter, own] : rows) sparse_rows_[parameter].insert(own.begin(), own.end());
+}
+
+void Updater::watch_gradients(bool samples) {
+  if (samples) sample_.emplace(*store_.tensors());
+  if (has_read_) return;
+  remote_gradients_.watch(*store_.tensors(), [this](const std::string& parameter) {
+    has_read_ = true;
+    warn_of({.read = true, .clipped = false}, parameter);
+  });
+}
+
+void Updater::stop_watching() {
+  sample_.reset();
+  remote_gradients_.stop();
+}
+
+Updater::Misuse Updater::take_misuse() {
+  return {has_read_ && !std::exchange(has_told_of_read_, true),
+          clipped_by_user_.defined() && std::exchange(clipped_by_user_, {}).item<bool>()};
+}
+
+void Updater::warn_of(Misuse misuse, const std::string& parameter) const {
+  if (misuse.read) {
+    store_.mesh().warn_once(
+        "remote gradient",
+        absl::StrCat("the program read the gradient of ", parameter.empty() ? "a parameter" : "'" + parameter + "'",
+                     ", which lives on another rank, and so has none here. A norm or a log over the module's "
+                     "parameters() covers one partition only. Use model.clip_grad_norm, which returns the whole norm, "
+                     "or model.gather_gradients; to work on this rank's gradients, loop over model.local_parameters."));
+  }
+  if (misuse.clipped) {
+    store_.mesh().warn_once(
+        "clipping",
+        "the program scaled the gradients down before an update. If that was LibTorch's clip_grad_norm_, "
+        "each rank clipped by the norm of its own part, which is wrong. Call model.clip_grad_norm.");
+  }
 }
 
 void Updater::note_state(torch::optim::Optimizer& optimizer) {

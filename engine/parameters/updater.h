@@ -4,9 +4,13 @@
 
 #include <map>
 #include <optional>
+#include <set>
+#include <string>
 
 #include "engine/parameters/gradient_sample.h"
 #include "engine/parameters/parameter_store.h"
+#include "engine/parameters/remote_gradients.h"
+#include "engine/parameters/sparse_rows.h"
 
 namespace pipewright {
 
@@ -19,11 +23,22 @@ class Updater {
   double clip(double max_norm);
   void update(torch::optim::Optimizer& optimizer, bool skip);
 
-  // Between these two calls, the updater notices if the program scales the gradients down; see GradientSample.
-  void watch_gradients() { sample_.emplace(*store_.tensors()); }
-  void stop_watching() { sample_.reset(); }
-  // Returns, once, whether an update has noticed that. It waits for the device.
-  bool take_clipped_by_user();
+  // Adds rows that the next update of a sparse optimizer must cover.
+  void add_sparse_rows(const SparseRows& rows);
+
+  // Between these two calls, the updater notices if the program treats this rank's gradients as all there are: if it
+  // reads those of other ranks, or, with `samples`, scales its own down. See RemoteGradients and GradientSample.
+  void watch_gradients(bool samples);
+  void stop_watching();
+  // A Misuse says what a rank has noticed.
+  struct Misuse {
+    bool read;
+    bool clipped;
+  };
+  // Returns each thing once. It waits for the device.
+  Misuse take_misuse();
+  // Rank 0 warns of what any rank has noticed.
+  void warn_of(Misuse misuse, const std::string& parameter = "") const;
 
   // Drops the optimizer's state for parameters that live elsewhere, and counts the rest.
   void note_state(torch::optim::Optimizer& optimizer);
@@ -33,11 +48,20 @@ class Updater {
   int64_t state_bytes() const;
 
  private:
+  void step(torch::optim::Optimizer& optimizer);
+
   const ParameterStore& store_;
   // For each parameter, this has the bytes of state that the optimizer which last stepped it has on this rank.
   std::map<int, int64_t> state_bytes_;
   std::optional<GradientSample> sample_;
   at::Tensor clipped_by_user_;
+  RemoteGradients remote_gradients_;
+  bool has_read_ = false;
+  bool has_told_of_read_ = false;
+  SparseRows sparse_rows_;
+  // These optimizers have been checked for whether they reach across parameters. Each is known by its kind and its
+  // first parameter.
+  std::set<std::pair<std::string, const c10::TensorImpl*>> checked_;
 };
 
 }  // namespace pipewright

@@ -51,8 +51,8 @@ const Microbatch& largest_of(const PlanRequest& request) {
 proto::Trace trace_of(const ParameterStore& store, const PlanRequest& request, bool timed) {
   const Microbatch& microbatch = largest_of(request);
   const Graph& recorded = request.as_recorded.at(microbatch.graph.get());
-  // If every label of the first batch is masked, nothing is live; later batches will need it all.
-  const Graph& graph = recorded.loss_terms.empty() && recorded.outputs.empty() ? recorded : *microbatch.graph;
+  // If every label of the first batch is masked, little may be live; later batches will need it all.
+  const Graph& graph = microbatch.lacks_term || recorded.results().empty() ? recorded : *microbatch.graph;
   const TrialSubject subject{graph, microbatch.known, microbatch.random, *store.tensors(),
                              store.mesh().device().for_trials()};
   const GeneratorGuard generator;
@@ -64,6 +64,9 @@ proto::Trace trace_of(const ParameterStore& store, const PlanRequest& request, b
   trace.set_known_bytes(known_bytes(request.microbatches) / std::ssize(request.microbatches));
   trace.set_record_seconds(kRecordSecondsPerNode * static_cast<double>(recorded.nodes.size()));
   trace.set_microbatches(request.all_microbatches);
+  trace.set_forwards_first(request.forwards_first);
+  trace.set_loss_bytes(request.loss_bytes);
+  trace.set_depends_on_microbatches(request.depends_on_microbatches);
   return trace;
 }
 

@@ -17,6 +17,10 @@ struct PlanRequest {
   int largest_replica;   // This replica has the largest microbatch.
   // If there are no optimizers, the plan assumes that Adam updates every trainable parameter.
   const Optimizers& optimizers;
+  // See the fields of these names in proto::Trace.
+  bool forwards_first;
+  int64_t loss_bytes;
+  bool depends_on_microbatches;
 };
 
 // The call is collective. The first rank of the replica with the largest microbatch plans for that microbatch, and

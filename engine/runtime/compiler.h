@@ -19,6 +19,8 @@ class Compiler {
  public:
   // It uses the fusion rules that the config leaves on, less those whose kernels failed their check on the device.
   explicit Compiler(Mesh& mesh);
+  // This one fuses nothing.
+  Compiler() = default;
 
   // See PassOptions for `may_draw`.
   std::shared_ptr<const Graph> optimize(const Graph& recorded, bool may_draw);

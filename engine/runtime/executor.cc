@@ -21,6 +21,7 @@ using Kind = Action::Kind;
 
 std::string describe(const Action& action) {
   if (action.kind == Kind::kReduce) return "the reduction of gradients";
+  if (action.kind == Kind::kLoss) return "the loss of the whole batch";
   return absl::StrCat("the ", action.direction() == Direction::kForward ? "forward" : "backward", " of microbatch ",
                       action.microbatch);
 }
@@ -33,6 +34,7 @@ class Executor {
         remaining_(actions),
         microbatches_(microbatches),
         backward_(backward),
+        seeds_(backward != nullptr ? backward->seeds : Seeds()),
         results_(results),
         on_computed_(on_computed) {}
 
@@ -85,6 +87,11 @@ class Executor {
 
   void perform(const Action& action) {
     if (action.kind == Kind::kReduce) return backward_->gradients.reduce(action.bucket());
+    if (action.kind == Kind::kLoss) {
+      finish_sends();
+      seeds_ = backward_->seeds_after_forwards(results_);
+      return;
+    }
     const Address address{action.direction(),
                           action.microbatch,
                           {std::min(action.stage, action.peer), std::max(action.stage, action.peer)}};
@@ -123,7 +130,7 @@ class Executor {
     if (kind == Kind::kForward) {
       sent = run->second.forward(std::move(received), microbatch, results_);
     } else if (kind != Kind::kBackwardWeights) {
-      sent = run->second.backward(std::move(received), backward_->pool_scales, kind == Kind::kBackwardInput);
+      sent = run->second.backward(std::move(received), seeds_[microbatch], kind == Kind::kBackwardInput);
     }
     if (action.ends_backward()) run->second.finish();
     if (action.ends_backward() || backward_ == nullptr) runs_.erase(run);
@@ -170,6 +177,7 @@ class Executor {
   std::span<const Action> remaining_;
   std::span<const Microbatch> microbatches_;
   const Backward* backward_;
+  Seeds seeds_;
   BatchResults& results_;
   const OnComputed& on_computed_;
 
@@ -191,6 +199,7 @@ std::vector<Link> links_of(std::span<const Microbatch> microbatches) {
 void execute(const PipelineRank& rank, Job& job, std::span<const Action> actions,
              std::span<const Microbatch> microbatches, const Backward* backward, BatchResults& results,
              const OnComputed& on_computed) {
+  for (const Microbatch& microbatch : microbatches) results.terms.emplace_back(microbatch.terms.size());
   // The executor outlives the failure, so that no buffer of an open transfer is freed before the connections close.
   Executor executor(rank, actions, microbatches, backward, results, on_computed);
   job.abort_on_error([&] { executor.run(); });

@@ -12,10 +12,15 @@
 
 namespace pipewright {
 
+// For each microbatch, this holds the gradient of each loss term, which is undefined if the term has none.
+using Seeds = std::vector<std::vector<at::Tensor>>;
+
 struct Backward {
   GradientBuckets& gradients;
-  std::vector<double> pool_scales;  // Each scale is one over a pool's total weight.
-  bool reduces = false;             // The last batch of a sum also all-reduces the gradients.
+  Seeds seeds;
+  bool reduces = false;  // The last batch of a sum also all-reduces the gradients.
+  // If this is set, the schedule pauses after all forwards, and it gives the seeds. The call is collective.
+  std::function<Seeds(BatchResults& results)> seeds_after_forwards;
 };
 
 // Returns the links that any of the microbatches has.

@@ -49,9 +49,12 @@ void Interpreter::run(const Instruction& instruction) {
 
 Tensors Interpreter::call(const Node& node, Tensors inputs, InputSet direct) try {
   if (!node.kernel) return replay(graph_, node, std::move(inputs), random_);
-  return run_kernel(graph_, node, std::move(inputs), random_, direct, [this, &node](int input, Gradient gradient) {
-    environment_.take_gradient(node.inputs[input], std::move(gradient));
-  });
+  Kernel::Call call{.random = random_,
+                    .sum_over_replicas = node.spans_replicas ? environment_.sum_over_replicas() : nullptr};
+  return run_kernel(graph_, node, std::move(inputs), std::move(call), direct,
+                    [this, &node](int input, Gradient gradient) {
+                      environment_.take_gradient(node.inputs[input], std::move(gradient));
+                    });
 } catch (const std::exception&) {
   throw Error(absl::StrCat(node.recorded_name(), ", ", model_.describe_place(graph_.anchor(node)), ": ",
                            message_of(std::current_exception())));

@@ -35,6 +35,7 @@ class Interpreter {
     // Gives a direct input, without history. The backward then calls `take_gradient` for it at most once.
     virtual at::Tensor load_direct(ValueId value) { return load(value); }
     virtual void take_gradient(ValueId /*value*/, Gradient&& /*gradient*/) {}
+    virtual SumOverReplicas sum_over_replicas() const { return nullptr; }
 
    protected:
     ~Environment() = default;

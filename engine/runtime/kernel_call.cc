@@ -31,11 +31,10 @@ Tensors output_gradients(const Graph& graph, const Node& node, const Gradients& 
 
 }  // namespace
 
-Tensors run_kernel(const Graph& graph, const Node& node, Tensors inputs, RandomKey random, InputSet direct,
+Tensors run_kernel(const Graph& graph, const Node& node, Tensors inputs, Kernel::Call call, InputSet direct,
                    std::function<void(int, Gradient)> hand_over) {
   const bool tracked = node.grad_mode && at::GradMode::is_enabled();
   const at::NoGradGuard untracked;
-  Kernel::Call call{.random = random};
   for (size_t i = 0; i < inputs.size(); ++i) {
     call.wanted[i] = tracked && (direct[i] || inputs[i].requires_grad());
     call.inputs.push_back(readable(inputs[i].requires_grad() ? inputs[i].tensor_data() : inputs[i]));

@@ -14,11 +14,14 @@ namespace pipewright {
 // A microbatch is a recording on its way to being run. Those of the same structure share their graph and executable.
 struct Microbatch {
   std::shared_ptr<const Graph> graph;  // It has been through the passes.
+  int64_t rows;
   std::vector<at::Tensor> known;
   RandomKey random;
   std::vector<LossTerm> terms;
   std::vector<double> pool_weights;
+  bool lacks_term;
   std::shared_ptr<const Executable> executable;  // It is null until Compiler::place.
+  SumOverReplicas sum_over_replicas;             // See Kernel::Call.
 };
 
 // Returns the bytes that a microbatch's operators produce.
@@ -29,13 +32,9 @@ int64_t known_bytes(std::span<const Microbatch> microbatches);
 
 // BatchResults holds what running a step's microbatches leaves on one rank.
 struct BatchResults {
-  struct Loss {
-    int pool;
-    double factor;  // The factor is the term's coefficient times its weight.
-    at::Tensor value;
-  };
-  // These loss terms were computed on this rank. Reading one waits for the device, so that is left until the end.
-  std::vector<Loss> losses;
+  // For each microbatch, this holds the loss terms. Those that were computed on other ranks are undefined. Reading one
+  // waits for the device, so that is left until the end.
+  std::vector<std::vector<at::Tensor>> terms;
   // For each microbatch, this holds the outputs that were computed on this rank.
   std::vector<std::map<std::string, at::Tensor>> outputs;
   // The key is the buffer. Each entry starts as the buffer before the step. After the step, it is up to date on the

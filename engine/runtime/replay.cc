@@ -113,8 +113,7 @@ Tensors replay_operator(const Graph& graph, const Node& node, Tensors inputs, Ra
       inputs[i] = conform(inputs[i], graph.type(node.inputs[i]), addresses_storage);
     }
   }
-  const bool through_view =
-      std::ranges::any_of(node.writes, [](const Node::Write& write) { return write.view.has_value(); });
+  const bool through_view = node.write_through_view() != nullptr;
   Tensors memories;
   const int first_memory = node.writes.empty() ? 0 : node.writes.front().output;
   for (const Node::Write& write : node.writes) {

@@ -49,33 +49,33 @@ Messages StageRun::forward(Messages received, int microbatch_index, BatchResults
   return sent;
 }
 
-Messages StageRun::backward(Messages received, std::span<const double> pool_scales, bool defer_weight_gradients) {
+Messages StageRun::backward(Messages received, std::span<const at::Tensor> seeds, bool defer_weight_gradients) {
   if (recompute_) {
     compute(std::move(inputs_), true);
     seal();
   }
   if (defer_weight_gradients) deferred_.emplace();
   torch::autograd::edge_list roots;
-  Gradients seeds;
+  Gradients gradients;
   const auto start_at = [&](ValueId value, at::Tensor gradient) {
     const auto exit = exits_.find(value);
     if (exit == exits_.end()) return;
     roots.push_back(exit->second);
-    seeds.push_back(std::move(gradient));
+    gradients.push_back(std::move(gradient));
   };
   for (auto& [link, tensors] : received) {
     for (size_t i = 0; i < tensors.size(); ++i)
       start_at(executable_.crossings.at(link).gradients[i], std::move(tensors[i]));
   }
-  for (size_t i = 0; i < microbatch_.terms.size(); ++i) {
-    const auto [coefficient, pool, differentiable] = microbatch_.terms[i];
+  for (size_t i = 0; i < seeds.size(); ++i) {
     const ValueId value = graph_.loss_terms[i];
-    if (!differentiable || executable_.stage_of[value] != stage_) continue;
-    const double seed = coefficient * microbatch_.pool_weights[pool] * pool_scales[pool];
-    start_at(value, graph_.type(value).empty(device_).fill_(seed));
+    if (!seeds[i].defined() || executable_.stage_of[value] != stage_) continue;
+    // Filling does not make the host wait for the device, as copying would.
+    const at::Tensor seed = graph_.type(value).empty(device_);
+    start_at(value, seeds[i].numel() == 1 && seeds[i].is_cpu() ? seed.fill_(seeds[i].item()) : seed.copy_(seeds[i]));
   }
   exits_.clear();
-  run_backward(std::move(roots), std::move(seeds));
+  run_backward(std::move(roots), std::move(gradients));
 
   Messages sent;
   for (const auto& [link, crossing] : executable_.crossings) {
@@ -157,9 +157,10 @@ void StageRun::collect(int microbatch_index, BatchResults& results) {
   const auto here = [&](ValueId value) { return executable_.owner_of(value) == stage_; };
   for (size_t i = 0; i < microbatch_.terms.size(); ++i) {
     if (!here(graph_.loss_terms[i])) continue;
-    const LossTerm& term = microbatch_.terms[i];
-    results.losses.push_back({term.pool, term.coefficient * microbatch_.pool_weights[term.pool],
-                              interpreter_.fetch(graph_.loss_terms[i]).detach()});
+    // A term may be a few elements of a large activation, which must not stay for their sake.
+    const at::Tensor term = interpreter_.fetch(graph_.loss_terms[i]).detach();
+    results.terms[microbatch_index][i] =
+        term.has_storage() && term.storage().nbytes() > term.nbytes() ? term.clone() : term;
   }
   for (const auto& [name, value] : graph_.outputs) {
     if (here(value)) results.outputs[microbatch_index][name] = interpreter_.fetch(value).detach();

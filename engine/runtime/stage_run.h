@@ -32,15 +32,16 @@ class StageRun final : Interpreter::Environment {
 
   // Takes the values of the links that end here, and returns those of the links that start here.
   Messages forward(Messages received, int microbatch_index, BatchResults& results);
-  // Does the same for gradients, in the other direction. `pool_scales` is one over each pool's total weight. The weight
+  // Does the same for gradients, in the other direction. `seeds` are the gradients of the loss terms. The weight
   // gradients of kernels are added at once, unless they are deferred until `finish`.
-  Messages backward(Messages received, std::span<const double> pool_scales, bool defer_weight_gradients);
+  Messages backward(Messages received, std::span<const at::Tensor> seeds, bool defer_weight_gradients);
   void finish();
 
  private:
   at::Tensor load(ValueId value) override;
   at::Tensor load_direct(ValueId value) override;
   void take_gradient(ValueId value, Gradient&& gradient) override;
+  SumOverReplicas sum_over_replicas() const override { return microbatch_.sum_over_replicas; }
 
   // Leaves the stage's results in the interpreter.
   void compute(Messages received, bool tracked);

@@ -15,11 +15,11 @@ void Accumulator::check_can_add(const StepTotals& totals) const {
   }
 }
 
-BatchResults Accumulator::add(const ReadyBatch& batch, const StepTotals& totals, std::vector<bool> trainable,
-                              bool closing, const RunBatch& run) {
+BatchResults Accumulator::add(const ReadyBatch& batch, const std::shared_ptr<BatchLoss>& loss, const StepTotals& totals,
+                              std::vector<bool> trainable, bool closing, const RunBatch& run) {
   GradientSum& sum = sum_ ? *sum_ : open(totals, std::move(trainable));
   absl::Cleanup end_sum = [&] { sum_.reset(); };
-  BatchResults results = closing ? sum.close(batch, totals, run) : sum.add(batch, totals, run);
+  BatchResults results = closing ? sum.close(batch, loss, totals, run) : sum.add(batch, loss, totals, run);
   if (!closing) std::move(end_sum).Cancel();
   if (closing && loss_scale_) review(*loss_scale_, sum.squares());
   return results;
@@ -34,8 +34,8 @@ GradientSum& Accumulator::open(const StepTotals& totals, std::vector<bool> train
     buckets_.emplace(*store_.tensors(), store_.placement(), mesh.layout(), mesh.partition(), mesh.device(), bytes,
                      std::move(trainable));
   }
-  return sum_.emplace(*buckets_, store_.pipeline_rank(),
-                      loss_scale_ ? std::optional(loss_scale_->scale) : std::nullopt);
+  return sum_.emplace(*buckets_, store_.pipeline_rank(), loss_scale_ ? std::optional(loss_scale_->scale) : std::nullopt,
+                      /*has_room=*/store_.plan()->pipeline() == proto::Config::SIMPLE);
 }
 
 void Accumulator::review(LossScale& loss_scale, const at::Tensor& squares) {

@@ -19,13 +19,13 @@ class Accumulator {
   // Throws an Error if a batch with these totals cannot be added to the open sum.
   void check_can_add(const StepTotals& totals) const;
   // Runs the batch with its backward, and if `closing`, gives the parameters their gradients. The call is collective.
-  BatchResults add(const ReadyBatch& batch, const StepTotals& totals, std::vector<bool> trainable, bool closing,
-                   const RunBatch& run);
+  BatchResults add(const ReadyBatch& batch, const std::shared_ptr<BatchLoss>& loss, const StepTotals& totals,
+                   std::vector<bool> trainable, bool closing, const RunBatch& run);
   void forget_plan() { buckets_.reset(); }
 
   // A sum is open while a train_step with `accumulate` waits for its closing call.
   bool is_open() const { return sum_.has_value(); }
-  int open_pools() const { return sum_ ? sum_->pools() : 0; }
+  Ledger open_parts() const { return sum_ ? sum_->ledger() : Ledger(); }
   bool has_buckets() const { return buckets_.has_value(); }
   int64_t bytes() const { return buckets_ ? buckets_->bytes() : 0; }
   bool overflowed() const { return overflowed_; }

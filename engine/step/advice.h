@@ -1,15 +1,16 @@
-// These functions tell the user about problems with the step function: errors in its loss, and warnings.
+// These functions tell the user what is wrong or slow about a step, before it runs.
 #pragma once
 
 #include "engine/step/step_totals.h"
 
 namespace pipewright {
 
-// Throws an Error if the loss cannot be trained, or if its terms do not match those of the `open_pools` of earlier,
-// accumulated batches. Every rank has the same totals, so all throw or none does.
-void check_loss(const StepTotals& totals, bool training, int open_pools);
+// Throws an Error, the same on every rank, if the loss cannot be trained or weighted. `earlier` has the parts of the
+// batches that this one is accumulated with.
+void check_loss(const StepTotals& totals, bool training, const Ledger& earlier);
 
-// Warns, once each, of what makes the step slower than it need be, or makes its result differ from one process's.
-void advise(const ParameterStore& store, const RecordedStep& step, const StepTotals& totals);
+// Warns once of each thing that costs time, or makes the step differ from the whole batch's.
+void advise(const ParameterStore& store, const RecordedStep& step, const StepTotals& totals, bool accumulates,
+            const Ledger& earlier);
 
 }  // namespace pipewright

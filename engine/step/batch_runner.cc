@@ -7,6 +7,7 @@ namespace pipewright {
 
 BatchResults BatchRunner::run(const ReadyBatch& batch, const Backward* backward, const OnComputed& on_computed) {
   std::vector<Action> actions = schedule_for(batch, backward != nullptr);
+  if (backward != nullptr && backward->seeds_after_forwards) actions = pause_for_loss(std::move(actions));
   if (backward != nullptr && backward->reduces) {
     actions = add_reductions(actions, backward->gradients.count(), [&](int stage, int microbatch) {
       std::vector<int> buckets;

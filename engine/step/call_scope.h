@@ -3,6 +3,7 @@
 #include <ATen/core/grad_mode.h>
 #include <c10/core/InferenceMode.h>
 
+#include "engine/parameters/remote_gradients.h"
 #include "pipewright/error.h"
 #include "tensors/modes.h"
 #include "tracer/interception.h"
@@ -29,6 +30,7 @@ class CallScope {
   std::optional<at::ScalarType> autocast_ = ModeGuard::current_autocast();
   c10::InferenceMode ordinary_;
   ModeGuard modes_;
+  RemoteGradients::Unwatched unwatched_;
 };
 
 }  // namespace pipewright

@@ -1,40 +1,92 @@
 #include "engine/step/gradient_sum.h"
 
-namespace pipewright {
+#include <ATen/ATen.h>
 
-GradientSum::GradientSum(GradientBuckets& buckets, const PipelineRank& rank, std::optional<double> loss_scale)
-    : buckets_(buckets), rank_(rank), loss_scale_(loss_scale), trained_(rank.model.parameters().size()) {
+#include <cmath>
+
+namespace pipewright {
+namespace {
+
+double first_of(const Seeds& seeds) {
+  for (const std::vector<at::Tensor>& microbatch : seeds) {
+    for (const at::Tensor& seed : microbatch) {
+      if (seed.defined() && seed.numel() > 0) return at::real(seed).flatten()[0].item<double>();
+    }
+  }
+  return 0;
+}
+
+}  // namespace
+
+GradientSum::GradientSum(GradientBuckets& buckets, const PipelineRank& rank, std::optional<double> loss_scale,
+                         bool has_room)
+    : buckets_(buckets),
+      rank_(rank),
+      loss_scale_(loss_scale),
+      has_room_(has_room),
+      trained_(rank.model.parameters().size()) {
   buckets_.open();
 }
 
-void GradientSum::count(const StepTotals& totals) {
-  weights_.resize(std::max(weights_.size(), totals.weights.size()));
-  for (size_t pool = 0; pool < totals.weights.size(); ++pool) weights_[pool] += totals.weights[pool];
+void GradientSum::count(const std::shared_ptr<BatchLoss>& loss, const StepTotals& totals) {
+  losses_.emplace_back(loss)->add_parts_to(ledger_);
   for (size_t parameter = 0; parameter < trained_.size(); ++parameter) {
     if (totals.trained[parameter]) trained_[parameter] = true;
   }
 }
 
-BatchResults GradientSum::add(const ReadyBatch& batch, const StepTotals& totals, const RunBatch& run) {
-  count(totals);
-  if (totals.trained_pools.empty()) return run(batch, nullptr);
-  const int pool = *totals.trained_pools.begin();
-  if (totals.trained_pools.size() > 1 || (stand_in_ && stand_in_->pool != pool)) {
-    return run(deferred_.emplace_back(batch), nullptr);
+double GradientSum::drift() const { return first_of(reference_->loss->seeds(ledger_, 1)) / reference_->seed; }
+
+BatchResults GradientSum::add(const ReadyBatch& batch, const std::shared_ptr<BatchLoss>& loss, const StepTotals& totals,
+                              const RunBatch& run) {
+  count(loss, totals);
+  if (!reference_ && loss->trains() && loss->scaling()) {
+    const double seed = first_of(loss->seeds(ledger_, 1));
+    if (std::isnormal(seed)) reference_ = {loss.get(), seed};
   }
-  if (!stand_in_) stand_in_ = {pool, weights_[pool]};
-  const Backward backward{buckets_, std::vector<double>(weights_.size(), loss_scale_.value_or(1) / stand_in_->weight)};
-  return run(batch, &backward);
+  const double factor = loss->trains() && reference_ && loss->scaling() == reference_->loss->scaling() ? drift() : 0;
+  std::optional<Backward> backward;
+  if (std::isnormal(factor)) backward.emplace(buckets_, loss->seeds(ledger_, loss_scale_.value_or(1) / factor));
+  if (!backward && loss->trains()) deferred_.emplace_back(batch, loss.get());
+  BatchResults results = run(batch, backward ? &*backward : nullptr);
+  loss->settle(results);
+  return results;
 }
 
-BatchResults GradientSum::close(const ReadyBatch& batch, const StepTotals& totals, const RunBatch& run) {
-  count(totals);
-  if (stand_in_) buckets_.scale(stand_in_->weight / weights_[stand_in_->pool]);
-  Backward backward{buckets_, {}};
-  for (const double weight : weights_)
-    backward.pool_scales.push_back(weight > 0 ? loss_scale_.value_or(1) / weight : 0);
-  for (const ReadyBatch& earlier : std::exchange(deferred_, {})) run(earlier, &backward);
+BatchResults GradientSum::close(const ReadyBatch& batch, const std::shared_ptr<BatchLoss>& loss,
+                                const StepTotals& totals, const RunBatch& run) {
+  count(loss, totals);
+  const double scale = loss_scale_.value_or(1);
+  // If the gradients need the forwards and the activations cannot stay, the forwards run once more, ahead of all else.
+  const bool pauses = loss->needs_forwards() && has_room_ && losses_.size() == 1;
+  if (loss->needs_forwards() && !pauses) {
+    BatchResults first_pass = run(batch, nullptr);
+    loss->settle(first_pass);
+  }
+  for (const std::shared_ptr<BatchLoss>& one : losses_) {
+    if (one->needs_forwards() && losses_.size() > 1) one->exchange_totals(ledger_);
+  }
+  if (reference_) buckets_.scale(drift());
+  for (const auto& [earlier, its_loss] : std::exchange(deferred_, {})) {
+    const Backward backward{buckets_, its_loss->seeds(ledger_, scale)};
+    run(earlier, &backward);
+  }
 
+  Backward backward{buckets_, pauses ? Seeds() : loss->seeds(ledger_, scale), /*reduces=*/true};
+  if (pauses) {
+    backward.seeds_after_forwards = [&](BatchResults& results) {
+      loss->settle(results);
+      return loss->seeds(ledger_, scale);
+    };
+  }
+  expect_gradients(batch);
+  BatchResults results = run(batch, &backward);
+  squares_ = buckets_.close(loss_scale_);
+  if (!loss->needs_forwards()) loss->settle(results);
+  return results;
+}
+
+void GradientSum::expect_gradients(const ReadyBatch& batch) {
   std::vector<int> contributions(trained_.size());
   for (const Microbatch& microbatch : batch.microbatches) {
     for (int stage = 0; stage < rank_.placement.stages(); ++stage) {
@@ -43,10 +95,6 @@ BatchResults GradientSum::close(const ReadyBatch& batch, const StepTotals& total
     }
   }
   buckets_.expect(trained_, contributions);
-  backward.reduces = true;
-  BatchResults results = run(batch, &backward);
-  squares_ = buckets_.close(loss_scale_);
-  return results;
 }
 
 }  // namespace pipewright

@@ -1,17 +1,17 @@
 // A GradientSum is the gradient of one update, summed over one call of train_step or over several with `accumulate`.
 //
-// Each pool of the loss is divided by its total weight, which is only known at the closing call. While one pool alone
-// has gradients, they are taken against a stand-in weight and corrected at the end. Two pools need two corrections, and
-// their gradients share a bucket. So the backward of such a batch is deferred: its recording is kept, and runs again,
-// with the same draws and buffers, at the closing call.
+// The loss is that of all the calls' batches together, so the gradients of a batch's terms are known only at the
+// closing call. If later batches can only scale them all alike, as they do for one mean, the backward runs at once, and
+// the buckets are corrected at the end. Otherwise the backward is deferred: the recording is kept, and runs again, with
+// the same draws and buffers, at the closing call.
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <vector>
 
-#include "engine/step/batch_runner.h"
-#include "engine/step/step_totals.h"
+#include "engine/step/batch_loss.h"
 
 namespace pipewright {
 
@@ -20,35 +20,43 @@ using RunBatch = std::function<BatchResults(const ReadyBatch& batch, const Backw
 
 class GradientSum {
  public:
-  // The backward is that of the loss times `loss_scale`, and the finished gradients are divided by it.
-  GradientSum(GradientBuckets& buckets, const PipelineRank& rank, std::optional<double> loss_scale);
+  // The backward is that of the loss times `loss_scale`, and the finished gradients are divided by it. `has_room` says
+  // whether the plan lets a rank hold all its microbatches between their forwards and their backwards.
+  GradientSum(GradientBuckets& buckets, const PipelineRank& rank, std::optional<double> loss_scale, bool has_room);
 
-  // Each runs `batch`, with or without its backward.
-  BatchResults add(const ReadyBatch& batch, const StepTotals& totals, const RunBatch& run);
-  BatchResults close(const ReadyBatch& batch, const StepTotals& totals, const RunBatch& run);
+  // Each runs `batch`, with or without its backward, and settles its loss.
+  BatchResults add(const ReadyBatch& batch, const std::shared_ptr<BatchLoss>& loss, const StepTotals& totals,
+                   const RunBatch& run);
+  BatchResults close(const ReadyBatch& batch, const std::shared_ptr<BatchLoss>& loss, const StepTotals& totals,
+                     const RunBatch& run);
 
   // Returns the sum of squares from GradientBuckets::close. It is set only after `close`, and with a loss scale.
   const at::Tensor& squares() const { return squares_; }
-
-  // Returns the number of pools in the batches so far.
-  int pools() const { return static_cast<int>(weights_.size()); }
+  // Returns the parts of the batches so far.
+  const Ledger& ledger() const { return ledger_; }
 
  private:
-  void count(const StepTotals& totals);
+  void count(const std::shared_ptr<BatchLoss>& loss, const StepTotals& totals);
+  // Returns the factor by which the gradients in the buckets differ from those for the ledger as it is now.
+  double drift() const;
+  void expect_gradients(const ReadyBatch& batch);
 
   GradientBuckets& buckets_;
   PipelineRank rank_;
   std::optional<double> loss_scale_;
+  bool has_room_;
   at::Tensor squares_;
-  std::vector<double> weights_;  // The vector is indexed by pool.
-  std::vector<bool> trained_;    // The vector is indexed by parameter.
+  std::vector<bool> trained_;  // The vector is indexed by parameter.
+  std::vector<std::shared_ptr<BatchLoss>> losses_;
+  Ledger ledger_;
 
-  struct StandIn {
-    int pool;
-    double weight;
+  // This is the first loss whose backward ran at once, and the first gradient of one of its terms as it was then.
+  struct Reference {
+    const BatchLoss* loss;
+    double seed;
   };
-  std::optional<StandIn> stand_in_;
-  std::vector<ReadyBatch> deferred_;
+  std::optional<Reference> reference_;
+  std::vector<std::pair<ReadyBatch, const BatchLoss*>> deferred_;
 };
 
 }  // namespace pipewright

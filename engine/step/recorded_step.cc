@@ -6,8 +6,11 @@
 
 #include <deque>
 
+#include "engine/loss/joined_outputs.h"
 #include "engine/runtime/evaluator.h"
+#include "ir/operators.h"
 #include "proto/limits.h"
+#include "proto/units.h"
 #include "tracer/recorder.h"
 
 namespace pipewright {
@@ -28,7 +31,7 @@ class Session {
         claim_(std::move(claim)),
         fake_mode_(*store.tensors()),
         rank_(store.pipeline_rank()),
-        evaluator_(rank_) {}
+        evaluator_(std::in_place, rank_) {}
 
   void record(std::vector<detail::BoundMicrobatch> batch, RandomKey random) {
     if (std::ssize(batch) > proto::kMostMicrobatches) {
@@ -37,10 +40,32 @@ class Session {
     }
     has_batch_ = true;
     for (const detail::BoundMicrobatch& microbatch : batch) rows_.push_back(microbatch.rows);
-    for (size_t i = 0; i < batch.size(); ++i)
-      record_one(std::exchange(batch[i].step, nullptr), rows_[i], random.child(i));
+    for (size_t i = 0; i < batch.size(); ++i) {
+      Recording& recording = recordings_.emplace_back();
+      try {
+        record_one(std::exchange(batch[i], {}), random.child(i), context_, recording);
+      } catch (...) {
+        if (verdict_) throw;
+        std::throw_with_nested(Error(absl::StrCat(
+            claim_.call == Call::kRun ? "in run, " : absl::StrCat("in the step function on microbatch ", i, ", "),
+            context_.model->describe_place(recording.latest_parameter), ": ", message_of(std::current_exception()))));
+      }
+    }
   }
   bool has_batch() const { return has_batch_; }
+
+  // Records one more call, which starts from the buffers as they were before the step and leaves no trace in them.
+  // Returns null if the step function fails.
+  const Recording* record_aside(const std::function<detail::BoundMicrobatch()>& bind, RandomKey random) {
+    StepContext context(context_.model, context_.shapes, context_.training);
+    context.has_replicas = context_.has_replicas;
+    context.snapshots = context_.snapshots;
+    context.buffers.rewind(context_.buffers);
+    evaluator_.emplace(rank_);
+    const bool has_failed = failure_of([&] { record_one(bind(), random, context, aside_); }) != nullptr;
+    rethrow_verdict();
+    return has_failed ? nullptr : &aside_;
+  }
 
   // Every rank of the pipeline must be at the same read.
   std::vector<at::Tensor> read(std::span<const ValueId> wanted, std::span<const ValueId> live) {
@@ -51,7 +76,7 @@ class Session {
     std::vector<at::Tensor> contents;
     verdict_ = failure_of([&] {
       agree_within(store_.mesh().job(), store_.mesh().pipeline(), claim);
-      contents = store_.mesh().job().abort_on_error([&] { return evaluator_.read(wanted, live); });
+      contents = store_.mesh().job().abort_on_error([&] { return evaluator_->read(wanted, live); });
     });
     rethrow_verdict();
     return contents;
@@ -68,26 +93,18 @@ class Session {
   std::deque<Recording>& recordings() { return recordings_; }
 
  private:
-  void record_one(const std::function<StepOutput()>& step, int64_t rows, RandomKey random) {
-    Recording& recording = recordings_.emplace_back();
+  void record_one(const detail::BoundMicrobatch& microbatch, RandomKey random, StepContext& context,
+                  Recording& recording) {
     recording.random = random;
     recording.graph.nodes.reserve(recordings_.front().graph.nodes.size());
     recording.graph.values.reserve(recordings_.front().graph.values.size());
-    evaluator_.begin(recording);
-    const ModeGuard modes(context_.training && scope_.grad_mode(),
+    evaluator_->begin(recording);
+    const ModeGuard modes(context.training && scope_.grad_mode(),
                           scope_.autocast() ? scope_.autocast() : autocast_of(store_.mesh().config()));
     const ReadValue read = [&](ValueId value, std::span<const ValueId> live) {
       return this->read({&value, 1}, live).front();
     };
-    try {
-      pipewright::record(step, rows, context_, read, recording);
-    } catch (...) {
-      if (verdict_) throw;
-      std::throw_with_nested(Error(absl::StrCat(
-          claim_.call == Call::kRun ? "in run, "
-                                    : absl::StrCat("in the step function on microbatch ", recordings_.size() - 1, ", "),
-          context_.model->describe_place(recording.latest_parameter), ": ", message_of(std::current_exception()))));
-    }
+    pipewright::record(microbatch, context, read, recording);
   }
 
   // The step function may have caught the failure of a read, but the other ranks have moved on.
@@ -97,8 +114,8 @@ class Session {
 
   Claim current_claim() const {
     Claim claim = claim_;
-    Digest graph;
-    Digest known;
+    Digest graph(aside_.graph.structure.value());
+    Digest known(aside_.known_digest.value());
     size_t operators = 0;
     for (const Recording& recording : recordings_) {
       graph.add(recording.graph.structure.value());
@@ -124,29 +141,80 @@ class Session {
   Claim claim_;
   ModelTensors::FakeMode fake_mode_;
   PipelineRank rank_;
-  Evaluator evaluator_;
+  std::optional<Evaluator> evaluator_;
   GeneratorGuard generator_;
   std::deque<Recording> recordings_;
+  Recording aside_;
   bool has_batch_ = false;
   std::vector<int64_t> rows_;
   std::exception_ptr verdict_;
 };
 
+detail::BoundBatch cut(const StepRequest& request, const CallScope& scope, detail::Cutting cutting) {
+  // Grad mode is the caller's here, so that a slice of a trainable tensor is still seen to be trainable.
+  const at::AutoGradMode grad_mode(scope.grad_mode());
+  return request.bind(cutting);
+}
+
+DerivedLoss record_and_derive(const ParameterStore& store, Session& session, LossDeriver& deriver,
+                              const CallScope& scope, const StepRequest& request) {
+  const Mesh& mesh = store.mesh();
+  detail::BoundBatch batch = cut(request, scope, {request.microbatches});
+  if (!batch) return {};
+  const bool is_given = std::ranges::any_of(*batch, &detail::BoundMicrobatch::is_given);
+  const bool can_double = std::ranges::none_of(*batch, [](const auto& one) { return one.cuts.has_ranges; });
+  const RandomKey random = request.random.child(mesh.replica());
+  session.record(*std::move(batch), random);
+
+  std::vector<Recording*> microbatches;
+  for (Recording& recording : session.recordings()) microbatches.push_back(&recording);
+  if (microbatches.empty()) return {};
+  if (request.loss) {
+    const RandomKey shared = request.random.child(mesh.layout().replicas());
+    return {std::make_shared<const Tail>(tail_of_outputs(request.loss, shared, microbatches))};
+  }
+  const auto record_again = [&](bool twice) -> const Recording* {
+    if (twice && !can_double) return nullptr;
+    return session.record_aside([&] { return cut(request, scope, {1, twice})->front(); },
+                                random.child(microbatches.size()));
+  };
+  return deriver.derive(
+      microbatches,
+      {.model = *store.tensors(),
+       .is_by_microbatch = is_given || mesh.config().loss_scope() == proto::Config::MICROBATCH,
+       .has_replicas = mesh.layout().replicas() > 1,
+       .accumulates = request.accumulates,
+       .memory_limit = proto::parse_bytes(mesh.config().memory_limit()).value_or(mesh.device().memory_bytes()),
+       .record_again = record_again});
+}
+
+bool has_draws(const Recording& recording) {
+  // Dropout is a random operator even where it is turned off.
+  const auto draws = [&](const Node& node) {
+    if (!node.draw || node.op->is_custom()) return false;
+    const OperatorView op{recording.graph, node};
+    const std::string& name = node.op->builtin;
+    const c10::IValue* rate = op.argument_named(name.ends_with("attention")   ? "dropout_p"
+                                                : name.starts_with("dropout") ? "p"
+                                                                              : "dropout");
+    const c10::IValue* is_training = op.argument_named("train");
+    return (rate == nullptr || rate->toDouble() > 0) &&
+           (is_training == nullptr || !is_training->isBool() || is_training->toBool());
+  };
+  return std::ranges::any_of(recording.graph.nodes, draws) ||
+         std::ranges::any_of(recording.provenance, &Provenance::is_drawn);
+}
+
 }  // namespace
 
-RecordedStep record_step(ParameterStore& store, Compiler& compiler, StepContext& context, const CallScope& scope,
-                         Claim claim, RandomKey random, const BindBatch& bind) {
+RecordedStep record_step(ParameterStore& store, Compiler& compiler, LossDeriver& deriver, StepContext& context,
+                         const CallScope& scope, const StepRequest& request) {
   RecordedStep step;
-  Session session(store, context, scope, std::move(claim));
-  claim = session.claim_after([&] {
-    detail::BoundBatch batch = [&] {
-      // Grad mode is the caller's here, so that a slice of a trainable tensor is still seen to be trainable.
-      const at::AutoGradMode grad_mode(scope.grad_mode());
-      return bind(store.mesh().config().microbatches());
-    }();
-    if (batch) session.record(std::move(*batch), random);
-  });
-  agree(store.mesh().job(), claim);
+  context.has_replicas = store.mesh().layout().replicas() > 1;
+  context.trains_outputs = request.loss != nullptr;
+  Session session(store, context, scope, request.claim);
+  agree(store.mesh().job(),
+        session.claim_after([&] { step.loss = record_and_derive(store, session, deriver, scope, request); }));
   step.has_batch = session.has_batch();
 
   // A read has run the recorded operators, and the step must see the same draws as it did.
@@ -154,16 +222,18 @@ RecordedStep record_step(ParameterStore& store, Compiler& compiler, StepContext&
       std::ranges::none_of(session.recordings(), [](const Recording& one) { return one.first_read.has_value(); });
   absl::flat_hash_map<uint64_t, std::shared_ptr<const Graph>> graphs;
   for (Recording& recording : session.recordings()) {
+    add_sparse_rows(recording, step.sparse_rows);
+    step.has_draws |= request.claim.call == Call::kVerify && has_draws(recording);
     std::shared_ptr<const Graph>& graph = graphs[recording.graph.structure.value()];
     if (graph == nullptr) {
       graph = store.mesh().job().abort_on_error([&] { return compiler.optimize(recording.graph, may_draw); });
       step.as_recorded[graph.get()] = std::move(recording.graph);
     }
-    step.microbatches.push_back({graph, std::move(recording.known), recording.random, std::move(recording.terms),
-                                 std::move(recording.pool_weights)});
+    step.microbatches.push_back({graph, recording.rows, std::move(recording.known), recording.random,
+                                 std::move(recording.terms), std::move(recording.pool_weights), recording.lacks_term});
     if (!step.first_read) step.first_read = recording.first_read;
     if (!step.first_batch_norm) step.first_batch_norm = recording.first_batch_norm;
-    step.loss_is_sum |= recording.loss_is_sum;
+    if (!step.first_synchronized_norm) step.first_synchronized_norm = recording.first_synchronized_norm;
   }
   return step;
 }

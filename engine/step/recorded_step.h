@@ -6,7 +6,9 @@
 #include <map>
 #include <vector>
 
+#include "engine/loss/deriver.h"
 #include "engine/parameters/parameter_store.h"
+#include "engine/parameters/sparse_rows.h"
 #include "engine/runtime/compiler.h"
 #include "engine/step/call_scope.h"
 #include "pipewright/batch.h"
@@ -14,24 +16,33 @@
 
 namespace pipewright {
 
-// This callback cuts the batch into that many microbatches, and binds each to the step function.
-using BindBatch = std::function<detail::BoundBatch(int microbatches)>;
+struct StepRequest {
+  Claim claim;       // It may hold a failure already.
+  RandomKey random;  // It is the same on all replicas.
+  const detail::BindBatch& bind;
+  int microbatches;
+  bool accumulates = false;  // Other calls add to the same gradients.
+  JoinedLoss loss;
+};
 
 struct RecordedStep {
   bool has_batch = false;
   std::vector<Microbatch> microbatches;
   // For the graph of each microbatch, this has what it was before the passes.
   std::map<const Graph*, Graph> as_recorded;
+  DerivedLoss loss;
+  SparseRows sparse_rows;
+  bool has_draws = false;
 
   // These fields note what the engine should warn of once; see Recording.
   std::optional<int> first_read;
   std::optional<int> first_batch_norm;
-  bool loss_is_sum = false;
+  std::optional<int> first_synchronized_norm;
 };
 
-// The call is collective. `claim` may hold a failure already.
-RecordedStep record_step(ParameterStore& store, Compiler& compiler, StepContext& context, const CallScope& scope,
-                         Claim claim, RandomKey random, const BindBatch& bind);
+// The call is collective.
+RecordedStep record_step(ParameterStore& store, Compiler& compiler, LossDeriver& deriver, StepContext& context,
+                         const CallScope& scope, const StepRequest& request);
 
 // Records `code` and runs it as it goes; see Evaluator. The call is collective within one pipeline.
 NamedTensors record_and_run(ParameterStore& store, StepContext& context, const CallScope& scope, RandomKey random,

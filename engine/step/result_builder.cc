@@ -30,19 +30,14 @@ void StepResultBuilder::share_tensors(const ReadyBatch& batch, BatchResults& res
   result_.has_rows_ = !batch.microbatches.empty();
 }
 
-StepResultBuilder::Flags StepResultBuilder::share_loss(const BatchResults& results, Flags own) {
-  const size_t pools = totals_.weights.size();
-  std::vector<double> sums(pools);
-  for (const auto& [pool, factor, value] : results.losses) sums[pool] += factor * value.item<double>();
-  // With the flags there is always something to reduce, so no rank leaves a step that has failed on another.
-  sums.push_back(own.clipped_by_user ? 1 : 0);
-  sums.push_back(own.stop_requested ? 1 : 0);
+StepResultBuilder::Flags StepResultBuilder::share_loss(const BatchLoss& loss, Flags own) {
+  // There is always something to reduce, so no rank leaves a step that has failed on another.
+  std::array sums{loss.share_of_loss(), own.misuse.read ? 1.0 : 0, own.misuse.clipped ? 1.0 : 0,
+                  own.stop_requested ? 1.0 : 0};
   store_.mesh().job().world().all_reduce(at::from_blob(sums.data(), {std::ssize(sums)}, at::kDouble))();
-  for (size_t pool = 0; pool < pools; ++pool) {
-    if (totals_.weights[pool] > 0) result_.loss_ += sums[pool] / totals_.weights[pool];
-    if (pool <= 1) result_.weight_ = totals_.weights[pool];
-  }
-  const Flags all{sums[pools] > 0, sums[pools + 1] > 0};
+  result_.loss_ = sums[0];
+  for (const Part& part : totals_.parts) result_.weight_ += part.items;
+  const Flags all{{sums[1] > 0, sums[2] > 0}, sums[3] > 0};
   result_.stop_requested_ = all.stop_requested;
   return all;
 }

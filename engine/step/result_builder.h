@@ -1,8 +1,8 @@
 // The builder makes a step's StepResult out of what each rank has computed.
 #pragma once
 
-#include "engine/step/batch_runner.h"
-#include "engine/step/step_totals.h"
+#include "engine/parameters/updater.h"
+#include "engine/step/batch_loss.h"
 #include "pipewright/step.h"
 
 namespace pipewright {
@@ -19,11 +19,11 @@ class StepResultBuilder {
 
   // Each of these is true on all ranks if it is on any.
   struct Flags {
-    bool clipped_by_user;
+    Updater::Misuse misuse;
     bool stop_requested;
   };
   // Gives every rank of the job the loss and the flags, in one all-reduce. The call is collective.
-  Flags share_loss(const BatchResults& results, Flags own);
+  Flags share_loss(const BatchLoss& loss, Flags own);
 
   StepResult build() && { return std::move(result_); }
 

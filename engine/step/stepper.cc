@@ -5,6 +5,7 @@
 #include "engine/parameters/relocation.h"
 #include "engine/planning/planning.h"
 #include "engine/step/advice.h"
+#include "engine/step/verification.h"
 
 namespace pipewright {
 
@@ -13,79 +14,129 @@ Stepper::Stepper(ParameterStore& store) : store_(store), mesh_(store.mesh()) {
   if (mesh_.config().fp16()) progress_.loss_scale.emplace();
 }
 
-StepResult Stepper::step(const CallScope& scope, const Claim& claim, RandomKey random, const BindBatch& bind,
-                         const Execute& execute) {
+StepResult Stepper::step(const CallScope& scope, const StepRequest& request, Compiler& compiler, const Execute& execute,
+                         bool* has_draws) {
   const Stopwatch watch;
-  const bool training = claim.call != Call::kEvalStep;
+  const Call call = request.claim.call;
+  const bool training = call != Call::kEvalStep;
 
   // The ranks record and agree. A mistake of the user's is an Error on all of them, and the job goes on.
   StepContext context(store_.tensors(), shapes_, training);
-  RecordedStep recorded = record_step(store_, compiler_, context, scope, claim, random, bind);
+  RecordedStep recorded = record_step(store_, compiler, deriver_, context, scope, request);
   const StepTotals totals = total_over_replicas(store_, recorded, context.buffers.changed());
-  check_loss(totals, training, accumulator_.open_pools());
+  const Ledger earlier = training ? accumulator_.open_parts() : Ledger();
+  check_loss(totals, training, earlier);
   if (training) accumulator_.check_can_add(totals);
+  if (has_draws != nullptr) *has_draws = totals.has_draws;
 
   // The first step that has any rows makes the plan.
   StepResultBuilder result(store_, totals);
-  if (totals.microbatches > 0 && !has_plan_for(training)) replan(claim.call, recorded, totals, {});
+  if (totals.microbatches > 0 && !has_plan_for(training)) replan(call, recorded, totals, {});
   if (!has_plan_for(training)) return std::move(result).build();
-  advise(store_, recorded, totals);
+  advise(store_, recorded, totals, request.accumulates, earlier);
 
   // The batch runs. From here on tensors move between ranks, so a failure ends the job.
   mesh_.job().abort_on_error([&] {
-    const ReadyBatch batch = make_ready(std::move(recorded), context.buffers.states());
+    const ReadyBatch batch = make_ready(std::move(recorded.microbatches), compiler, totals, context.buffers.states());
+    const auto loss = std::make_shared<BatchLoss>(store_, batch, recorded.loss, totals);
+    recorded = {};
     const double overhead_seconds = watch.seconds();
     result.set_overhead(overhead_seconds);
-    begin_log(claim.call, batch, overhead_seconds);
+    begin_log(call, batch, overhead_seconds);
     const GeneratorGuard generator;
-    share(batch, execute(batch, totals), result);
+    BatchResults results = execute(batch, loss, totals);
+    if (call != Call::kVerify) result.share_tensors(batch, results);
+    share_loss(*loss, result);
     if (log_) log_->end_train_step();
   });
+  if (call == Call::kVerify) return std::move(result).build();
   context.buffers.keep();
   for (const int buffer : totals.changed_buffers) store_.note_changed_buffer(buffer);
   return std::move(result).build();
 }
 
-StepResult Stepper::train(const BindBatch& bind, StepOptions options) {
+StepResult Stepper::train(const detail::BindBatch& bind, const StepOptions& options) {
   const CallScope scope;
-  Claim claim = begin_call(options.accumulate ? Call::kAccumulate : Call::kTrainStep);
   const std::vector<bool> trainable = store_.tensors()->trainable();
-  claim.arguments = Digest().add_all(trainable).value();
-  claim.arguments_are = "parameters frozen";
-  const auto execute = [&](const ReadyBatch& batch, const StepTotals& totals) {
+  StepRequest request =
+      begin_training(options.accumulate ? Call::kAccumulate : Call::kTrainStep, bind, options.loss, trainable);
+  request.accumulates = options.accumulate || accumulating();
+  const auto execute = [&](const ReadyBatch& batch, const std::shared_ptr<BatchLoss>& loss, const StepTotals& totals) {
     updater_.stop_watching();
-    return accumulator_.add(batch, totals, trainable, !options.accumulate, std::bind_front(&Stepper::run_batch, this));
+    updater_.add_sparse_rows(totals.sparse_rows);
+    return accumulator_.add(batch, loss, totals, trainable, !options.accumulate,
+                            std::bind_front(&Stepper::run_batch, this));
   };
-  StepResult result = step(scope, claim, key_for(Call::kTrainStep, progress_.train_steps), bind, execute);
+  StepResult result = step(scope, request, compiler_, execute);
   ++progress_.train_steps;
-  if (!options.accumulate && mesh_.layout().partitions() > 1 && is_watched()) updater_.watch_gradients();
+  if (!options.accumulate && mesh_.layout().partitions() > 1) updater_.watch_gradients(/*samples=*/is_watched());
   return result;
 }
 
-StepResult Stepper::evaluate(const BindBatch& bind) {
+StepResult Stepper::evaluate(const detail::BindBatch& bind) {
   const CallScope scope;
-  const Claim claim = begin_call(Call::kEvalStep);
+  const StepRequest request{begin_call(Call::kEvalStep), key_for(Call::kEvalStep, progress_.eval_steps), bind,
+                            mesh_.config().microbatches()};
   if (store_.buffers_differ()) {
-    agree(mesh_.job(), claim);
+    agree(mesh_.job(), request.claim);
     mesh_.job().abort_on_error([&] { store_.align_buffers(); });
   }
-  const auto execute = [&](const ReadyBatch& batch, const StepTotals&) { return run_batch(batch, nullptr); };
-  StepResult result = step(scope, claim, key_for(Call::kEvalStep, progress_.eval_steps), bind, execute);
+  const auto execute = [&](const ReadyBatch& batch, const std::shared_ptr<BatchLoss>& loss, const StepTotals&) {
+    BatchResults results = run_batch(batch, nullptr);
+    loss->settle(results);
+    return results;
+  };
+  StepResult result = step(scope, request, compiler_, execute);
   ++progress_.eval_steps;
   return result;
+}
+
+Verification Stepper::verify(const detail::BindBatch& bind, const JoinedLoss& loss) {
+  const CallScope scope;
+  const ModelTensors& model = *store_.tensors();
+  const std::vector<bool> trainable = model.trainable();
+  StepRequest request = begin_training(Call::kVerify, bind, loss, trainable);
+  request.claim.attempt([&] {
+    if (accumulating())
+      throw Error("verify cannot come between accumulated batches. Call it after the closing train_step.");
+  });
+
+  // The trials have buckets of their own, so the gradients and the loss scale stay as they are.
+  std::optional<LossScale> loss_scale;
+  Accumulator accumulator(store_, loss_scale);
+  std::vector<std::vector<at::Tensor>> gradients;
+  const auto execute = [&](const ReadyBatch& batch, const std::shared_ptr<BatchLoss>& its_loss,
+                           const StepTotals& totals) {
+    const std::vector<at::Tensor> kept = exchange_gradients(model, {});
+    loss_scale = progress_.loss_scale;
+    accumulator.forget_plan();
+    BatchResults results = accumulator.add(batch, its_loss, totals, trainable, /*closing=*/true,
+                                           std::bind_front(&Stepper::run_batch, this));
+    gradients.push_back(exchange_gradients(model, kept));
+    return results;
+  };
+  Verification verification;
+  verification.loss = step(scope, request, compiler_, execute, &verification.has_draws).loss();
+  Compiler without_rewrites;
+  request.microbatches = 1;
+  verification.reference_loss = step(scope, request, without_rewrites, execute).loss();
+  if (gradients.size() == 2)
+    mesh_.job().abort_on_error([&] { compare_gradients(store_, gradients[0], gradients[1], verification); });
+  return verification;
 }
 
 NamedTensors Stepper::run(const std::function<NamedTensors()>& code) {
   const CallScope scope;
   StepContext context(store_.tensors(), shapes_, /*training=*/false);
   context.is_unbounded = true;
-  NamedTensors outputs = record_and_run(store_, context, scope, key_for(Call::kRun, progress_.runs), code);
+  NamedTensors outputs =
+      record_and_run(store_, context, scope, key_for(Call::kRun, progress_.runs).child(mesh_.replica()), code);
   context.buffers.keep();
   ++progress_.runs;
   return outputs;
 }
 
-void Stepper::prepare(const BindBatch& bind, const Optimizers& optimizers) {
+void Stepper::prepare(const detail::BindBatch& bind, const Optimizers& optimizers, const JoinedLoss& loss) {
   const CallScope scope;
   Claim claim = begin_call(Call::kPrepare);
   claim.arguments_are = "optimizers (make them from the module's parameters()) or parameters frozen";
@@ -96,8 +147,9 @@ void Stepper::prepare(const BindBatch& bind, const Optimizers& optimizers) {
     updater_.check_state_follows(optimizers);
   });
   StepContext context(store_.tensors(), shapes_, /*training=*/true);
-  const RecordedStep recorded =
-      record_step(store_, compiler_, context, scope, claim, key_for(Call::kTrainStep, progress_.train_steps), bind);
+  const RecordedStep recorded = record_step(
+      store_, compiler_, deriver_, context, scope,
+      {claim, key_for(Call::kTrainStep, progress_.train_steps), bind, mesh_.config().microbatches(), false, loss});
   const StepTotals totals = total_over_replicas(store_, recorded, {});
   if (totals.microbatches == 0)
     throw Error("prepare was given no rows on any replica. Pass the largest batch expected.");
@@ -127,15 +179,34 @@ Claim Stepper::begin_call(Call call) {
   return claim;
 }
 
+StepRequest Stepper::begin_training(Call call, const detail::BindBatch& bind, const JoinedLoss& loss,
+                                    const std::vector<bool>& trainable) {
+  Claim claim = begin_call(call);
+  claim.arguments = Digest().add_all(trainable).value();
+  claim.arguments_are = "parameters frozen";
+  return {std::move(claim),
+          key_for(Call::kTrainStep, progress_.train_steps),
+          bind,
+          mesh_.config().microbatches(),
+          false,
+          loss};
+}
+
 void Stepper::replan(Call call, const RecordedStep& step, const StepTotals& totals, const Optimizers& optimizers) {
   proto::Plan plan = agree_on_plan(
-      store_, {call, step.microbatches, step.as_recorded, totals.microbatches, totals.largest, optimizers});
+      store_, {call, step.microbatches, step.as_recorded, totals.microbatches, totals.largest, optimizers,
+               totals.needs_forwards, step.loss.tail ? step.loss.tail->bytes() : 0, totals.depends_on_microbatches});
   mesh_.job().abort_on_error([&] { adopt(std::move(plan), optimizers); });
 }
 
-ReadyBatch Stepper::make_ready(RecordedStep step, const std::set<int>& states) {
-  ReadyBatch batch{std::move(step.microbatches)};
-  compiler_.place(batch.microbatches, store_.placement());
+ReadyBatch Stepper::make_ready(std::vector<Microbatch> microbatches, Compiler& compiler, const StepTotals& totals,
+                               const std::set<int>& states) {
+  ReadyBatch batch{std::move(microbatches)};
+  compiler.place(batch.microbatches, store_.placement());
+  if (totals.synchronizes_norms)
+    batch.microbatches.front().sum_over_replicas = [this](const at::Tensor& sums) {
+      mesh_.replicas().all_reduce(sums)();
+    };
   for (const int buffer : states)
     batch.states[buffer] = upload(store_.tensors()->buffers()[buffer].tensor.clone(), mesh_.device().get());
   return batch;
@@ -156,19 +227,13 @@ BatchResults Stepper::run_batch(const ReadyBatch& batch, const Backward* backwar
   return runner_.run(batch, backward, [&](const Action& action, double seconds) { log_->add(action, seconds); });
 }
 
-void Stepper::share(const ReadyBatch& batch, BatchResults results, StepResultBuilder& result) {
-  result.share_tensors(batch, results);
-  const StepResultBuilder::Flags own{updater_.take_clipped_by_user(), stop_signal_ && stop_signal_->came()};
-  if (result.share_loss(results, own).clipped_by_user) {
-    mesh_.warn_once("clipping",
-                    "the program scaled the gradients down before an update. If that was LibTorch's clip_grad_norm_, "
-                    "each rank clipped by the norm of its own part, which is wrong. Call model.clip_grad_norm.");
-  }
+void Stepper::share_loss(const BatchLoss& loss, StepResultBuilder& result) {
+  updater_.warn_of(result.share_loss(loss, {updater_.take_misuse(), stop_signal_ && stop_signal_->came()}).misuse);
 }
 
 RandomKey Stepper::key_for(Call call, uint64_t count) const {
   static_assert(Call::kTrainStep == Call{3} && Call::kEvalStep == Call{5} && Call::kRun == Call{6});
-  return mesh_.seed().child(static_cast<uint64_t>(call)).child(count).child(mesh_.replica());
+  return mesh_.seed().child(static_cast<uint64_t>(call)).child(count);
 }
 
 }  // namespace pipewright

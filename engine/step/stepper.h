@@ -14,6 +14,7 @@
 #include "engine/step/step_log.h"
 #include "launcher/stop_signal.h"
 #include "pipewright/step.h"
+#include "pipewright/verification.h"
 #include "tracer/shape_inference.h"
 
 namespace pipewright {
@@ -31,10 +32,11 @@ class Stepper {
  public:
   explicit Stepper(ParameterStore& store);
 
-  StepResult train(const BindBatch& bind, StepOptions options);
-  StepResult evaluate(const BindBatch& bind);
+  StepResult train(const detail::BindBatch& bind, const StepOptions& options);
+  StepResult evaluate(const detail::BindBatch& bind);
   NamedTensors run(const std::function<NamedTensors()>& code);
-  void prepare(const BindBatch& bind, const Optimizers& optimizers);
+  void prepare(const detail::BindBatch& bind, const Optimizers& optimizers, const JoinedLoss& loss);
+  Verification verify(const detail::BindBatch& bind, const JoinedLoss& loss);
 
   // Call these two only after all ranks have agreed on the call and its arguments.
   bool update(torch::optim::Optimizer& optimizer);
@@ -46,17 +48,24 @@ class Stepper {
   bool accumulating() const { return accumulator_.is_open(); }
 
  private:
-  using Execute = std::function<BatchResults(const ReadyBatch& batch, const StepTotals& totals)>;
+  // This runs a batch and settles its loss.
+  using Execute = std::function<BatchResults(const ReadyBatch& batch, const std::shared_ptr<BatchLoss>& loss,
+                                             const StepTotals& totals)>;
 
-  StepResult step(const CallScope& scope, const Claim& claim, RandomKey random, const BindBatch& bind,
-                  const Execute& execute);
+  // A step for `verify` changes no buffer and returns no outputs, and says whether it has random draws.
+  StepResult step(const CallScope& scope, const StepRequest& request, Compiler& compiler, const Execute& execute,
+                  bool* has_draws = nullptr);
   Claim begin_call(Call call);
+  // Starts a request for a call that has a backward. The ranks must agree on which parameters are `trainable`.
+  StepRequest begin_training(Call call, const detail::BindBatch& bind, const JoinedLoss& loss,
+                             const std::vector<bool>& trainable);
   bool has_plan_for(bool training) const { return training ? store_.plan_is_final() : store_.plan().has_value(); }
   void replan(Call call, const RecordedStep& step, const StepTotals& totals, const Optimizers& optimizers);
-  ReadyBatch make_ready(RecordedStep step, const std::set<int>& states);
+  ReadyBatch make_ready(std::vector<Microbatch> microbatches, Compiler& compiler, const StepTotals& totals,
+                        const std::set<int>& states);
   void begin_log(Call call, const ReadyBatch& batch, double overhead_seconds);
   BatchResults run_batch(const ReadyBatch& batch, const Backward* backward);
-  void share(const ReadyBatch& batch, BatchResults results, StepResultBuilder& result);
+  void share_loss(const BatchLoss& loss, StepResultBuilder& result);
   // Ever fewer steps are timed and sampled, so that it costs next to nothing and still follows a long run.
   bool is_watched() const { return std::has_single_bit(closed_steps_); }
   RandomKey key_for(Call call, uint64_t count) const;
@@ -66,6 +75,7 @@ class Stepper {
   Progress progress_;
   uint64_t closed_steps_ = 0;
   ShapeInference shapes_;
+  LossDeriver deriver_;
   Compiler compiler_{mesh_};
   BatchRunner runner_{store_};
   Accumulator accumulator_{store_, progress_.loss_scale};

@@ -77,7 +77,8 @@ std::string name_of(const Record& record) {
                                      "save_weights",
                                      "save_checkpoint",
                                      "resume",
-                                     "wait_for_checkpoint"};
+                                     "wait_for_checkpoint",
+                                     "verify"};
   return kNames.at(record.call);
 }
 

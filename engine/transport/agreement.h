@@ -31,6 +31,7 @@ enum class Call : uint8_t {
   kSaveCheckpoint,
   kResume,
   kWaitForCheckpoint,
+  kVerify,
 };
 
 // A claim says what one rank is about to do.

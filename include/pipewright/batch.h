@@ -66,6 +66,13 @@ T slice_member(const T& member, const Slice& part) {
 struct BoundMicrobatch {
   int64_t rows;
   std::function<StepOutput()> step;
+  Cuts cuts{};
+  bool is_given = false;  // The program made this microbatch itself, as one of Microbatches.
+};
+// A Cutting says into how many microbatches a batch is cut, and whether each has its rows twice.
+struct Cutting {
+  int microbatches;
+  bool twice = false;
 };
 // A BoundBatch is nullopt if this replica has no batch.
 using BoundBatch = std::optional<std::vector<BoundMicrobatch>>;
@@ -76,34 +83,49 @@ int64_t count_rows(const Batch& batch) {
 }
 
 template <class Batch, class Step>
-BoundMicrobatch bind_microbatch(const Batch& batch, int64_t rows, const Slice& part, Step& step) {
+BoundMicrobatch bind_microbatch(const Batch& batch, int64_t rows, const Slice& part, bool twice, Step& step) {
   const auto [begin, end] = part.range(rows);
-  return {end - begin, [microbatch = slice_batch(batch, part), &step]() mutable {
-            using Result = std::remove_cvref_t<decltype(step(microbatch))>;
-            static_assert(std::same_as<Result, StepOutput> || std::convertible_to<Result, at::Tensor>,
-                          "A step function returns its loss as an at::Tensor, or a pipewright::StepOutput.");
-            return StepOutput{step(microbatch)};
-          }};
+  BoundMicrobatch bound{(end - begin) * (twice ? 2 : 1), nullptr};
+  const auto bind = [&](const Slice& watched) {
+    bound.step = [microbatch = slice_batch(batch, watched), &step]() mutable {
+      using Result = std::remove_cvref_t<decltype(step(microbatch))>;
+      static_assert(std::same_as<Result, StepOutput> || std::convertible_to<Result, at::Tensor>,
+                    "A step function returns its loss as an at::Tensor, or a pipewright::StepOutput.");
+      return StepOutput{step(microbatch)};
+    };
+  };
+  bound.cuts = cut_by(bind, part, twice);
+  return bound;
 }
 
 template <class Batch, class Step>
-BoundBatch bind_batch(const Batch& batch, int microbatches, Step& step) {
+BoundBatch bind_batch(const Batch& batch, Cutting cutting, Step& step) {
   if constexpr (kIs<Batch, std::optional>) {
-    return batch ? bind_batch(*batch, microbatches, step) : std::nullopt;
+    return batch ? bind_batch(*batch, cutting, step) : std::nullopt;
   } else {
     std::vector<BoundMicrobatch> bound;
     if constexpr (kIs<Batch, Microbatches>) {
       for (const auto& item : batch.items) {
-        if (const int64_t rows = count_rows(item)) bound.push_back(bind_microbatch(item, rows, Slice(0, 1), step));
+        if (const int64_t rows = count_rows(item))
+          bound.emplace_back(bind_microbatch(item, rows, Slice(0, 1), false, step)).is_given = true;
       }
     } else {
       const int64_t rows = count_rows(batch);
-      const int count = static_cast<int>(std::min<int64_t>(microbatches, rows));
+      const int count = static_cast<int>(std::min<int64_t>(cutting.microbatches, rows));
       bound.reserve(count);
-      for (int i = 0; i < count; ++i) bound.push_back(bind_microbatch(batch, rows, Slice(i, count), step));
+      for (int i = 0; i < count; ++i)
+        bound.push_back(bind_microbatch(batch, rows, Slice(i, count), cutting.twice, step));
     }
     return bound;
   }
+}
+
+// This callback cuts a batch, and binds each microbatch to the step function.
+using BindBatch = std::function<BoundBatch(Cutting)>;
+
+template <class Batch, class Step>
+BindBatch binder(const Batch& batch, Step& step) {
+  return [&](Cutting cutting) { return bind_batch(batch, cutting, step); };
 }
 
 }  // namespace detail

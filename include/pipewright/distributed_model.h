@@ -14,6 +14,7 @@
 #include "pipewright/plan.h"
 #include "pipewright/slice.h"
 #include "pipewright/step.h"
+#include "pipewright/verification.h"
 #include "pipewright/world.h"
 
 namespace pipewright {
@@ -34,15 +35,22 @@ class DistributedModel {
   ~DistributedModel();
 
   // Computes the loss and its gradients. The ranks of one pipeline pass the same batch; replicas pass different ones.
-  // `step` takes one microbatch and returns its loss or a StepOutput. It runs on every rank, once per microbatch.
+  // `step` takes one microbatch and returns its loss or a StepOutput. It runs on every rank, once per microbatch, and
+  // once more where that is needed to tell what it would give on the whole batch.
   template <class Batch, class Step>
-  StepResult train_step(const Batch& batch, Step&& step, StepOptions options = {}) {
-    return train([&](int microbatches) { return detail::bind_batch(batch, microbatches, step); }, options);
+  StepResult train_step(const Batch& batch, Step&& step, const StepOptions& options = {}) {
+    return train(detail::binder(batch, step), options);
   }
   // Works like train_step, but without gradients. It does not call the module's eval().
   template <class Batch, class Step>
   StepResult eval_step(const Batch& batch, Step&& step) {
-    return evaluate([&](int microbatches) { return detail::bind_batch(batch, microbatches, step); });
+    return evaluate(detail::binder(batch, step));
+  }
+  // Compares the gradients of train_step with those of the same batch as one microbatch on each replica, without
+  // rewrites. That needs the memory for it. Gradients, buffers and later draws stay as they were.
+  template <class Batch, class Step>
+  Verification verify(const Batch& batch, Step&& step, const JoinedLoss& loss = {}) {
+    return compare(detail::binder(batch, step), loss);
   }
   // Runs any code that uses the model without gradients, such as generation. The call is collective within one pipeline
   // only.
@@ -51,8 +59,8 @@ class DistributedModel {
   // runs no step. The optimizers tell the planner how much state they keep, and that state moves with its parameters;
   // so pass every optimizer that has been stepped.
   template <class Batch, class Step>
-  void prepare(const Batch& batch, Step&& step, const Optimizers& optimizers = {}) {
-    plan_for([&](int microbatches) { return detail::bind_batch(batch, microbatches, step); }, optimizers);
+  void prepare(const Batch& batch, Step&& step, const Optimizers& optimizers = {}, const JoinedLoss& loss = {}) {
+    plan_for(detail::binder(batch, step), optimizers, loss);
   }
 
   // Scales the gradients so that the whole model's norm is at most `max_norm`. Returns the norm before that.
@@ -94,11 +102,11 @@ class DistributedModel {
 
  private:
   struct Impl;
-  using Binder = std::function<detail::BoundBatch(int microbatches)>;
 
-  StepResult train(const Binder& bind, StepOptions options);
-  StepResult evaluate(const Binder& bind);
-  void plan_for(const Binder& bind, const Optimizers& optimizers);
+  StepResult train(const detail::BindBatch& bind, const StepOptions& options);
+  StepResult evaluate(const detail::BindBatch& bind);
+  Verification compare(const detail::BindBatch& bind, const JoinedLoss& loss);
+  void plan_for(const detail::BindBatch& bind, const Optimizers& optimizers, const JoinedLoss& loss);
 
   std::unique_ptr<Impl> impl_;
 };

@@ -15,6 +15,16 @@ namespace detail {
 // Returns the number of rows in a batch, which it learns by calling the batch's `hook` with a slice that only takes
 // notes.
 int64_t count_rows_by(const std::function<void(const Slice&)>& hook);
+
+// Cuts says what a hook did with a slice.
+struct Cuts {
+  // These are the tensors that the slice gave, each with the axis of its rows.
+  std::vector<std::pair<at::Tensor, int64_t>> tensors;
+  // This is set if the hook also cut a member by itself, with rows() or range().
+  bool has_ranges = false;
+};
+// Calls `hook` with `part`. If `twice` is set, each tensor gets the part's rows and then the same rows again.
+Cuts cut_by(const std::function<void(const Slice&)>& hook, Slice part, bool twice);
 }  // namespace detail
 
 // A Slice picks the rows of part `index` out of `count`. Parts differ by at most one row, and larger ones come first.
@@ -42,11 +52,14 @@ class Slice {
 
  private:
   friend int64_t detail::count_rows_by(const std::function<void(const Slice&)>& hook);
+  friend detail::Cuts detail::cut_by(const std::function<void(const Slice&)>& hook, Slice part, bool twice);
   struct Notes;
 
   int index_;
   int count_;
   Notes* notes_ = nullptr;
+  detail::Cuts* cuts_ = nullptr;
+  bool twice_ = false;
 };
 
 }  // namespace pipewright

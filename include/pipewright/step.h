@@ -17,26 +17,35 @@ using Optimizers = std::vector<std::reference_wrapper<torch::optim::Optimizer>>;
 
 // A step function returns a StepOutput when the loss alone is not enough.
 struct StepOutput {
-  at::Tensor loss{};  // The loss is a mean over this microbatch. It may be undefined in eval_step.
-  // The loss is a mean over this many items. If the weight is left out, it is worked out from the loss.
+  // This is the loss of the rows that the step function was given. It may be undefined in eval_step.
+  at::Tensor loss{};
+  // If this is set, the step's loss is the mean of the microbatches' own, each counted as this many items. Otherwise it
+  // is what the step function would give on the whole batch.
   std::optional<double> weight{};
   NamedTensors tensors{};  // These tensors come back, detached, on every rank of this pipeline.
 };
 
+// A JoinedLoss takes the outputs of all microbatches of all replicas. Each is joined along axis 0, or averaged if it
+// has no axes. They are ordinary CPU tensors, and the gradient of the result flows back through them to the model.
+using JoinedLoss = std::function<at::Tensor(const NamedTensors& outputs)>;
+
 struct StepOptions {
-  // Set this if more batches follow before the update. After the closing call, the gradients are those of the mean loss
-  // over all batches; until then, clipping, updating, saving and gathering gradients are errors.
+  // Set this if more batches follow before the update. After the closing call, the gradients are those of the loss over
+  // all batches; until then, clipping, updating, saving and gathering gradients are errors.
   bool accumulate = false;
+  // If this is set, the step function returns only outputs, and this gives the loss. It may be called several times, on
+  // any rank, until the closing call.
+  JoinedLoss loss{};
 };
 
 // Reading a StepResult is never collective.
 class StepResult {
  public:
-  // Returns the mean loss over all microbatches and replicas of this call, or zero if its weight is zero. It is the
-  // same on every rank.
+  // Returns the loss over all microbatches and replicas of this call. A mean over no items is zero. It is the same on
+  // every rank.
   double loss() const { return loss_; }
-  // Returns how many items the loss is a mean over. For a loss of several terms, these are the labels of its first
-  // cross-entropy, or else the rows.
+  // Returns how many items the loss is a mean over. For a loss of several terms, that is its first count of labels or
+  // of masked items, or else the rows.
   double weight() const { return weight_; }
   // Returns true if no replica had a batch.
   bool done() const { return done_; }

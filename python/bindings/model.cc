@@ -42,6 +42,13 @@ auto with_batch(const py::object& batch, bool cut, const py::function& step, Use
   return cut ? use(items, bound) : use(whole, bound);
 }
 
+JoinedLoss joined_loss(const py::object& function) {
+  if (function.is_none()) return nullptr;
+  return [held = Object(function)](const NamedTensors& outputs) {
+    return with_gil([&] { return (*held)(outputs).cast<at::Tensor>(); });
+  };
+}
+
 struct Adapted {
   explicit Adapted(const std::vector<py::object>& adapters) {
     for (const py::object& adapter : adapters) all.emplace_back(*owned.emplace_back(adapt_optimizer(adapter)));
@@ -75,6 +82,14 @@ void bind_values(py::module_& module) {
       .def("each", &StepResult::each, "name"_a)
       .def("concat", &StepResult::concat, "name"_a, "axis"_a = 0);
 
+  py::class_<Verification>(module, "Verification")
+      .def_readonly("loss", &Verification::loss)
+      .def_readonly("reference_loss", &Verification::reference_loss)
+      .def_readonly("worst_parameter", &Verification::worst_parameter)
+      .def_readonly("error", &Verification::error)
+      .def_readonly("has_draws", &Verification::has_draws)
+      .def("__repr__", &Verification::to_string);
+
   py::class_<Plan>(module, "Plan")
       .def("partitions_of", &Plan::partitions_of, "parameter"_a)
       .def("to_string", &Plan::to_string)
@@ -83,21 +98,28 @@ void bind_values(py::module_& module) {
 }
 
 void bind_steps(py::class_<DistributedModel>& model) {
-  model.def("train_step",
-            [](DistributedModel& self, const py::object& batch, bool cut, const py::function& step, bool accumulate) {
-              return with_batch(batch, cut, step, [&](const auto& given, const auto& bound) {
-                return self.train_step(given, bound, {accumulate});
-              });
-            });
+  model.def("train_step", [](DistributedModel& self, const py::object& batch, bool cut, const py::function& step,
+                             bool accumulate, const py::object& loss) {
+    const StepOptions options{accumulate, joined_loss(loss)};
+    return with_batch(batch, cut, step,
+                      [&](const auto& given, const auto& bound) { return self.train_step(given, bound, options); });
+  });
+  model.def("verify", [](DistributedModel& self, const py::object& batch, bool cut, const py::function& step,
+                         const py::object& loss) {
+    const JoinedLoss joined = joined_loss(loss);
+    return with_batch(batch, cut, step,
+                      [&](const auto& given, const auto& bound) { return self.verify(given, bound, joined); });
+  });
   model.def("eval_step", [](DistributedModel& self, const py::object& batch, bool cut, const py::function& step) {
     return with_batch(batch, cut, step,
                       [&](const auto& given, const auto& bound) { return self.eval_step(given, bound); });
   });
   model.def("prepare", [](DistributedModel& self, const py::object& batch, bool cut, const py::function& step,
-                          const std::vector<py::object>& optimizers) {
+                          const std::vector<py::object>& optimizers, const py::object& loss) {
     const Adapted adapted(optimizers);
+    const JoinedLoss joined = joined_loss(loss);
     with_batch(batch, cut, step,
-               [&](const auto& given, const auto& bound) { self.prepare(given, bound, adapted.all); });
+               [&](const auto& given, const auto& bound) { self.prepare(given, bound, adapted.all, joined); });
   });
   model.def("run", [](DistributedModel& self, const py::function& code) {
     const EngineCall call;

@@ -2,11 +2,13 @@
 
 #include <torch/library.h>
 
+#include "engine/parameters/remote_gradients.h"
 #include "pipewright/deferred.h"
 #include "pipewright/error.h"
 #include "tensors/contents.h"
 #include "tensors/deferred.h"
 #include "tensors/model_tensors.h"
+#include "tracer/interception.h"
 
 namespace pipewright::python {
 namespace {
@@ -56,6 +58,14 @@ std::shared_ptr<torch::nn::Module> skeleton_of(const py::handle& module) {
 }
 
 void bind_module(py::module_& module) {
+  RemoteGradients::set_is_harmless([] {
+    if (PyGILState_Check() == 0) return false;
+    return py::module_::import("pipewright._optimizer").attr("caller_treats_parameters_apart")().cast<bool>();
+  });
+  module.def("with_synchronized_norms", [](const py::function& call) {
+    const SynchronizedNorms synchronized;
+    return call();
+  });
   module.def("lacks_contents", &lacks_contents);
   module.def("fill_deferred", &fill_deferred);
   module.def("replace_contents", &replace_contents);

@@ -4,7 +4,7 @@ from pipewright import _libtorch  # noqa: F401 - checks the version before the e
 
 # isort: split
 from pipewright._batch import Axis, Microbatches, Whole, slice_batch
-from pipewright._C import Plan, Slice, StepResult
+from pipewright._C import Plan, Slice, StepResult, Verification
 from pipewright._C import version as __version__
 from pipewright._config import Config, load_config, parse_config
 from pipewright._data_loader import shield_workers as _shield_workers
@@ -28,6 +28,7 @@ __all__ = [
     "Slice",
     "StepOutput",
     "StepResult",
+    "Verification",
     "Whole",
     "World",
     "__version__",

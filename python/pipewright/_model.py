@@ -33,6 +33,7 @@ class StepOutput:
 
 
 Step: TypeAlias = Callable[[Any], Tensor | StepOutput]
+JoinedLoss: TypeAlias = Callable[[dict[str, Tensor]], Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +82,19 @@ def _call_step(step: Step, microbatch: object) -> tuple[Tensor | None, float | N
         return output.loss, None if output.weight is None else float(output.weight), _named_tensors(output.tensors)
 
 
+def _call_loss(loss: JoinedLoss, outputs: dict[str, Tensor]) -> Tensor:
+    result = loss(outputs)
+    if not isinstance(result, Tensor):
+        raise Error(f"the loss that train_step was given returned a {type(result).__name__}. Return a tensor.")
+    return result
+
+
+def _checked(loss: JoinedLoss | None) -> JoinedLoss | None:
+    if loss is not None and not callable(loss):
+        raise Error(f"loss is a {type(loss).__name__}. Pass a function that takes the outputs and returns the loss.")
+    return None if loss is None else functools.partial(_call_loss, loss)
+
+
 class DistributedModel:
     """A module, spread over the ranks of a world. Every rank makes the calls that move tensors, in the same order."""
 
@@ -93,17 +107,28 @@ class DistributedModel:
         self._module = module
         self._tensors = _stored_tensors(module)
 
-    def train_step(self, batch: object, step: Step, *, accumulate: bool = False) -> _C.StepResult:
-        """Computes the loss and its gradients. A batch of None means that this replica has run out of data."""
-        return self._model.train_step(*self._bind(batch, step), accumulate)
+    def train_step(
+        self, batch: object, step: Step, *, accumulate: bool = False, loss: JoinedLoss | None = None
+    ) -> _C.StepResult:
+        """Computes the loss and its gradients. A batch of None means that this replica has run out of data.
+
+        With `loss`, the step function returns only outputs, and `loss` gets those of all microbatches and replicas.
+        """
+        return self._model.train_step(*self._bind(batch, step), accumulate, _checked(loss))
+
+    def verify(self, batch: object, step: Step, *, loss: JoinedLoss | None = None) -> _C.Verification:
+        """Compares train_step with the same batch as one microbatch, without rewrites. It leaves no gradients."""
+        return self._model.verify(*self._bind(batch, step), _checked(loss))
 
     def eval_step(self, batch: object, step: Step) -> _C.StepResult:
         """The same without gradients. It does not call the module's eval()."""
         return self._model.eval_step(*self._bind(batch, step))
 
-    def prepare(self, batch: object, step: Step, optimizers: Optimizers = ()) -> None:
+    def prepare(
+        self, batch: object, step: Step, optimizers: Optimizers = (), *, loss: JoinedLoss | None = None
+    ) -> None:
         """Optional: plans, or plans again, for training on this batch, which should be the largest expected."""
-        self._model.prepare(*self._bind(batch, step), self._adapt(optimizers))
+        self._model.prepare(*self._bind(batch, step), self._adapt(optimizers), _checked(loss))
 
     @overload
     def run(self, code: Callable[[], Tensor]) -> Tensor: ...

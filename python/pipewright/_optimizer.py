@@ -1,11 +1,13 @@
 """What the engine asks of an optimizer; see engine/parameters/foreign_optimizer.h."""
 
+import sys
 from collections import deque
 from typing import Any
 
 from torch import Tensor, optim
 
 from pipewright import _C
+from pipewright._optimizer_reach import reaches_across_parameters
 from pipewright._state_dict import StateDict, has_stock_loading, parameters_of, with_wrapped
 from pipewright._state_tree import Codec, Tree
 
@@ -63,6 +65,18 @@ def _move(state: Any, parameter: Tensor, *, counters_too: bool) -> None:
             _move(member, parameter, counters_too=counters_too)
 
 
+def caller_treats_parameters_apart() -> bool:
+    """Whether the code that is reading a gradient is known to use it for that parameter alone."""
+    frame = sys._getframe().f_back
+    # A generator expression runs in a frame of its own.
+    while frame is not None and frame.f_code.co_name.startswith("<") and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return frame is not None and (
+        frame.f_code.co_name in ("zero_grad", "clip_grad_value_")
+        or frame.f_globals.get("__name__", "").startswith("torch.optim.")
+    )
+
+
 class Adapter:
     def __init__(self, optimizer: optim.Optimizer) -> None:
         if not isinstance(optimizer, optim.Optimizer):
@@ -81,6 +95,12 @@ class Adapter:
 
     def is_elementwise(self) -> bool:
         return type(self._optimizer) in _ELEMENTWISE
+
+    def reaches_across_parameters(self) -> bool:
+        return not self.is_elementwise() and reaches_across_parameters(self._optimizer)
+
+    def needs_sparse_gradients(self) -> bool:
+        return any(isinstance(one, optim.SparseAdam) for one in with_wrapped(self._optimizer))
 
     def step(self) -> None:
         fused = [group for group in self._optimizer.param_groups if self._may_fuse(group)]

@@ -37,10 +37,21 @@ def _without_checkpoint(function: Callable[..., Any], _preserve_rng_state: bool,
     return function(*args)
 
 
+def _over_replicas(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Without torch.distributed, SyncBatchNorm calls the plain batch norm."""
+
+    @functools.wraps(forward)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return _C.with_synchronized_norms(lambda: forward(*args, **kwargs))
+
+    return call
+
+
 _STAND_INS = [
     *((Tensor, name, _reading(getattr(Tensor, name))) for name in ("tolist", "numpy", "__repr__")),
     *((Tensor, name, _on_plain_tensor(getattr(Tensor, name))) for name in ("new", "new_tensor")),
     (CheckpointFunction, "apply", staticmethod(_without_checkpoint)),
+    (torch.nn.SyncBatchNorm, "forward", _over_replicas(torch.nn.SyncBatchNorm.forward)),
 ]
 
 

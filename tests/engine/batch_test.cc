@@ -161,11 +161,16 @@ TEST(Loss, WithNoLabelsAtAllIsZeroAndStillGivesAPlan) {
   twins.expect_same_step(toy_batch(8));
 }
 
-TEST(Loss, ThatIsASumEarnsAWarning) {
+TEST(Loss, ThatIsASumIsAveragedOverGivenMicrobatchesWithAWarning) {
   const Warnings warnings;
   Twins twins(toy([](Toy& net, const Batch& b) { return net.through(0, 4, b.at("x")).sum(); }),
               pipeline("microbatches=4"));
-  twins.model.train_step(toy_batch(8), twins.spread.loss);
+  twins.expect_same_step(toy_batch(8));
+  twins.expect_same_update();
+  EXPECT_EQ(warnings.count("the loss is a sum"), 0);
+  const Microbatches<Batch> given{{toy_batch(4), toy_batch(4, 1)}};
+  twins.expect_as_plain(twins.plain.loss(joined(given.items)) / 2,
+                        twins.model.train_step(given, twins.spread.loss).loss());
   EXPECT_EQ(warnings.count("the loss is a sum"), 1);
 }
 

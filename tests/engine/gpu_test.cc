@@ -152,8 +152,11 @@ std::string error_with(const std::function<void(std::vector<Action>&)>& spoil) {
   ShapeInference shapes;
   StepContext context(store.tensors(), shapes, /*training=*/false);
   auto loss = [&](const Batch& b) { return toy_loss(*net, b); };
-  RecordedStep step = record_step(store, compiler, context, scope, mesh.claim(Call::kEvalStep), {},
-                                  [&](int count) { return detail::bind_batch(toy_batch(5), count, loss); });
+  const Batch batch = toy_batch(5);
+  LossDeriver deriver;
+  RecordedStep step =
+      record_step(store, compiler, deriver, context, scope,
+                  {mesh.claim(Call::kEvalStep), {}, detail::binder(batch, loss), mesh.config().microbatches()});
   store.adopt(agree_on_plan(store, {Call::kEvalStep, step.microbatches, step.as_recorded, 2, 0, {}}), {});
   compiler.place(step.microbatches, store.placement());
 

@@ -1,4 +1,4 @@
-// The ways in which people write a mean over part of a batch. Each must come out as on the whole batch.
+// The ways in which people write a loss. Each must come out as on the whole batch, or be warned of.
 #include <absl/strings/str_cat.h>
 
 #include "tests/engine/toy.h"
@@ -60,6 +60,130 @@ TEST(Loss, LabelsMayBeActivations) {
     EXPECT_GT(loss.item<double>(), 0);
     return loss;
   });
+}
+
+TEST(Loss, IsRecordedOnTheWholeBatchOnlyWhereItLeavesDoubt) {
+  const auto calls_for = [](MaskedLoss loss, int rows) {
+    int calls = 0;
+    Twins twins(toy(toy_loss), pipeline("microbatches=4"));
+    twins.model.train_step(toy_batch(rows), [&](const Batch& b) {
+      ++calls;
+      return loss(static_cast<Toy&>(*twins.spread.module).through(0, 4, b.at("x")), b.at("x").gt(0), b);
+    });
+    return calls;
+  };
+  for (const int rows : {4, 9}) {
+    EXPECT_EQ(calls_for(MASKED_LOSS(functional::cross_entropy(h, b.at("y"))).second, rows), 4);
+    EXPECT_EQ(calls_for(MASKED_LOSS((h * mask).sum() / mask.sum()).second, rows), 4);
+    EXPECT_EQ(calls_for(MASKED_LOSS(h.square().mean().sqrt()).second, rows), 4);
+    EXPECT_EQ(calls_for(MASKED_LOSS(h.sum() / 2).second, rows), 5);
+  }
+}
+
+TEST(Loss, RecordingTheWholeBatchLeavesBuffersAndDrawsAlone) {
+  const auto step_with = [](bool leaves_doubt) {
+    Twins twins(toy(toy_loss), one_layer_each("microbatches=2,seed=1"));
+    auto& net = static_cast<Toy&>(*twins.spread.module);
+    twins.model.train_step(toy_batch(8), [&](const Batch& b) {
+      net.count += b.at("x").size(0);
+      const at::Tensor h = at::dropout(net.through(0, 4, b.at("x") + at::randn_like(b.at("x"))), 0.5, true);
+      net.total.add_(h.detach().sum(0));
+      return leaves_doubt ? h.sum() / h.numel() : h.mean();
+    });
+    NamedTensors all = twins.model.gather_gradients();
+    all.insert({{"count", net.count}, {"total", net.total}});
+    return all;
+  };
+  const Warnings warnings;
+  EXPECT_EQ(difference(step_with(true), step_with(false)), "");
+  EXPECT_EQ(warnings.count("whole batch"), 0);
+}
+
+TEST(Loss, ThatFailsOnTheWholeBatchIsTheMicrobatchesMeanWithAWarning) {
+  const Warnings warnings;
+  Twins twins(toy([](Toy& net, const Batch& b) { return net.through(0, 4, b.at("x")).view({4, kWidth}).sum(); }),
+              pipeline("microbatches=2"));
+  const Batch batch = toy_batch(8);
+  const double loss = twins.model.train_step(batch, twins.spread.loss).loss();
+  twins.expect_as_plain(
+      (twins.plain.loss(slice_batch(batch, Slice(0, 2))) + twins.plain.loss(slice_batch(batch, Slice(1, 2)))) / 2,
+      loss);
+  EXPECT_EQ(warnings.count("could not be recorded on the whole batch"), 1);
+}
+
+at::Tensor in_batch_negatives(Toy& net, const Batch& b) {
+  const at::Tensor scores = net.through(0, 4, b.at("x")).mm(net.through(0, 4, b.at("x").cos()).t());
+  return at::cross_entropy_loss(scores, at::arange(scores.size(0)));
+}
+
+TEST(Loss, ThatMixesRowsIsExactUnderEveryScheduleAndInEvaluation) {
+  for (const std::string& schedule : schedules(World::join().size() < 4 ? 2 : 1)) {
+    SCOPED_TRACE(schedule);
+    Twins twins(toy(in_batch_negatives), pipeline("microbatches=3," + schedule));
+    EXPECT_NEAR(twins.model.eval_step(toy_batch(7), twins.spread.loss).loss(),
+                twins.plain.loss(toy_batch(7)).item<double>(), 1e-9);
+    twins.expect_same_step(toy_batch(8));
+    EXPECT_THAT(twins.model.plan().to_string(), HasSubstr("Loss: it needs all forwards first"));
+  }
+}
+
+TEST(Loss, OfTheOutputsTakesReplicasWithoutRows) {
+  Twins twins(toy(toy_loss), layouts("microbatches=2").back());
+  const auto outputs = [](const Subject& subject, const Batch& b) -> NamedTensors {
+    return {{"h", static_cast<Toy&>(*subject.module).through(0, 4, b.at("x"))}, {"y", b.at("y")}};
+  };
+  const JoinedLoss loss = [](const NamedTensors& all) { return (all.at("h").cumsum(0).sum(1) * all.at("y")).norm(); };
+  for (const int rows : {7, 1}) {
+    const StepResult result = twins.model.train_step(
+        slice_batch(toy_batch(rows, 1), twins.model.replica_slice()),
+        [&](const Batch& b) { return StepOutput{.tensors = outputs(twins.spread, b)}; }, {.loss = loss});
+    twins.expect_as_plain(loss(outputs(twins.plain, toy_batch(rows, 1))), result.loss());
+  }
+}
+
+TORCH_LIBRARY(loss_test, library) {
+  library.def("within_rows", [](const at::Tensor& x) { return x.cumsum(1); });
+  library.def("across_rows", [](const at::Tensor& x) { return x.cumsum(0); });
+}
+
+TEST(Loss, ACustomOperatorIsTriedForWhetherItMixesRows) {
+  for (const auto& [name, count] : {std::pair("loss_test::within_rows", 0), {"loss_test::across_rows", 1}}) {
+    const Warnings warnings;
+    const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<at::Tensor(const at::Tensor&)>();
+    Twins twins(
+        toy([&](Toy& net, const Batch& b) { return net.through(2, 4, op.call(net.through(0, 2, b.at("x")))).mean(); }),
+        pipeline("microbatches=4"));
+    for (const int rows : {4, 8}) twins.model.train_step(toy_batch(rows), twins.spread.loss);
+    EXPECT_EQ(warnings.count(absl::StrCat(name, ", in or after module 'l1', mixes the rows")), count);
+  }
+}
+
+TEST(Loss, OfDifferentKindsInAccumulatedBatchesIsAveragedByRowsWithAWarning) {
+  const Warnings warnings;
+  Twins twins(toy(toy_loss), pipeline("microbatches=2"));
+  const auto root = [](const Subject& subject, const Batch& b) { return subject.loss(b).sqrt(); };
+  twins.model.train_step(toy_batch(6), twins.spread.loss, {.accumulate = true});
+  twins.model.train_step(toy_batch(2), [&](const Batch& b) { return root(twins.spread, b); });
+  (0.75 * twins.plain.loss(toy_batch(6)) + 0.25 * root(twins.plain, toy_batch(2))).backward();
+  twins.expect_same_gradients();
+  EXPECT_EQ(warnings.count("put together in different ways"), 1);
+}
+
+TEST(Verify, FindsRowsThatMixAndKeepsTheGradients) {
+  for (const std::string& config : layouts("microbatches=2")) {
+    Twins twins(toy(toy_loss), config);
+    const Batch own = slice_batch(toy_batch(8), twins.model.replica_slice());
+    EXPECT_LT(twins.model.verify(own, twins.spread.loss).error, 1e-12);
+    twins.expect_same_step(toy_batch(8));
+    const Warnings warnings;
+    const Verification wrong = twins.model.verify(own, [&](const Batch& b) {
+      auto& net = static_cast<Toy&>(*twins.spread.module);
+      return net.through(1, 4, net.layer(0, b.at("x")).softmax(0)).square().mean();
+    });
+    EXPECT_GT(wrong.error, 0.01);
+    EXPECT_THAT(wrong.to_string(), HasSubstr("The gradient of 'l"));
+    twins.expect_same_gradients();
+  }
 }
 
 TEST(Loss, TermsThatOnlySomeMicrobatchesHaveAreRefused) {

@@ -1,4 +1,4 @@
-// Random models, batches and layouts against plain LibTorch, in double precision.
+// Random models, losses, batches and layouts against plain LibTorch, in double precision.
 //
 // PIPEWRIGHT_CASES sets how many are compared, and PIPEWRIGHT_FIRST_SEED where they start.
 #include <absl/strings/match.h>
@@ -19,12 +19,16 @@ struct Outcome {
   std::string mismatch;
   // Why the case was not compared.
   std::string set_aside;
+  bool is_warned_of = false;
 };
 
+constexpr uint64_t kMostFailures = 4;
 // Documented refusals that a random model can run into.
-constexpr const char* kRefusals[] = {"more than the model can fill", "through a detached alias", "broadcast"};
+constexpr const char* kRefusals[] = {"more than the model can fill", "through a detached alias", "broadcast",
+                                     "depends on no parameter"};
 
 Outcome compare(const RandomCase& test) {
+  const Warnings warnings;
   Twins twins([&] { return test.make_subject(); }, test.config());
   const auto options = torch::optim::SGDOptions(0.1).weight_decay(0.1);
   torch::optim::SGD ours(twins.spread.module->parameters(), options);
@@ -40,14 +44,21 @@ Outcome compare(const RandomCase& test) {
       return {.set_aside = "not valid in plain LibTorch"};
     }
     try {
-      const double loss =
-          twins.model.train_step(slice_batch(batch, twins.model.replica_slice()), twins.spread.loss).loss();
-      mismatch += difference({{"loss", at::scalar_tensor(loss)}}, {{"loss", expected}});
+      for (int call = 0; call < test.calls; ++call) {
+        const Batch own = slice_batch(slice_batch(batch, Slice(call, test.calls)), twins.model.replica_slice());
+        const double loss =
+            twins.model.train_step(own, twins.spread.loss, {.accumulate = call + 1 < test.calls}).loss();
+        if (test.calls == 1) mismatch += difference({{"loss", at::scalar_tensor(loss)}}, {{"loss", expected}});
+      }
     } catch (const Error& error) {
       const auto* refusal =
           std::ranges::find_if(kRefusals, [&](const char* text) { return absl::StrContains(error.what(), text); });
       return refusal == std::end(kRefusals) ? Outcome{error.what()}
                                             : Outcome{.set_aside = absl::StrCat("refused: ", *refusal)};
+    }
+    if (const int count = warnings.count("whole batch"); count > 0) {
+      const bool is_fair = count == 1 && test.may_differ(World::join().size());
+      return {is_fair ? "" : "a warning that is not called for: " + warnings.first("whole batch"), "", true};
     }
     mismatch += difference(twins.model.gather_gradients(), gradients_of(*twins.plain.module));
     twins.model.update(ours);
@@ -83,9 +94,12 @@ TEST(Property, RandomModelsTrainAsInOneProcess) {
     const RandomCase test = RandomCase::from_seed(seed, world.size());
     const Outcome outcome = compare(test);
     ++counts[outcome.set_aside.empty() ? "compared" : outcome.set_aside];
+    if (outcome.is_warned_of) ++counts["compared, and warned of"];
     if (outcome.mismatch.empty()) continue;
     const RandomCase small = shrink(test, [](const RandomCase& c) { return !compare(c).mismatch.empty(); });
-    FAIL() << compare(small).mismatch << "\n" << small.to_string();
+    const std::string mismatch = compare(small).mismatch;
+    if (world.rank() == 0) ADD_FAILURE() << mismatch << "\n" << small.to_string();
+    ASSERT_LT(++counts["failed"], kMostFailures);
   }
   if (world.rank() == 0) std::cout << absl::StrJoin(counts, "\n", absl::PairFormatter(": ")) << '\n';
 }

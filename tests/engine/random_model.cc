@@ -87,9 +87,11 @@ constexpr Kind kKinds[] = {
     {"write through data()", [](O o) { return o.a.data().add_(0.25), o.b; }},
     {"write under a mask",
      [](O o) { return at::Tensor(o.a).index_put_({o.a.lt(-0.01)}, o.a.index({o.a.lt(-0.01)}) * 0.5); }},
+    {"mix rows", [](O o) { return o.a - o.b.mean(0); }},
 };
 // The first few use a parameter, and so make a place to cut.
 constexpr int kKindsWithParameter = 11;
+constexpr int kMixing = std::size(kKinds) - 1;
 
 }  // namespace
 
@@ -101,8 +103,11 @@ RandomCase RandomCase::from_seed(uint64_t seed, int ranks) {
   RandomCase result{.seed = seed};
   for (int count = 6 + below(18); count > 0; --count) {
     result.statements.push_back(
-        {below(below(3) == 0 ? kKindsWithParameter : std::size(kKinds)), below(3), below(12), below(kLayers)});
+        {below(below(3) == 0 ? kKindsWithParameter : kMixing), below(3), below(12), below(kLayers)});
   }
+  if (below(12) == 0) result.statements[below(result.statements.size())].kind = kMixing;
+  result.loss = random_loss(random);
+  result.calls = below(4) == 0 ? 2 + below(2) : 1;
   if (below(2) != 0) {
     result.frozen = below(1 << (2 * kLayers));
     result.frozen &= below(1 << (2 * kLayers));
@@ -125,17 +130,16 @@ Subject RandomCase::make_subject() const {
   for (int bit = 0; at::Tensor& parameter : layers->parameters())
     parameter.set_requires_grad((frozen >> bit++ & 1) == 0);
 
-  return {layers.ptr(), [layers, statements = statements](const Batch& batch) mutable {
+  return {layers.ptr(), [layers, statements = statements, loss = loss](const Batch& batch) mutable {
             std::vector<at::Tensor> tensors{batch.at("x").clone()};
             for (const auto& [kind, first, second, layer] : statements) {
               const auto back = [&](int steps) { return tensors[tensors.size() - 1 - steps % tensors.size()]; };
               tensors.push_back(
                   kKinds[kind].run({back(first), back(second), layers->at<torch::nn::LinearImpl>(layer), batch}));
             }
-            const at::Tensor logits = tensors.back() + layers->at<torch::nn::LinearImpl>(0).bias;
-            at::Tensor loss = at::cross_entropy_loss(logits, batch.at("y"));
-            for (size_t i = 1; i < tensors.size(); i += 2) loss = loss + 0.1 * tensors[i].sin().mean();
-            return loss;
+            const at::Tensor& bias = layers->at<torch::nn::LinearImpl>(0).bias;
+            tensors.push_back(tensors.back() + bias);
+            return compute_loss(loss, tensors, bias, batch);
           }};
 }
 
@@ -144,6 +148,8 @@ Batch RandomCase::make_batch(int step) const {
   const auto classes = [&] { return at::randint(kWidth, {rows[step]}, generator, at::kLong); };
   Batch batch{{"x", at::randn({rows[step], kWidth}, generator)}, {"ids", classes()}, {"y", classes()}};
   batch["y"].slice(0, 1).masked_fill_(classes().slice(0, 1).eq(0), -100);
+  batch["mask"] = at::arange(kWidth).lt(classes().unsqueeze(1));
+  batch["mask"][0][0] = true;
   batch["flag"] = at::full({rows[step]}, (seed + step) % 2, at::kBool);
   return batch;
 }
@@ -154,13 +160,20 @@ std::string RandomCase::config() const {
 }
 
 std::string RandomCase::to_string() const {
-  std::string text =
-      absl::StrCat("seed ", seed, ": ", config(), "; rows ", absl::StrJoin(rows, ", "), "; frozen ", frozen, "\n");
+  std::string text = absl::StrCat("seed ", seed, ": ", config(), "; rows ", absl::StrJoin(rows, ", "), "; frozen ",
+                                  frozen, "; calls ", calls, "\n");
   for (const Statement& statement : statements) {
     absl::StrAppend(&text, "  ", name_of(statement), "(-", statement.first, ", -", statement.second, ", layer ",
                     statement.layer, ")\n");
   }
+  for (const LossPiece& piece : loss) absl::StrAppend(&text, "  ", describe(piece), "\n");
   return text;
+}
+
+bool RandomCase::may_differ(int ranks) const {
+  const bool has_parts = partitions < ranks || calls > 1;
+  return std::ranges::count(statements, kMixing, &Statement::kind) > 0 ||
+         (has_parts && std::ranges::any_of(loss, mixes_rows));
 }
 
 std::vector<RandomCase> RandomCase::simpler() const {
@@ -172,6 +185,9 @@ std::vector<RandomCase> RandomCase::simpler() const {
   add(rows.size() > 1, [](RandomCase& c) { c.rows.pop_back(); });
   for (int i = 0; i < std::ssize(statements); ++i)
     add(true, [&](RandomCase& c) { c.statements.erase(c.statements.begin() + i); });
+  for (int i = 0; i < std::ssize(loss); ++i)
+    add(loss.size() > 1, [&](RandomCase& c) { c.loss.erase(c.loss.begin() + i); });
+  add(calls > 1, [](RandomCase& c) { --c.calls; });
   for (int i = 0; i < std::ssize(settings); ++i)
     add(true, [&](RandomCase& c) { c.settings.erase(c.settings.begin() + i); });
   for (size_t i = 0; i < rows.size(); ++i) add(rows[i] > 1, [&](RandomCase& c) { --c.rows[i]; });

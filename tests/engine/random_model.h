@@ -5,11 +5,12 @@
 #include <string>
 #include <vector>
 
-#include "tests/engine/twins.h"
+#include "tests/engine/random_loss.h"
 
 namespace pipewright::testing {
 
-// Each statement reads earlier tensors, all [rows, width], and adds one or writes to one. None mixes rows.
+// Each statement reads earlier tensors, all [rows, width], and adds one or writes to one. Only the last kind mixes
+// rows.
 struct Statement {
   int kind;
   // Both count back from the latest tensor, and wrap, so any statement can be left out.
@@ -27,9 +28,13 @@ struct RandomCase {
   std::string to_string() const;
   // Cases that are one step simpler than this.
   std::vector<RandomCase> simpler() const;
+  // Whether a warning may stand in for the whole batch's result.
+  bool may_differ(int ranks) const;
 
   uint64_t seed;
   std::vector<Statement> statements;
+  std::vector<LossPiece> loss;
+  int calls = 1;          // for each step, with `accumulate`
   uint32_t frozen = 0;    // a bit for each parameter
   std::vector<int> rows;  // of each step
   int partitions;

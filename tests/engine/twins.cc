@@ -110,6 +110,12 @@ std::string error_of(const std::function<void()>& call) {
   return "no error";
 }
 
+std::string Warnings::first(const std::string& text) const {
+  const auto found =
+      std::ranges::find_if(messages_, [&](const std::string& message) { return absl::StrContains(message, text); });
+  return found == messages_.end() ? "" : *found;
+}
+
 int Warnings::count(const std::string& text) const {
   const auto mine =
       std::ranges::count_if(messages_, [&](const std::string& message) { return absl::StrContains(message, text); });

@@ -58,6 +58,8 @@ class Warnings final : public c10::WarningHandler {
  public:
   // How many of those on rank 0 contain `text`. Collective.
   int count(const std::string& text) const;
+  // The first of this rank's that contains `text`.
+  std::string first(const std::string& text) const;
 
  private:
   void process(const c10::Warning& warning) override { messages_.push_back(warning.msg()); }

@@ -89,6 +89,43 @@ TEST(Clipping, ByLibTorchsOwnFunctionGetsAWarningAndOtherEditsDoNot) {
             world.size() > 1 ? 1 : 0);
 }
 
+struct NormalizedSgd : torch::optim::SGD {
+  using SGD::SGD;
+  at::Tensor step(LossClosure closure = nullptr) override {
+    at::Tensor squares = at::zeros({});
+    for (const at::Tensor& p : param_groups()[0].params()) {
+      if (p.grad().defined()) squares = squares + p.grad().square().sum();
+    }
+    for (const at::Tensor& p : param_groups()[0].params()) {
+      if (p.grad().defined()) p.grad().div_(squares.sqrt());
+    }
+    return SGD::step(closure);
+  }
+};
+
+TEST(Optimizers, ThatLookAcrossParametersAreWarnedOf) {
+  const Warnings warnings;
+  Twins twins(toy(toy_loss), pipeline("microbatches=2"));
+  NormalizedSgd across(twins.spread.module->parameters(), 0.1);
+  HalvingAdam apart(twins.spread.module->parameters());
+  for (torch::optim::Optimizer* optimizer : std::vector<torch::optim::Optimizer*>{&apart, &across, &across}) {
+    twins.model.train_step(toy_batch(8), twins.spread.loss);
+    twins.model.update(*optimizer);
+  }
+  EXPECT_EQ(warnings.count("NormalizedSgd appears to update"), World::join().size() > 1 ? 1 : 0);
+  EXPECT_EQ(warnings.count("HalvingAdam"), 0);
+  EXPECT_EQ(warnings.count("lives on another rank"), 0);
+}
+
+TEST(Gradients, OfOtherRanksAreWarnedOfWhenTheyAreRead) {
+  const Warnings warnings;
+  Twins twins(toy(toy_loss), pipeline("microbatches=2"));
+  twins.expect_same_step(toy_batch(8));
+  EXPECT_EQ(warnings.count("lives on another rank"), 0);
+  gradients_of(*twins.spread.module);
+  EXPECT_EQ(warnings.count("lives on another rank"), World::join().size() > 1 ? 1 : 0);
+}
+
 TEST(Gradients, AddUpOverStepsWithoutAnUpdate) {
   for (const std::string& config : layouts("microbatches=2")) {
     Twins twins(toy(toy_loss), config);

@@ -5,6 +5,7 @@
 
 #include <set>
 
+#include "engine/loss/part.h"
 #include "tests/tracer/tracer.h"
 
 namespace pipewright {
@@ -67,7 +68,9 @@ at::Tensor run_in_halves(const OneNode& one, const Axes& axes, int label) {
     }
     parts.push_back(one.run(inputs));
   }
-  return joined ? at::cat(parts, *joined) : parts[0] + parts[1];
+  if (joined) return at::cat(parts, *joined);
+  return combine({.kind = Spread::Kind::kReduced, .combiner = axes.combiner}, {{{parts[0]}, {parts[1]}}},
+                 parts[0].options());
 }
 
 TEST(Axes, SplittingALabelGivesTheWholeResult) {
@@ -94,6 +97,19 @@ TEST(Axes, SplittingALabelGivesTheWholeResult) {
        [](Operands t) { return at::batch_norm(t[0], t[1], t[2], {}, {}, true, 0.1, 1e-5, false); }},
       {"a..,.->a..", {{2, 4, 6}, {4}}, [](Operands t) { return at::group_norm(t[0], 2, t[1]); }},
       {"a.b,ab->", {{2, 4, 4}}, [&](Operands t) { return at::cross_entropy_loss(t[0], ids, {}, at::Reduction::Sum); }},
+      {"a.b,ab-> mean", {{2, 4, 4}}, [&](Operands t) { return at::cross_entropy_loss(t[0], ids); }},
+      {"ab,ab-> mean", {{2, 4}, {2, 4}}, [](Operands t) { return at::mse_loss(t[0], t[1]); }},
+      {"abc->.b.", {{2, 4, 6}}, [](Operands t) { return t[0].sum({0, -1}, true); }},
+      {"ab->b norm", {{2, 4}}, [](Operands t) { return at::linalg_vector_norm(t[0], 3, 0); }},
+      {"ab->a logsumexp", {{2, 4}}, [](Operands t) { return t[0].logsumexp(1); }},
+      {"ab-> max", {{2, 4}}, [](Operands t) { return t[0].max(); }},
+      {"ab,b->a", {{4, 4}, {4}}, [](Operands t) { return t[0].matmul(t[1]); }},
+      {"abc,dc->abd", {{2, 4, 6}, {8, 6}}, [](Operands t) { return at::einsum("...k,nk", {t[0], t[1]}); }},
+      {"a.,b.->ab", {{2, 4}, {6, 4}}, [](Operands t) { return at::cdist(t[0], t[1]); }},
+      {".a->.a", {{4, 4}}, [](Operands t) { return t[0].flip(0); }},
+      {"ab,ab->a.b", {{2, 4}, {2, 4}}, [](Operands t) { return at::stack({t[0], t[1]}, -2); }},
+      {"abc->cab", {{2, 4, 6}}, [](Operands t) { return t[0].movedim(-1, 0); }},
+      {"a.b->a.b", {{2, 4, 6}}, [](Operands t) { return at::constant_pad_nd(t[0], {0, 0, 1, 0}); }},
       {"a.b->a.b", {{2, 4, 6}}, [](Operands t) { return t[0].softmax(-2); }},
       {"a.,a.->a.", {{2, 4}, {2, 6}}, [](Operands t) { return at::cat({t[0], t[1]}, 1); }},
       {"a.->a.", {{2, 4}}, [](Operands t) { return t[0].slice(1, 1, 3); }},
@@ -116,12 +132,9 @@ TEST(Axes, SplittingALabelGivesTheWholeResult) {
 }
 
 TEST(Axes, AreWholeWhereNoRuleFits) {
-  const at::Tensor labels = at::zeros({2}, at::kLong);
   const std::vector<Case> cases = {
-      {"no rule", {{4, 4}}, [](Operands t) { return t[0].flip(0); }},
-      {"a vector", {{4, 4}, {4}}, [](Operands t) { return t[0].matmul(t[1]); }},
+      {"no rule", {{4, 4}}, [](Operands t) { return t[0].tril(); }},
       {"no batch", {{4, 5, 5}, {6, 4, 3, 3}}, [](Operands t) { return at::conv2d(t[0], t[1]); }},
-      {"a mean", {{2, 4}}, [&](Operands t) { return at::cross_entropy_loss(t[0], labels); }},
   };
   for (const Case& one : cases) EXPECT_FALSE(OneNode(one).axes()) << one.axes;
 }

@@ -51,7 +51,7 @@ TEST_F(Compiling, ThePrinterShowsEachValueOnceAndKeepsNamesOnTheirLines) {
 %2: Float[3] = aten::add(%0, %1, 1)  # a,a->a
 %3: Float[3] = aten::exp(%2)  # a->a
 %4: Float[3] = aten::mul(%3, %2)  # a,a->a
-%5: Float[] = aten::sum(%4, None)
+%5: Float[] = aten::sum(%4, None)  # a->
 loss %5
 )");
 }

@@ -18,7 +18,7 @@ class Tracer {
     const ReadValue no_reads = [](ValueId, std::span<const ValueId>) -> at::Tensor {
       throw std::logic_error("a read");
     };
-    pipewright::record([&] { return StepOutput{loss()}; }, 1, context, no_reads, recording);
+    pipewright::record({1, [&] { return StepOutput{loss()}; }}, context, no_reads, recording);
     return recording;
   }
 

@@ -5,7 +5,17 @@ import torch
 
 import pipewright as pw
 from tests.python.on_ranks.architectures import OTHERS, REQUIRED, with_global_attention
-from tests.python.on_ranks.twins import PIPELINE, REPLICAS, WORLD, Twins, assert_same, seeded, shared_folder, state_of
+from tests.python.on_ranks.twins import (
+    PIPELINE,
+    REPLICAS,
+    WORLD,
+    Twins,
+    assert_same,
+    expect_warnings,
+    seeded,
+    shared_folder,
+    state_of,
+)
 
 
 def loss(net, batch):
@@ -16,13 +26,22 @@ def loss(net, batch):
 @pytest.mark.parametrize("config", [PIPELINE, REPLICAS], ids=["pipeline", "replicas"])
 def test_gradients_equal_the_plain_models(name, config):
     make, batch = REQUIRED[name]
-    Twins(make, config).step(batch(), loss, 2e-5)
+    with expect_warnings():
+        Twins(make, config).step(batch(), loss, 2e-5)
 
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_kinds(name):
     make, batch = OTHERS[name]
-    Twins(make).step(batch(), loss, 2e-5)
+    with expect_warnings():
+        Twins(make).step(batch(), loss, 2e-5)
+
+
+@pytest.mark.parametrize("name", REQUIRED | OTHERS)
+def test_other_kinds_of_microbatch_with_one_row_each(name):
+    make, batch = (REQUIRED | OTHERS)[name]
+    with expect_warnings():
+        Twins(make, REPLICAS).step(batch(), loss, 2e-5)
 
 
 @pytest.mark.parametrize("name", REQUIRED | OTHERS)

@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import tempfile
+import warnings
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,19 @@ class Twins:
             name: p.grad for name, p in self.plain.named_parameters(remove_duplicate=False) if p.grad is not None
         }
         assert_same(self.model.gather_gradients(), expected, tolerance)
+
+
+@contextlib.contextmanager
+def expect_warnings(*texts):
+    """Rank 0 gives one warning with all these texts, or none if there are none. Advice on speed is left aside."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    messages = [str(one.message) for one in caught]
+    own = [m for m in messages if m.startswith("Pipewright") and "idle" not in m and "reads an activation (" not in m]
+    of_rank_0 = [message for message in WORLD.all_gather("\n".join(own))[0].split("\n") if message]
+    assert len(of_rank_0) == (1 if texts else 0), of_rank_0
+    assert all(text in of_rank_0[0] for text in texts), of_rank_0
 
 
 @contextlib.contextmanager

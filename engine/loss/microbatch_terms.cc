@@ -1,21 +1,18 @@
-#include "tracer/loss_terms.h"
+#include "engine/loss/microbatch_terms.h"
 
 #include <ATen/ATen.h>
 #include <ATen/core/Reduction.h>
 #include <absl/container/flat_hash_set.h>
-#include <absl/strings/str_cat.h>
 #include <absl/strings/strip.h>
 
 #include <algorithm>
 #include <cmath>
 #include <map>
 
-#include "pipewright/error.h"
+#include "engine/loss/terms.h"
 
 namespace pipewright {
 namespace {
-
-using Read = absl::FunctionRef<at::Tensor(ValueId)>;
 
 struct Part {
   ValueId value;  // kNoValue stands for the number 1.
@@ -38,7 +35,7 @@ bool keeps_rows(const Node& node) {
 
 class Splitter {
  public:
-  Splitter(const Recording& recording, Read read) : recording_(recording), graph_(recording.graph), read_(read) {}
+  explicit Splitter(const Recording& recording) : recording_(recording), graph_(recording.graph) {}
 
   bool is_sum(ValueId value) const {
     const Node* node = operator_of(value);
@@ -56,7 +53,7 @@ class Splitter {
     if (node == nullptr) return std::nullopt;
     if (divides(*node)) return divisor_of_sum(value);
     if (!node->is("mean") && reduction_of(*node) != at::Reduction::Mean) return std::nullopt;
-    if (counts_labels(*node->op)) return count_labels(*node);
+    if (node->op->counts_labels()) return recording_.label_counts.at(value);
     if (!is_selection(node->inputs[0])) return std::nullopt;
     return static_cast<double>(graph_.type(node->inputs[0]).numel());
   }
@@ -147,62 +144,22 @@ class Splitter {
     return false;
   }
 
-  // The arguments are (input, target, class weights, reduction, ignore_index, ...).
-  double count_labels(const Node& node) const {
-    const TensorType& input = graph_.type(node.inputs[0]);
-    if (at::isFloatingType(graph_.type(node.inputs[1]).dtype)) {
-      const int64_t classes = input.sizes[input.sizes.size() == 1 ? 0 : 1];
-      return static_cast<double>(input.numel()) / static_cast<double>(classes);
-    }
-    const at::Tensor target = read_(node.inputs[1]);
-    const at::Tensor counts = target.ne(node.arguments[4].toInt());
-    const std::optional<int> weights = node.input_for(2);
-    if (!weights) return counts.sum().item<double>();
-    return read_(node.inputs[*weights]).index_select(0, target.masked_select(counts)).sum().item<double>();
-  }
-
   const Recording& recording_;
   const Graph& graph_;
-  Read read_;
 };
-
-ValueId add_one(Recording& recording) {
-  recording.known.push_back(at::ones({}, at::kDouble));
-  const auto index = static_cast<int>(recording.known.size() - 1);
-  return recording.builder().add_source(Value::Source::kKnown, index, TensorType::of(recording.known.back()));
-}
-
-void add_term(Recording& recording, ValueId value, LossTerm term) {
-  if (recording.pool_weights[term.pool] == 0) return;
-  term.differentiable &= recording.graph.type(value).requires_grad;
-  recording.graph.loss_terms.push_back(value);
-  if (term.differentiable) recording.graph.roots.push_back(value);
-  recording.terms.push_back(term);
-}
 
 }  // namespace
 
-bool counts_labels(const OperatorInfo& op) {
-  return op.builtin == "cross_entropy_loss" || op.builtin == "nll_loss_nd" || op.builtin == "nll_loss" ||
-         op.builtin == "nll_loss2d";
-}
-
-void split_loss(Recording& recording, ValueId loss, std::optional<double> weight, int64_t rows, Read read) {
-  const TensorType& type = recording.graph.type(loss);
-  if (type.numel() != 1 || !at::isFloatingType(type.dtype)) {
-    throw Error(absl::StrCat("the loss is ", type.to_string(),
-                             ", not one floating-point number. Return its mean over the microbatch."));
-  }
-  if (weight) {
-    if (!std::isfinite(*weight) || *weight < 0) {
-      throw Error(absl::StrCat("StepOutput::weight is ", *weight, ". Give the count that the loss is a mean over."));
-    }
-    recording.pool_weights = {0, *weight};
-    return add_term(recording, loss, {1, 1, true});
+bool weigh_microbatch(Recording& recording) {
+  const ValueId loss = recording.loss;
+  if (recording.weight) {
+    begin_terms(recording, {0, *recording.weight});
+    add_term(recording, loss, {1, 1, true});
+    return false;
   }
 
   // The latest value goes first, so that each is taken apart once, with the sum of its coefficients.
-  const Splitter splitter(recording, read);
+  const Splitter splitter(recording);
   std::map<std::pair<ValueId, bool>, double> pending{{{loss, true}, 1}};
   std::map<std::pair<ValueId, bool>, double> terms;
   while (!pending.empty()) {
@@ -215,15 +172,14 @@ void split_loss(Recording& recording, ValueId loss, std::optional<double> weight
     if (parts.empty()) terms.insert(std::move(entry));
   }
 
-  recording.pool_weights = {static_cast<double>(rows)};
-  recording.loss_is_sum =
-      terms.size() == 1 && terms.begin()->second == 1 && splitter.is_sum(terms.begin()->first.first);
+  begin_terms(recording, {static_cast<double>(recording.rows)});
   for (const auto& [key, coefficient] : terms) {
     const std::optional<double> denominator = splitter.denominator(key.first);
     if (denominator) recording.pool_weights.push_back(*denominator);
     const int pool = denominator ? static_cast<int>(recording.pool_weights.size() - 1) : 0;
     add_term(recording, key.first == kNoValue ? add_one(recording) : key.first, {coefficient, pool, key.second});
   }
+  return terms.size() == 1 && terms.begin()->second == 1 && splitter.is_sum(terms.begin()->first.first);
 }
 
 }  // namespace pipewright

@@ -1,0 +1,55 @@
+// One update's batch comes in parts: one for each replica in each accumulated call. A Part holds the few numbers that
+// the other parts need in order to see the whole batch's loss.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "ir/rows.h"
+#include "proto/step.pb.h"
+
+namespace pipewright {
+
+// A Share is what a microbatch or a part gives to a reduction. Where only the gradient of a sum is wanted, the value
+// may be undefined.
+struct Share {
+  at::Tensor value;
+  double weight = 1;  // A mean is over this many terms.
+};
+
+// Returns the value for all the shares together, on the device and with the dtype of `like`. Rows are joined, and a
+// value that is the same for all rows is averaged, which spreads its gradient. A mean over no terms is zero.
+at::Tensor combine(const Spread& spread, std::span<const Share> shares, const at::TensorOptions& like);
+
+// A NumberShare is a part's value of a number in the tail.
+struct NumberShare {
+  using Role = proto::LossPart::Number::Role;
+  double value;
+  Role role;
+  bool is_fixed;
+};
+
+// Returns what the number would be in the whole batch.
+double combine(const NumberShare& own, std::span<const NumberShare> all);
+
+struct Part {
+  // Parts can be put together if they have one form. A loss without a tail has the form 0.
+  uint64_t form = 0;
+  int64_t rows = 0;
+  double items = 0;  // See StepResult::weight.
+  // These follow the lists of the Tail. Without one, there is a total for each pool, which has only a weight.
+  std::vector<NumberShare> numbers;
+  std::vector<Share> known_totals;
+  std::vector<Share> totals;
+
+  static Part from_message(const proto::LossPart& message);
+  proto::LossPart to_message() const;
+};
+
+// A Ledger lists the parts that one loss is taken over.
+using Ledger = std::vector<const Part*>;
+
+// Losses of different forms are averaged by their rows. This returns the weight of the part's form in that mean.
+double weight_of_form(const Part& part, const Ledger& ledger);
+
+}  // namespace pipewright
