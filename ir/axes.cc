@@ -58,7 +58,7 @@ std::string to_string(const Axes& axes) {
   }
   text += "->";
   append(axes.result);
-  constexpr const char* kCombiners[] = {"", " mean", " norm", " logsumexp", " max", " min", " product"};
+  constexpr const char* kCombiners[] = {"", " mean", " norm", " logsumexp", " max", " min", " product", " variance"};
   text += kCombiners[static_cast<int>(axes.combiner.kind)];
   return text;
 }

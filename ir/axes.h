@@ -18,12 +18,14 @@ namespace pipewright {
 
 // A Combiner says how the results of a reduction over parts give the result over the whole.
 struct Combiner {
-  // A mean is weighted by the number of terms in each part.
-  enum class Kind : uint8_t { kSum, kMean, kNorm, kLogSumExp, kMax, kMin, kProduct };
+  // A mean is weighted by the number of terms in each part. A variance takes more than the parts' results: it needs the
+  // moments of their inputs.
+  enum class Kind : uint8_t { kSum, kMean, kNorm, kLogSumExp, kMax, kMin, kProduct, kVariance };
   Kind kind = Kind::kSum;
   double order = 0;  // This is the order of a norm.
 
   bool is_linear() const { return kind == Kind::kSum || kind == Kind::kMean; }
+  bool needs_inputs() const { return kind == Kind::kVariance; }
   bool operator==(const Combiner&) const = default;
 };
 

@@ -354,6 +354,7 @@ constexpr Entry kOperators[] = {
     {"mean", {.axes = reduction_axes<kMean>, .linearity = kInAll}},
     {"count_nonzero histc bincount", {.axes = reduction_axes<kSum>}},
     {"norm linalg_norm linalg_vector_norm frobenius_norm", {.axes = norm_axes}},
+    {"var std", {.axes = reduction_axes<kVariance>}},
     {"logsumexp", {.axes = reduction_axes<kLogSumExp>}},
     {"max amax any", {.axes = reduction_axes<kMax>}},
     {"min amin all", {.axes = reduction_axes<kMin>}},

@@ -181,7 +181,8 @@ absl::InlinedVector<Provenance, 2> ProvenanceTracker::follow(const Call& call, c
       own.spread = Spread::rows(0);
     const bool is_doubtful = answer.is_doubtful || (answer.is_assumed && results[i].dim() < 3) ||
                              op.role == OperatorInfo::Role::kViewInPlace;
-    if (own.spread.has_rows() && takes_read_number(call)) own.spread = Spread::mixed();
+    if (own.spread.has_rows() ? takes_read_number(call) : own.spread.combiner.needs_inputs())
+      own.spread = Spread::mixed();
     if (has_total && (!call.is_derivation || own.spread.is_reduced())) own.spread = Spread::mixed();
     if (is_doubtful && !own.spread.is_same() && !own.spread.is_mixed()) {
       own.spread = Spread::mixed();

@@ -163,14 +163,14 @@ class Analyzer {
       std::ranges::fill(answer.outputs, Spread::mixed());
     }
     doubt(answer.is_doubtful || (has_rows && recording_.rows == 1 && may_hide_rows(node, spreads, answer)));
-
     if (counts_ && has_rows) note_mean(node, spreads[0], answer.outputs[0]);
 
     bool is_tail = !is_local(common);
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       if (node.outputs[i] == kNoValue) continue;
-      is_tail |=
-          set_output(node, node.outputs[i], settle(node, node.outputs[i], answer.outputs[i]), common).spread.is_mixed();
+      const Spread& spread =
+          set_output(node, node.outputs[i], settle(node, node.outputs[i], answer.outputs[i]), common).spread;
+      is_tail |= spread.is_mixed() || spread.combiner.needs_inputs();
     }
     if (!is_tail || !counts_) return;
     add_to_tail(node);
@@ -308,7 +308,7 @@ class Analyzer {
     for (size_t i = 0; i < outputs; ++i) {
       Facts facts = result_.values[node.inputs[i]];
       if (!is_local(common) && facts.spread.is_reduced()) facts.spread = {};
-      if (!is_local(common) && facts.spread.has_rows()) facts.spread = Spread::mixed(), facts.cause = common.cause;
+      if (!is_local(common) && facts.spread.has_rows()) facts = {Spread::mixed(), facts.totals, common.cause};
       inherit(facts, common);
       doubt(facts.spread.is_mixed());
       result_.values[node.outputs[i]] = facts;

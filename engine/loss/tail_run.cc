@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include "engine/device/rank_device.h"
+#include "ir/operators.h"
 #include "pipewright/error.h"
 
 namespace pipewright {
@@ -28,6 +29,27 @@ void refuse_parameters_in(const at::Tensor& loss, const ModelTensors& model) {
                                "'. Return what it needs from the step function, as an output."));
     }
   }
+}
+
+// The node is var or std. Its share is the means of its input and of their squares.
+Share moments_of(const Graph& graph, const Node& node, const at::Tensor& input) {
+  const c10::IValue* named = OperatorView{graph, node}.argument_named("dim");
+  const at::DimVector axes = named != nullptr && named->isIntList() ? named->toDimVector() : at::DimVector();
+  const at::Tensor x = input.to(at::promote_types(input.scalar_type(), at::kDouble));
+  const at::Tensor moments = at::stack({x.mean(axes), (x * x.conj()).mean(axes)});
+  return {moments, static_cast<double>(x.numel()) / static_cast<double>(moments[0].numel())};
+}
+
+at::Tensor from_moments(const Graph& graph, const Node& node, std::span<const Share> shares) {
+  const OperatorView op{graph, node};
+  const c10::IValue* given = op.argument_named(op.argument_named("unbiased") != nullptr ? "unbiased" : "correction");
+  const double correction = given->isNone() ? 1 : given->toScalar().toDouble();
+  double terms = 0;
+  for (const Share& share : shares) terms += share.weight;
+  const at::Tensor moments = combine({}, shares, shares.front().value.options().device(at::kCPU));
+  const at::Tensor variance =
+      at::real(moments[1] - moments[0] * moments[0].conj()).clamp_min(0) * (terms / (terms - correction));
+  return (node.is("std") ? variance.sqrt() : variance).reshape(op.result().sizes);
 }
 
 }  // namespace
@@ -58,7 +80,13 @@ TailRun::TailRun(const Tail& tail, std::span<const Term> terms, const Part& own,
   }
   for (const Node& node : std::span(graph_.nodes).first(tail.inner_nodes)) run(node);
   for (size_t i = 0; i < tail.totals.size(); ++i) {
-    const at::Tensor share = interpreter_.fetch(tail.totals[i].value);
+    const auto& [value, spread] = tail.totals[i];
+    if (spread.combiner.needs_inputs()) {
+      shares_.push_back(
+          moments_of(graph_, *graph_.producer(value), interpreter_.fetch(graph_.producer(value)->inputs[0])));
+      continue;
+    }
+    const at::Tensor share = interpreter_.fetch(value);
     shares_.push_back({tail.mixing ? with_injections(share) : share, own.totals[i].weight});
   }
 }
@@ -70,7 +98,9 @@ at::Tensor TailRun::finish() {
     for (const Part* part : parts_) shares.push_back(part == &own_ ? shares_[i] : part->totals[i]);
     // A mean over no terms takes its shape from the first share.
     if (!shares.front().value.defined()) shares.front().value = at::zeros_like(shares_[i].value);
-    interpreter_.bind(value, combine(spread, shares, options_of(value)));
+    interpreter_.bind(value, spread.combiner.needs_inputs()
+                                 ? from_moments(graph_, *graph_.producer(value), shares).to(options_of(value))
+                                 : combine(spread, shares, options_of(value)));
   }
   if (tail_.function) return call_function();
   for (const Node& node : std::span(graph_.nodes).subspan(tail_.inner_nodes)) run(node);

@@ -92,4 +92,4 @@ def reaches_across_parameters(optimizer: optim.Optimizer) -> bool:
         return True
     finally:
         random.setstate(python_draws)
-    return not all(torch.allclose(*pair, rtol=1e-4, atol=0, equal_nan=True) for pair in zip(*changes, strict=True))
+    return not all(torch.allclose(a, b, rtol=1e-4, atol=0, equal_nan=True) for a, b in zip(*changes, strict=True))

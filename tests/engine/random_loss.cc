@@ -70,6 +70,7 @@ constexpr Reduction kReductions[] = {
     REDUCTION(Inject::apply(t, t.square().mean()).mean()),
     REDUCTION(Inject::apply(t, t.mean(0).square().sum()).sum()),
     REDUCTION((t + 2).norm()),
+    REDUCTION((t + b.at("x")).std()),
     REDUCTION(t.exp().sum().log()),
     REDUCTION((t + b.at("x")).max()),
     REDUCTION((t.softmax(1).mean(0) * t.gt(0.01).to(at::kDouble).mean(0)).sum()),

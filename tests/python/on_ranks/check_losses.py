@@ -95,6 +95,7 @@ LINEAR = [
 OF_SUMS = [
     "mse.sqrt()",
     "x.norm()",
+    "x[m].std() + x.var((0, 1), correction=0, keepdim=True).sum()",
     "1 - (2 * (x.sigmoid() * m[..., None]).sum() + 1) / (x.sigmoid().sum() + m.sum() + 1)",
     "(x.softmax(-1).mean((0, 1)) * F.one_hot(x.argmax(-1), WIDTH).double().mean((0, 1))).sum()",
     "l.flatten().logsumexp(0) + l.max()",
@@ -106,7 +107,7 @@ MIXING = [
     "F.cross_entropy(e @ k.T * net.scale.exp(), torch.arange(len(e)))",
     "-F.logsigmoid(torch.sub(*(l * m).sum(1).chunk(2))).mean()",
     "l.flatten().topk(l.numel() // 3).values.mean()",
-    "x[m].std()",
+    "(x[m] - x[m].mean(0)).abs().mean()",
     "x[::2].mean()",
     "F.huber_loss(x, inputs, delta=inputs.abs().median().item())",
     "F.cross_entropy(x.flatten(0, 1), y.flatten(), 1 / y.flatten().bincount(minlength=WIDTH).double())",
