@@ -67,28 +67,33 @@ class Cutter {
   const Spread& spread_of(ValueId value) const { return analysis_.values[value].spread; }
   bool is_known(ValueId value) const { return recording_.provenance_of(value) != nullptr; }
 
-  // The sizes must be those that the spread promises.
   bool find_pools() {
     for (const ValueId value : selection_.wanted) {
       if (made_.contains(value) || is_known(value)) continue;
       const Spread& spread = spread_of(value);
-      at::DimVector joined = graph_.type(value).sizes;
       std::vector<ValueId>& terms = terms_.emplace_back();
       for (const Alignment& alignment : alignments_) terms.push_back(alignment.find(value));
       if (std::ranges::count(terms, kNoValue) > 0 && !have_all_items(value, terms)) return false;
-      for (size_t i = 0; i < terms.size(); ++i) {
-        if (terms[i] == kNoValue) continue;
-        at::DimVector sizes = microbatches_[i]->graph.type(terms[i]).sizes;
-        if (sizes.size() != joined.size()) return false;
-        if (spread.has_rows() && !spread.is_lost()) joined[spread.axis] -= std::exchange(sizes[spread.axis], 0);
-        if (spread.has_rows() && !spread.is_lost()) sizes[spread.axis] = joined[spread.axis];
-        if (sizes != joined) return false;
-      }
-      if (spread.has_rows() && !spread.is_lost() && joined[spread.axis] != 0) return false;
+      if (!sizes_fit(value, terms)) return false;
       // The one microbatch of a batch needs no joining.
       tail_.pools.push_back({value, spread.has_rows() && microbatches_.size() == 1 ? Spread() : spread});
     }
     return true;
+  }
+
+  // The terms' sizes must add up to the value's along its rows, and equal them along every other axis.
+  bool sizes_fit(ValueId value, std::span<const ValueId> terms) const {
+    const at::DimVector& whole = graph_.type(value).sizes;
+    const int axis = spread_of(value).has_rows() ? spread_of(value).axis : Spread::kLost;
+    int64_t joined = 0;
+    for (size_t i = 0; i < terms.size(); ++i) {
+      if (terms[i] == kNoValue) continue;
+      at::DimVector sizes = microbatches_[i]->graph.type(terms[i]).sizes;
+      if (sizes.size() != whole.size()) return false;
+      if (axis != Spread::kLost) joined += std::exchange(sizes[axis], whole[axis]);
+      if (sizes != whole) return false;
+    }
+    return axis == Spread::kLost || joined == whole[axis];
   }
 
   // A program may skip a mean over labels or a selection in a microbatch that has none. The others then have all.

@@ -97,7 +97,9 @@ class Adapter:
         return type(self._optimizer) in _ELEMENTWISE
 
     def reaches_across_parameters(self) -> bool:
-        return not self.is_elementwise() and reaches_across_parameters(self._optimizer)
+        return not self.is_elementwise() and reaches_across_parameters(
+            self._optimizer, is_sparse=self.needs_sparse_gradients()
+        )
 
     def needs_sparse_gradients(self) -> bool:
         return any(isinstance(one, optim.SparseAdam) for one in with_wrapped(self._optimizer))

@@ -55,12 +55,11 @@ def _miniature(optimizer: optim.Optimizer) -> optim.Optimizer:
     return miniature
 
 
-def _trained(optimizer: optim.Optimizer, stride: int) -> list[Tensor]:
+def _trained(optimizer: optim.Optimizer, stride: int, *, is_sparse: bool) -> list[Tensor]:
     """Returns how every second parameter has changed, if every `stride`-th gets gradients."""
     miniature = _miniature(optimizer)
     parameters = parameters_of(miniature)
     before = [parameter.detach().clone() for parameter in parameters]
-    is_sparse = any(isinstance(one, optim.SparseAdam) for one in with_wrapped(optimizer))
     draws = torch.Generator().manual_seed(1)
     directions = [torch.randn(parameter.shape, generator=draws, dtype=torch.float32) for parameter in parameters]
     for _ in range(_STEPS):
@@ -73,7 +72,7 @@ def _trained(optimizer: optim.Optimizer, stride: int) -> list[Tensor]:
     return [parameter.detach() - old for parameter, old in zip(parameters[::2], before[::2], strict=True)]
 
 
-def reaches_across_parameters(optimizer: optim.Optimizer) -> bool:
+def reaches_across_parameters(optimizer: optim.Optimizer, *, is_sparse: bool) -> bool:
     """An optimizer that cannot run in miniature counts as one that does."""
     python_draws = random.getstate()
     changes = []
@@ -87,7 +86,7 @@ def reaches_across_parameters(optimizer: optim.Optimizer) -> bool:
                 warnings.simplefilter("ignore")
                 torch.default_generator.manual_seed(2)
                 random.seed(2)
-                changes.append(_trained(optimizer, stride))
+                changes.append(_trained(optimizer, stride, is_sparse=is_sparse))
     except Exception:
         return True
     finally:

@@ -10,67 +10,20 @@ from torch import nn
 
 import pipewright as pw
 from tests.python.on_ranks.architectures import TEXT, VOCABULARY
+from tests.python.on_ranks.losses import (
+    KEPT,
+    LENGTH,
+    PIPELINE,
+    REPLICAS,
+    ROWS,
+    WIDTH,
+    Net,
+    both_layouts,
+    make_batch,
+    spelt,
+)
 from tests.python.on_ranks.twins import WORLD, Twins, assert_same, expect_warnings, state_of
 
-PIPELINE = {"microbatches": 4}
-REPLICAS = {"microbatches": 2, "ddp": True, "partitions": max(WORLD.size() // 2, 1)}
-both_layouts = pytest.mark.parametrize("config", [PIPELINE, REPLICAS], ids=["pipeline", "replicas"])
-KEPT = torch.tensor([6, 6, 5, 1, 2, 1, 3, 1, 2, 1, 1, 4])
-ROWS, LENGTH, WIDTH = 12, 6, 5
-
-
-def make_batch(kept=KEPT, seed=0):
-    draws = torch.Generator().manual_seed(seed)
-    rows = len(kept)
-    return {
-        "x": torch.randn(rows, LENGTH, WIDTH, generator=draws, dtype=torch.float64),
-        "y": torch.randint(WIDTH, (rows, LENGTH), generator=draws),
-        "m": torch.arange(LENGTH) < kept.unsqueeze(1),
-    }
-
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH, dtype=torch.float64) for _ in range(4))
-        self.scale = nn.Parameter(torch.tensor(0.5, dtype=torch.float64))
-        self.register_buffer("seen", torch.zeros((), dtype=torch.long))
-
-    def forward(self, x, between=lambda x: x):
-        x = between(self.layers[1](self.layers[0](x).tanh()).tanh())
-        return self.layers[3](self.layers[2](x).tanh())
-
-
-class Inject(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, auxiliary):
-        return x
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient, torch.ones((), dtype=gradient.dtype)
-
-
-def spelt(text):
-    """`x` is the model's output, `l` each token's loss, `ce` its masked mean, and `e` an embedding of each row."""
-
-    def loss(net, batch):
-        class Names(dict):
-            def __missing__(self, name):
-                return self.setdefault(name, eval(DEFINITIONS[name], globals(), self))
-
-        return eval(text, globals(), Names(batch, net=net, inputs=batch["x"], x=net(batch["x"])))
-
-    return loss
-
-
-DEFINITIONS = {
-    "l": "F.cross_entropy(x.transpose(1, 2), y, reduction='none')",
-    "ce": "F.cross_entropy(x.flatten(0, 1), y.masked_fill(~m, -100).flatten())",
-    "mse": "F.mse_loss(x, inputs)",
-    "e": "F.normalize(x[:, 0], dim=-1)",
-    "k": "F.normalize(net(inputs.flip(1))[:, 0], dim=-1)",
-}
 LINEAR = [
     "0.5 * x.sum()",
     "F.mse_loss(x, inputs, reduction='sum') - 0.5 * (1 + x - x.exp()).sum()",
@@ -374,78 +327,3 @@ def test_verify_names_the_worst_parameter_and_changes_nothing(config):
     assert twins.model.verify(own, lambda b: F.dropout(twins.spread(b["x"])).mean()).has_draws
     assert twins.spread.seen == 0
     twins.assert_same_gradients()
-
-
-class GloballyClipped(torch.optim.SGD):
-    def step(self):
-        gradients = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
-        norm = sum(gradient.norm().item() ** 2 for gradient in gradients) ** 0.5
-        for gradient in gradients:
-            gradient /= max(norm, 1)
-        super().step()
-
-
-@pytest.mark.parametrize(
-    ("make", "texts"),
-    [
-        (GloballyClipped, ["GloballyClipped", "partitions=1"]),
-        (torch.optim.Adafactor, []),
-        (type("Subclass", (torch.optim.AdamW,), {}), []),
-    ],
-)
-def test_an_optimizer_that_looks_across_parameters_is_warned_of(make, texts):
-    twins = Twins(Net, PIPELINE)
-    optimizer = make(twins.spread.parameters(), lr=0.01)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 2)
-    with expect_warnings(*texts):
-        for _ in range(2):
-            twins.model.train_step(make_batch(), lambda b: spelt("ce")(twins.spread, b))
-            twins.model.update(optimizer)
-            scheduler.step()
-
-
-@both_layouts
-def test_sparse_embeddings_with_sparse_adam(config):
-    def make():
-        return nn.Sequential(nn.Embedding(20, WIDTH, 1, sparse=True), *Net().layers).double()
-
-    twins = Twins(make, config)
-    ours, theirs = (
-        [torch.optim.SparseAdam(n[0].parameters(), 0.1), torch.optim.SGD(n[1:].parameters(), 0.1)]
-        for n in (twins.spread, twins.plain)
-    )
-    for step in range(3):
-        # Rows that are looked up only under the mask have a gradient of zero, and still move.
-        batch = make_batch(seed=step)
-        batch["y"] = torch.where(batch["m"] == (step != 1), batch["y"] + 3 * (step // 2), 19)
-        twins.model.train_step(
-            pw.slice_batch(batch, twins.model.replica_slice()), lambda b: twins.spread(b["y"])[b["m"]].square().mean()
-        )
-        twins.plain(batch["y"])[batch["m"]].square().mean().backward()
-        for own, other in zip(ours, theirs, strict=True):
-            twins.model.update(own)
-            other.step()
-            other.zero_grad()
-    assert_same(twins.model.gather_state(), state_of(twins.plain))
-
-
-@pytest.mark.parametrize(
-    ("read", "texts"),
-    [
-        (lambda model, net: nn.utils.clip_grad_norm_(net.parameters(), 1e9), ["model.clip_grad_norm"]),
-        (lambda model, net: sum(p.grad.norm() ** 2 for p in net.parameters() if p.grad is not None), ["another rank"]),
-        (lambda model, net: WORLD.rank() > 0 and [p.grad for p in net.parameters()], ["another rank"]),
-        (lambda model, net: [p.grad for p in model.local_parameters().values()], []),
-        (lambda model, net: (model.clip_grad_norm(1), net.zero_grad()), []),
-        (lambda model, net: nn.utils.clip_grad_value_(net.parameters(), 1), []),
-    ],
-)
-def test_reading_gradients_through_the_module_is_never_silently_partial(read, texts):
-    twins = Twins(Net, PIPELINE)
-    optimizer = torch.optim.SGD(twins.spread.parameters(), 0.01)
-    with expect_warnings(*texts):
-        for _ in range(3):
-            twins.model.train_step(make_batch(), lambda b: spelt("ce")(twins.spread, b))
-            read(twins.model, twins.spread)
-            twins.model.update(optimizer)
-            assert all(p.grad is None for p in twins.spread.parameters())
