@@ -2,6 +2,7 @@
 
 #include <absl/cleanup/cleanup.h>
 #include <absl/crc/crc32c.h>
+#include <absl/log/absl_check.h>
 #include <absl/strings/str_format.h>
 #include <absl/time/clock.h>
 #include <sys/stat.h>
@@ -19,6 +20,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr absl::Duration kTimeBetweenPolls = absl::Milliseconds(100);
 constexpr absl::Duration kTimeToNotice = absl::Seconds(2);
 // A rank that serves the store stays this long after a failure, so that all can read it.
 constexpr absl::Duration kTimeToRead = absl::Seconds(1);
@@ -101,6 +103,8 @@ Membership::~Membership() { leave(); }
 void Membership::leave() {
   current = nullptr;
   std::call_once(telling_, [&] { told_.Notify(); });
+  leaving_.Notify();
+  if (monitor_.joinable()) monitor_.join();
   if (serves() && has_failed()) absl::SleepFor(kTimeToRead);
   watch_.reset();
 }
@@ -145,14 +149,32 @@ void Membership::meet(const Rendezvous& rendezvous, const JobStore& store) {
   });
 }
 
-Failure Membership::fail(const std::exception_ptr& cause) {
+void Membership::monitor(std::function<bool()> poll) {
+  ABSL_CHECK(!monitor_.joinable());
+  monitor_ = std::thread([this, poll = std::move(poll)] {
+    try {
+      for (int busy = 0; !leaving_.WaitForNotificationWithTimeout(kTimeBetweenPolls) && !has_failed();) {
+        const int before = std::exchange(busy, poll() ? 1 : 0);
+        waiting() += busy - before;
+      }
+    } catch (...) {
+      publish(std::current_exception());
+    }
+  });
+}
+
+Failure Membership::fail(const std::exception_ptr& cause) { return tell(publish(cause)); }
+
+Failure Membership::publish(const std::exception_ptr& cause) {
   try {
     std::rethrow_exception(cause);
   } catch (const StoreLost& lost) {
-    return tell(watch_->publish(lost));
+    return watch_->publish(lost);
+  } catch (const NcclError& error) {
+    return publish(error);
   } catch (const c10::DistBackendError& error) {
-    // This error comes from NCCL's watchdog, on a rank that has waited for another.
-    return lose_link(error.what_without_backtrace(), /*timed_out=*/true);
+    // c10d's watchdog throws this on its own thread, as it does when a kernel has faulted.
+    return publish(NcclError::from_c10d(error.what_without_backtrace()));
   } catch (const Blame& blame) {
     std::string host;
     try {
@@ -160,10 +182,16 @@ Failure Membership::fail(const std::exception_ptr& cause) {
     } catch (const StoreLost&) {
       host.clear();
     }
-    return tell(watch_->publish(make_failure(Failure::TOLD, blame.rank(), host, blame.fault())));
+    return watch_->publish(make_failure(Failure::TOLD, blame.rank(), host, blame.fault()));
   } catch (...) {
-    return tell(watch_->publish(make_failure(Failure::TOLD, environment_.rank, host_name(), message_of(cause))));
+    return watch_->publish(make_failure(Failure::TOLD, environment_.rank, host_name(), message_of(cause)));
   }
+}
+
+Failure Membership::publish(const NcclError& error) {
+  const Failure own = make_failure(Failure::TOLD, environment_.rank, host_name(), error.what());
+  if (error.kind() == NcclError::Kind::kLocal) return watch_->publish(own);
+  return watch_->explain(own, /*timed_out=*/error.kind() == NcclError::Kind::kTimeout);
 }
 
 Failure Membership::lose_link(std::string_view message, bool timed_out) {

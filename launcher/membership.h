@@ -5,6 +5,7 @@
 #pragma once
 
 #include "launcher/environment.h"
+#include "launcher/nccl_error.h"
 #include "launcher/watch.h"
 
 namespace pipewright {
@@ -25,6 +26,11 @@ class Membership {
   Failure fail(const std::exception_ptr& cause);
   Failure lose_link(std::string_view message, bool timed_out);
 
+  // NCCL's transfers fail while no call is there to throw. From now on a thread calls `poll` several times a second,
+  // and what that throws is a failure of this rank. `poll` returns whether transfers are under way, which counts as
+  // waiting for other ranks. Call this at most once.
+  void monitor(std::function<bool()> poll);
+
   // Call when the process is about to exit because of `cause`. Publishes the cause, and sees to it that the first
   // failure is printed. Returns false if this process is not a member of a job; the cause is then the caller's to
   // print.
@@ -35,6 +41,8 @@ class Membership {
  private:
   JobStore find_store(const Rendezvous& rendezvous, const LaunchSettings& settings);
   void meet(const Rendezvous& rendezvous, const JobStore& store);
+  Failure publish(const std::exception_ptr& cause);
+  Failure publish(const NcclError& error);
   Failure tell(const Failure& first);
   void end_if_untold(const Failure& first);
   void say_last_words(const Failure& first) const;
@@ -52,6 +60,9 @@ class Membership {
   std::once_flag telling_;
   absl::Notification told_;
   std::optional<Watch> watch_;
+  absl::Notification leaving_;
+  // The watch's own thread cannot poll, since it must go on beating while a failure's cause is looked for.
+  std::thread monitor_;
 };
 
 }  // namespace pipewright

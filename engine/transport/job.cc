@@ -35,6 +35,7 @@ Job::Job(const std::optional<RankEnvironment>& environment) {
   if (environment && (size_ > 1 || environment->launcher == Launcher::kPipewright)) {
     survive_broken_pipes();
     membership_.emplace(*environment, [this] { close_connections(); });
+    membership_->store()->setTimeout(timeout_);
   }
   abort_on_error([&] {
     world_ = &world(Purpose::kControl);
@@ -89,6 +90,7 @@ Group& Job::add_pipeline(const std::vector<int>& ranks) {
 
 void Job::set_timeout(std::chrono::milliseconds timeout) {
   if (std::exchange(timeout_, timeout) == timeout) return;
+  if (membership_) membership_->store()->setTimeout(timeout);
   for (const auto& [key, group] : groups_) group->set_timeout(timeout);
 }
 

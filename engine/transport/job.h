@@ -46,6 +46,7 @@ class Job {
   Group& add_pipeline(const std::vector<int>& ranks);
   const std::vector<Group*>& pipelines() const { return pipelines_; }
 
+  // The timeout holds for every group, and for the store through which their members find each other.
   void set_timeout(std::chrono::milliseconds timeout);
   int next_model_number() { return models_++; }
 
