@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "engine/device/accelerator.h"
+#include "engine/device/gpu_choice.h"
 #include "engine/memory/allocator.h"
 #include "engine/step/call_scope.h"
 #include "engine/transport/agreement.h"
@@ -31,13 +33,23 @@ void share_cores(Job& job) {
     at::set_num_threads(share_of_threads(at::get_num_threads(), own, neighbours));
 }
 
+// Otherwise all that a script moves to the GPU, on any rank, would land on the first one.
+void select_gpu(Job& job) {
+  if (const std::optional<int> index = choose_gpu(job)) Accelerator::get()->select(*index);
+}
+
 std::shared_ptr<Job> start_job() {
   Membership::report_uncaught_exceptions();
   const std::optional<RankEnvironment> environment = read_rank_environment();
   install_allocator();
   if (!environment) mention_inherited_tasks();
   auto job = std::make_shared<Job>(environment);
-  if (job->size() > 1) job->abort_on_error([&] { share_cores(*job); });
+  if (job->size() > 1) {
+    job->abort_on_error([&] {
+      share_cores(*job);
+      select_gpu(*job);
+    });
+  }
   return job;
 }
 

@@ -34,6 +34,8 @@ class Accelerator {
   virtual std::string versions() const = 0;
   virtual int count() const = 0;
   virtual Gpu describe(int index) const = 0;
+  // Makes the GPU this thread's current device, for a program that may never use it.
+  virtual void select(int /*index*/) {}
   // Makes the GPU this thread's current device, and readies the kernels.
   virtual at::Device open(int index) = 0;
 

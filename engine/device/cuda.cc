@@ -11,16 +11,52 @@
 
 #include <cstdlib>
 #include <future>
+#include <mutex>
 #include <set>
 #include <thread>
 
 #include "engine/device/accelerator.h"
+#include "engine/device/nccl_settings.h"
 #include "kernels/gpu/launcher.h"
+#include "launcher/nccl_error.h"
 
 namespace pipewright {
 namespace {
 
-using Nccl = c10::intrusive_ptr<c10d::ProcessGroupNCCL>;
+// c10d's watchdog would end the process when a transfer fails or times out. Here it only takes note, and `poll` throws.
+// TORCH_NCCL_ASYNC_ERROR_HANDLING cannot serve for that: torchrun sets it, and it also holds for the program's groups.
+class PolledNccl final : public c10d::ProcessGroupNCCL {
+ public:
+  PolledNccl(c10::intrusive_ptr<c10d::Store> store, int rank, int size, c10::intrusive_ptr<Options> options)
+      : ProcessGroupNCCL(std::move(store), rank, size, std::move(options)) {
+    asyncErrorHandling_ = c10d::NoHandling;
+  }
+
+  // Returns whether transfers are under way.
+  bool poll() {
+    if (const c10d::ErrorType error = getError(); error != c10d::ErrorType::SUCCESS) throw explain(error);
+    // After an error the watchdog may hold this lock for many seconds.
+    const std::unique_lock lock(workMetaListMutex_, std::try_to_lock);
+    return !lock.owns_lock() || !workMetaList_.empty();
+  }
+
+ private:
+  NcclError explain(c10d::ErrorType error) {
+    const std::string where =
+        absl::StrCat("in a transfer among ranks ", absl::StrJoin(options_->global_ranks_in_group, ", "));
+    if (error == c10d::ErrorType::TIMEOUT) return {NcclError::Kind::kTimeout, where};
+    std::unique_lock lock(mutex_);
+    auto communicators = devNCCLCommMap_;
+    lock.unlock();
+    for (auto& [key, communicator] : communicators) {
+      if (const std::exception_ptr cause = checkForNCCLErrors(communicator))
+        return NcclError::from_c10d(absl::StrCat(where, ": ", message_of(cause)));
+    }
+    return {NcclError::Kind::kRemote, where};
+  }
+};
+
+using Nccl = c10::intrusive_ptr<PolledNccl>;
 
 // This class shuts down the process's communicators. An abort may wait for kernels of other groups, or for other ranks,
 // so all aborts run at once, each on its own thread. They must come before CUDA shuts down, which is too early for
@@ -37,6 +73,11 @@ class Endings {
     if (live_.empty() && aborts_.empty()) on_exit([](int status, void*) { get().finish(status); }, nullptr);
     live_.push_back(nccl);
     device_ = device;
+  }
+
+  std::vector<Nccl> live() {
+    const std::scoped_lock lock(mutex_);
+    return live_;
   }
 
   // Starts the aborts and does not wait for them.
@@ -71,40 +112,49 @@ class Endings {
   at::Device device_ = at::kCUDA;
 };
 
+bool poll_all() {
+  bool busy = false;
+  for (const Nccl& nccl : Endings::get().live()) busy |= nccl->poll();
+  return busy;
+}
+
 // c10d runs each transfer on a stream of its own. That stream first waits, by an event, for what the current stream has
 // been given so far; and a Wait makes the current stream wait for the transfer. Neither blocks the host.
+//
+// It gives each pair of members one communicator and one stream, on which a send would queue behind a receive that is
+// still waiting. So messages to a lower member go through a second process group.
 class NcclGroup final : public Group {
  public:
-  NcclGroup(const c10::intrusive_ptr<c10d::Store>& store, const std::string& name, std::vector<int> ranks, int index,
+  NcclGroup(c10::intrusive_ptr<c10d::Store> store, std::string name, std::vector<int> ranks, int index,
             std::chrono::milliseconds timeout, at::Device device)
-      : ranks_(std::move(ranks)), device_(device) {
-    const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
-    options->timeout = timeout;
-    options->group_name = name;
-    options->global_ranks_in_group.assign(ranks_.begin(), ranks_.end());
-    nccl_ = c10::make_intrusive<c10d::ProcessGroupNCCL>(c10::make_intrusive<c10d::PrefixStore>(name, store), index,
-                                                        size(), options);
+      : store_(std::move(store)),
+        name_(std::move(name)),
+        ranks_(std::move(ranks)),
+        index_(index),
+        timeout_(timeout),
+        device_(device),
+        nccl_(make_process_group(name_)) {
     // The communicator is made on first use, by all members at once.
     all_reduce(token())();
     c10::cuda::getCurrentCUDAStream(device.index()).synchronize();
-    Endings::get().add(nccl_, device);
   }
 
-  int rank() const override { return nccl_->getRank(); }
+  int rank() const override { return index_; }
   int size() const override { return static_cast<int>(ranks_.size()); }
 
-  // Each pair has a communicator of its own, and each direction connects on its first use.
+  // A direction's communicator is made on its first use, by both ends at once. Both take the upward direction first.
   void connect(int peer) override {
     if (!connected_.insert(peer).second) return;
+    if (!downward_) downward_ = make_process_group(name_ + "/downward");
     for (const bool sends : {rank() < peer, rank() > peer}) (sends ? send(token(), peer) : receive(token(), peer))();
     c10::cuda::getCurrentCUDAStream(device_.index()).synchronize();
   }
 
   Wait send(const at::Tensor& tensor, int to) override {
-    return start(bytes_of(tensor), [&](auto& tensors) { return nccl_->send(tensors, to, 0); });
+    return start(bytes_of(tensor), [&](auto& tensors) { return carrier(index_, to).send(tensors, to, 0); });
   }
   Wait receive(const at::Tensor& tensor, int from) override {
-    return start(bytes_of(tensor), [&](auto& tensors) { return nccl_->recv(tensors, from, 0); });
+    return start(bytes_of(tensor), [&](auto& tensors) { return carrier(from, index_).recv(tensors, from, 0); });
   }
   Wait broadcast(const at::Tensor& tensor, int from) override {
     c10d::BroadcastOptions options;
@@ -121,10 +171,25 @@ class NcclGroup final : public Group {
     });
   }
 
-  void set_timeout(std::chrono::milliseconds timeout) override { nccl_->setTimeout(timeout); }
+  void set_timeout(std::chrono::milliseconds timeout) override {
+    nccl_->setTimeout(timeout_ = timeout);
+    if (downward_) downward_->setTimeout(timeout);
+  }
   void abort() override { Endings::get().abort_all(); }
 
  private:
+  Nccl make_process_group(const std::string& name) const {
+    const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+    options->timeout = timeout_;
+    options->group_name = name;
+    options->global_ranks_in_group.assign(ranks_.begin(), ranks_.end());
+    Nccl nccl =
+        c10::make_intrusive<PolledNccl>(c10::make_intrusive<c10d::PrefixStore>(name, store_), index_, size(), options);
+    Endings::get().add(nccl, device_);
+    return nccl;
+  }
+  PolledNccl& carrier(int from, int to) const { return from < to ? *nccl_ : *downward_; }
+
   at::Tensor token() const { return at::zeros({1}, at::device(device_).dtype(at::kFloat)); }
   static at::Tensor bytes_of(const at::Tensor& tensor) {
     return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
@@ -145,15 +210,21 @@ class NcclGroup final : public Group {
     try {
       call();
     } catch (const c10::DistError& error) {
-      throw LinkError(
-          absl::StrCat("NCCL failed among ranks ", absl::StrJoin(ranks_, ", "), ": ", error.what_without_backtrace()),
-          /*timed_out=*/false);
+      const NcclError cause = NcclError::from_c10d(
+          absl::StrCat("among ranks ", absl::StrJoin(ranks_, ", "), ": ", error.what_without_backtrace()));
+      if (cause.kind() == NcclError::Kind::kLocal) throw Error(cause.what());
+      throw LinkError(cause.what(), /*timed_out=*/cause.kind() == NcclError::Kind::kTimeout);
     }
   }
 
+  c10::intrusive_ptr<c10d::Store> store_;
+  std::string name_;
   std::vector<int> ranks_;
+  int index_;
+  std::chrono::milliseconds timeout_;
   at::Device device_;
-  Nccl nccl_;
+  Nccl nccl_;  // It carries the collectives, and messages to a higher member.
+  Nccl downward_;
   std::set<int> connected_;
 };
 
@@ -177,6 +248,12 @@ class Cuda final : public Accelerator {
             static_cast<int64_t>(gpu.totalGlobalMem)};
   }
 
+  // c10's MaybeSetDevice would spare a context, but its allocator calls cudaMalloc without applying a deferred choice.
+  // A job on the CPU needs no GPU, so an error is left for `open` to meet again.
+  void select(int index) override {
+    if (c10::cuda::SetDevice(static_cast<c10::DeviceIndex>(index)) != cudaSuccess) cudaGetLastError();
+  }
+
   at::Device open(int index) override {
     const at::Device device(at::kCUDA, static_cast<c10::DeviceIndex>(index));
     at::globalContext().lazyInitDevice(at::kCUDA);
@@ -196,13 +273,15 @@ class Cuda final : public Accelerator {
 
   std::unique_ptr<Group> make_group(Membership& membership, const std::string& name, const std::vector<int>& ranks,
                                     int index, std::chrono::milliseconds timeout, at::Device device) override {
-    // By default NCCL skips the loopback interface, and may pick a different interface from the job's.
-    setenv("NCCL_SOCKET_IFNAME", absl::StrCat("=", interface_of(membership.address())).c_str(), /*overwrite=*/0);
-    // c10d would ask for a dump through the store, under a key that outlasts a restart, and wait a minute for it.
-    setenv("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", /*overwrite=*/0);
-    setenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0", /*overwrite=*/0);
+    std::call_once(first_group_, [&] {
+      set_nccl_defaults(interface_of(membership.address()), nccl_conf_files());
+      membership.monitor(poll_all);
+    });
     return std::make_unique<NcclGroup>(membership.store(), name, ranks, index, timeout, device);
   }
+
+ private:
+  std::once_flag first_group_;
 };
 
 }  // namespace

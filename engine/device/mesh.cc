@@ -6,6 +6,13 @@
 #include "launcher/background_task.h"
 
 namespace pipewright {
+namespace {
+
+std::chrono::milliseconds timeout_of(const proto::Config& config) {
+  return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(config.timeout_seconds()));
+}
+
+}  // namespace
 
 Mesh::Mesh(std::shared_ptr<Job> job, proto::Config resolved)
     : job_(std::move(job)),
@@ -15,7 +22,9 @@ Mesh::Mesh(std::shared_ptr<Job> job, proto::Config resolved)
   job_->abort_on_error([&] {
     pipeline_ = &job_->add_pipeline(layout_.pipeline(replica()));
     replicas_ = &job_->group(Job::Purpose::kControl, layout_.ranks_of({partition()}));
-    links_ = &device_.emplace(*job_, config_).group(Job::Purpose::kControl, layout_.pipeline(replica()));
+    device_.emplace(*job_, config_);
+    job_->set_timeout(timeout_of(config_));
+    links_ = &device_->group(Job::Purpose::kControl, layout_.pipeline(replica()));
 
     const uint64_t own = config_.has_seed() ? config_.seed() : at::detail::getDefaultCPUGenerator().current_seed();
     const at::Tensor seed = at::full({1}, static_cast<int64_t>(own), at::kLong);
@@ -25,8 +34,7 @@ Mesh::Mesh(std::shared_ptr<Job> job, proto::Config resolved)
 }
 
 Claim Mesh::claim(Call call) const {
-  const std::chrono::duration<double> timeout(config_.timeout_seconds());
-  job_->set_timeout(std::chrono::ceil<std::chrono::milliseconds>(timeout));
+  job_->set_timeout(timeout_of(config_));
   // A failure inside `run` would reach one pipeline only.
   return {.call = call,
           .model = model_number_,

@@ -6,6 +6,8 @@
 #include <nlohmann/json.hpp>
 
 #include "engine/device/accelerator.h"
+#include "engine/device/gpu_choice.h"
+#include "engine/device/nccl_settings.h"
 #include "engine/memory/device_memory.h"
 #include "engine/transport/collectives.h"
 #include "kernels/gpu/checks.h"
@@ -37,24 +39,34 @@ RankDevice::RankDevice(Job& job, const proto::Config& config)
       memory_bytes_(device_memory_bytes() / job.most_ranks_on_a_machine()) {
   if (config.device() == proto::Config::CPU) return;
   Accelerator& accelerator = *Accelerator::get();
-  const int index = job.local_rank() % accelerator.count();
+  const int index = choose_gpu(job).value();
   device_ = accelerator.open(index);
   static const std::map<std::string, std::string> own_faults = kernels::gpu::check_fusions(device_);
   const Accelerator::Gpu own = accelerator.describe(index);
+  const std::string gpu = absl::StrCat(own.name, " (", own.identity, ")");
 
   std::vector<nlohmann::json> all;
+  std::vector<std::string> gpus;
   std::map<std::string, int> sharers;
-  for (const std::string& text : all_gather(
-           job.world(), nlohmann::json{{"gpu", own.identity}, {"bytes", own.bytes}, {"faults", own_faults}}.dump())) {
-    ++sharers[all.emplace_back(nlohmann::json::parse(text))["gpu"]];
+  for (const std::string& text :
+       all_gather(job.world(), nlohmann::json{{"gpu", gpu}, {"bytes", own.bytes}, {"faults", own_faults}}.dump())) {
+    ++sharers[gpus.emplace_back(all.emplace_back(nlohmann::json::parse(text))["gpu"].get<std::string>())];
   }
-  any_gpu_is_shared_ = sharers.size() < all.size();
-  // Each process's context, NCCL's buffers and the allocator's slack take their part.
+  const std::optional<std::string> warning = warning_of_shared_gpus(gpus);
+  any_gpu_is_shared_ = warning.has_value();
+  if (warning && job.rank() == 0) {
+    TORCH_WARN_ONCE("Pipewright: ", *warning);
+  }
+
+  // Each process's context and the allocator's slack take their part, and so do NCCL's buffers.
   constexpr int64_t kContextBytes = int64_t{1} << 30;
+  const bool several_machines = job.most_ranks_on_a_machine() < job.size();
+  const int communicators = any_gpu_is_shared_ ? 0 : expected_communicators(config, job.size(), several_machines);
+  const int64_t reserved = kContextBytes + communicators * kCommunicatorBytes;
   memory_bytes_ = INT64_MAX;
   for (const nlohmann::json& rank : all) {
     const int64_t share = rank["bytes"].get<int64_t>() / sharers[rank["gpu"]];
-    memory_bytes_ = std::min(memory_bytes_, std::max(share / 10 * 9 - kContextBytes, share / 2));
+    memory_bytes_ = std::min(memory_bytes_, std::max(share / 10 * 9 - reserved, share / 2));
     faulty_fusions_.merge(rank["faults"].get<std::map<std::string, std::string>>());
   }
 }

@@ -13,7 +13,7 @@ void choose_devices(proto::Config& config);
 
 class RankDevice {
  public:
-  // The call is collective. Local ranks take the GPUs in turn.
+  // The call is collective. The GPU is the one that choose_gpu gives.
   RankDevice(Job& job, const proto::Config& config);
 
   at::Device get() const { return device_; }

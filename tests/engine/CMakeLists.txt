@@ -3,7 +3,7 @@ pipewright_program(engine_test PCH nn_test
     agreement_test.cc batch_test.cc checkpoint_folder_test.cc checkpoint_test.cc compiler_test.cc cores_test.cc
     deferred_test.cc ending_test.cc equality_test.cc formats_test.cc function_test.cc gpu_test.cc loss_test.cc
     main.cc module_test.cc planning_test.cc precision_test.cc property_test.cc random_loss.cc random_model.cc
-    reading_test.cc
+    gpu_choice_test.cc nccl_test.cc reading_test.cc
     recording_test.cc refusal_test.cc rewrite_test.cc safetensors_header_test.cc sharding_test.cc simulated_gpu.cc
     state_test.cc toy.cc twins.cc update_test.cc weights_test.cc
   LINKS pipewright pipewright_models GTest::gmock protobuf::libprotobuf nlohmann_json::nlohmann_json)
@@ -32,7 +32,8 @@ launch_engine_test(engine_test_on_8 8 "EightRanks.*:Equality.*")
 launch_engine_test(property_test 4 "Property.*")
 foreach(test
     AFailingOperatorReachesEveryRankWithItsPlace ARankThatExitsIsNoticed ARankThatIsStuckRunsIntoTheTimeout
-    ActivationsThatTurnOutEqualAreReported)
+    ActivationsThatTurnOutEqualAreReported ASystemErrorOfNcclReachesEveryRankAndIsNoTimeout
+    ATimeoutOfNcclNamesTheRankWithoutTransfers)
   launch_ending_test(Ending.${test} 4)
 endforeach()
 
