@@ -42,14 +42,16 @@ struct Block {
 
 template <class Work>
 __global__ void __launch_bounds__(kMostThreads) run_rows(Work work) {
-  for (int64_t row = blockIdx.x; row < work.rows.size(); row += gridDim.x) work(row, Block());
+  // The bound is written without rows.size(), which would cost every thread a 64-bit division.
+  for (int64_t row = blockIdx.x; row * work.rows.width < work.rows.count; row += gridDim.x) work(row, Block());
 }
 
 struct Start {
   template <class Work>
   void operator()(const Work& work) const {
-    // Each thread gets about four columns.
-    const int64_t threads = std::clamp<int64_t>(work.rows.width / (4 * kWarp) * kWarp, kWarp, kMostThreads);
+    // Each thread gets one pack, unless the row has more than the largest block has threads.
+    const int64_t warps = (work.rows.skew + work.rows.width + kWarp * kLanes - 1) / (kWarp * kLanes);
+    const int64_t threads = std::min<int64_t>(warps * kWarp, kMostThreads);
     run_rows<<<std::min(work.rows.size(), kMostBlocks), threads, 0, c10::cuda::getCurrentCUDAStream()>>>(work);
     C10_CUDA_KERNEL_LAUNCH_CHECK();
   }

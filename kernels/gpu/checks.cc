@@ -10,9 +10,19 @@ namespace {
 
 constexpr int64_t kRows = 5;
 
+struct Layout {
+  int64_t width;
+  int64_t offset = 0;  // If it is not zero, each input is contiguous and starts this many elements into its storage.
+};
+
+// The widths are less than a pack, a few warps of packs, and more than the largest block takes at once. In the last two
+// layouts, all the inputs' packs are whole and aligned, and then none is aligned with the outputs'.
+constexpr Layout kLayouts[] = {{7}, {647}, {4201}, {264}, {264, 3}};
+
 class Check {
  public:
-  Check(c10::Device device, at::ScalarType dtype, int64_t width) : device_(device), dtype_(dtype), width_(width) {}
+  Check(c10::Device device, at::ScalarType dtype, Layout layout)
+      : device_(device), dtype_(dtype), width_(layout.width), offset_(layout.offset) {}
 
   void activation() {
     for (const Activation kind : {Activation::kGelu, Activation::kGeluTanh, Activation::kSilu}) {
@@ -71,13 +81,17 @@ class Check {
     return at::randn(sizes, generator_, at::kDouble).to(dtype_).to(at::kDouble).requires_grad_();
   }
   at::Tensor matrix() { return draw({width_, kRows}).t(); }
-  at::Tensor there(const at::Tensor& tensor) const { return tensor.detach().to(device_, dtype_); }
+  at::Tensor there(const at::Tensor& tensor) const {
+    if (offset_ == 0) return tensor.detach().to(device_, dtype_);
+    const at::Tensor padded = at::constant_pad_nd(tensor.detach().flatten(), {offset_, 0}).to(device_, dtype_);
+    return padded.slice(0, offset_).view(tensor.sizes());
+  }
   at::Tensor mask() const { return drop(kDropout, at::ones({kRows, width_}, at::kFloat), {}, at::kFloat); }
 
   void expect_near(const at::Tensor& found, const at::Tensor& expected) const {
     const double error = ((found.cpu().to(at::kDouble) - expected).abs().max() / expected.abs().max()).item<double>();
     TORCH_CHECK(error < (dtype_ == at::kFloat ? 1e-4 : 3e-2), "it is off by ", error, " of the largest value, in ",
-                dtype_, " at width ", width_);
+                dtype_, " at width ", width_, " and offset ", offset_);
   }
 
   void expect_gradients(std::span<const at::Tensor> found, const at::Tensor& y, const at::Tensor& dy,
@@ -89,6 +103,7 @@ class Check {
   c10::Device device_;
   at::ScalarType dtype_;
   int64_t width_;
+  int64_t offset_;
   at::Generator generator_ = at::detail::createCPUGenerator(0);
 };
 
@@ -102,8 +117,7 @@ std::map<std::string, std::string> check_fusions(c10::Device device) {
                                   std::pair("gradient_pass", &Check::gradient_pass)}) {
     try {
       for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
-        // The widths are less than a warp, a few warps, and more than the largest block.
-        for (const int64_t width : {7, 391, 2503}) (Check(device, dtype, width).*run)();
+        for (const Layout layout : kLayouts) (Check(device, dtype, layout).*run)();
       }
     } catch (const c10::Error& error) {
       faults[name] = error.what_without_backtrace();

@@ -97,14 +97,13 @@ std::array<at::Tensor, 4> ResidualNorm::backward(const at::Tensor& dy) const {
 
 void cross_entropy(const at::Tensor& logits, const at::Tensor& labels, int64_t ignored_label,
                    const at::Tensor& losses) {
-  launch(
-      CrossEntropy{
-          {logits.numel(), logits.size(1)}, floats(logits), floats(losses), labels.data_ptr<int64_t>(), ignored_label},
-      logits.device());
+  const Rows rows{logits.numel(), logits.size(1), floats(logits).skew()};
+  launch(CrossEntropy{rows, floats(logits), floats(losses), labels.data_ptr<int64_t>(), ignored_label},
+         logits.device());
 }
 
 at::Tensor scale_and_square(const at::Tensor& gradient, double factor) {
-  const Rows rows{gradient.numel(), kRun};
+  const Rows rows{gradient.numel(), kRun, floats(gradient).skew()};
   const at::Tensor squares = at::empty({rows.size()}, gradient.options().dtype(at::kFloat));
   launch(ScaleAndSquare{rows, static_cast<float>(factor), floats(gradient), floats(squares)}, gradient.device());
   return squares.sum(at::kDouble);

@@ -1,61 +1,66 @@
 // The GPU's row kernels are plain C++ that also runs on a CPU. All their arithmetic and indexing is here; a back end
-// only spreads the work. A kernel is called once for each row, by a team of threads that share the row's columns:
+// only spreads the work. A kernel is called once for each row, by a team of threads that share the row's packs:
 //
-//   team.first(), team.step()    give this thread's columns.
+//   team.first(), team.step()    give this thread's packs.
 //   team.sum(x), team.max(x)     reduce over the team. Every thread must call them, and gets the result.
 #pragma once
 
 #include <c10/macros/Macros.h>
-#include <c10/util/BFloat16.h>
-#include <c10/util/Half.h>
 
 #include <cmath>
 #include <cstdint>
 #include <variant>
 
 #include "kernels/cpu/settings.h"
+#include "kernels/gpu/packs.h"
 
 namespace pipewright::kernels::gpu {
 
-// Floats views contiguous numbers of any of three types as floats. Its pointer may be null.
-struct Floats {
-  enum class Type : uint8_t { kFloat, kBFloat16, kHalf };
-  void* data = nullptr;
-  Type type = Type::kFloat;
-
-  C10_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
-  C10_HOST_DEVICE float operator[](int64_t i) const {
-    if (type == Type::kFloat) return static_cast<const float*>(data)[i];
-    if (type == Type::kBFloat16) return static_cast<const c10::BFloat16*>(data)[i];
-    return static_cast<const c10::Half*>(data)[i];
-  }
-  C10_HOST_DEVICE void set(int64_t i, float value) const {
-    if (type == Type::kFloat) static_cast<float*>(data)[i] = value;
-    if (type == Type::kBFloat16) static_cast<c10::BFloat16*>(data)[i] = value;
-    if (type == Type::kHalf) static_cast<c10::Half*>(data)[i] = value;
-  }
-};
-
-// Rows arranges `count` elements in rows of `width`, of which the last may be short.
+// Rows arranges `count` elements in rows of `width`, of which the last may be short. A row is cut into packs where
+// memory is aligned, so at any width only its first and last pack can be short:
+//
+//   width 21, skew 0    |00000000|00000000|00000 111|11111111|11111111|11 222222|22222222|2222222
 struct Rows {
   int64_t count;
   int64_t width;
+  int skew = 0;  // The packs are aligned in arrays that have this Floats::skew(). Any other array is only slower.
 
   C10_HOST_DEVICE int64_t size() const { return (count + width - 1) / width; }
 
-  // Calls `visit(element, column)` for this thread's part of a row.
+  // Calls `visit(elements, columns)` with the two spans of each pack in this thread's part of a row.
   template <class Team, class Visit>
   C10_HOST_DEVICE void each(int64_t row, const Team& team, Visit visit) const {
-    for (int64_t column = team.first(); column < width && row * width + column < count; column += team.step())
-      visit(row * width + column, column);
+    const int64_t start = row * width;
+    const int64_t length = count - start < width ? count - start : width;
+    for (int64_t cut = team.first() * kLanes - (start + skew) % kLanes; cut < length; cut += team.step() * kLanes) {
+      const int64_t column = cut < 0 ? 0 : cut;
+      const auto size = static_cast<int>((cut + kLanes < length ? cut + kLanes : length) - column);
+      visit(Span{start + column, size}, Span{column, size});
+    }
+  }
+
+  // Combines `result` with each number in the packs that `term(elements, columns)` gives this thread.
+  template <class Team, class Term, class Combine>
+  C10_HOST_DEVICE float fold(int64_t row, const Team& team, Term term, float result, Combine combine) const {
+    each(row, team, [&](Span i, Span columns) {
+      const Pack terms = term(i, columns);
+      each_lane([&](int lane) { result = lane < i.size ? combine(result, terms[lane]) : result; });
+    });
+    return result;
   }
   template <class Team, class Term>
   C10_HOST_DEVICE float sum(int64_t row, const Team& team, Term term) const {
-    float total = 0;
-    each(row, team, [&](int64_t i, int64_t column) { total += term(i, column); });
-    return team.sum(total);
+    return team.sum(fold(row, team, term, 0, [](float a, float b) { return a + b; }));
+  }
+  template <class Team, class Term>
+  C10_HOST_DEVICE float max(int64_t row, const Team& team, Term term) const {
+    return team.max(fold(row, team, term, -INFINITY, [](float a, float b) { return fmaxf(a, b); }));
   }
 };
+
+C10_HOST_DEVICE inline Pack exponentials(const Pack& x) {
+  return Pack::of([&](int lane) { return expf(x[lane]); });
+}
 
 struct ValueAndSlope {
   float value;
@@ -76,15 +81,18 @@ C10_HOST_DEVICE inline ValueAndSlope activation(Activation kind, float x) {
           0.5F * (1 + bent) + 0.5F * x * (1 - bent * bent) * 0.79788456F * (1 + 3 * 0.044715F * x * x)};
 }
 
-// A Mask gives the factor by which dropout multiplies element `i`. It draws from SplitMix64, so that no mask is stored.
+// A Mask gives the factors by which dropout multiplies elements. It draws from SplitMix64, so that no mask is stored.
 struct Mask {
   uint64_t seed = 0;
   float probability = 0;
 
-  C10_HOST_DEVICE float operator[](int64_t i) const {
+  C10_HOST_DEVICE Pack operator[](Span i) const {
     if (probability == 0) return 1;
-    const float uniform = static_cast<float>(split_mix(seed, i) >> 40) / (1 << 24);
-    return uniform < probability ? 0 : 1 / (1 - probability);
+    const float kept = 1 / (1 - probability);
+    return Pack::of([&](int lane) {
+      const float uniform = static_cast<float>(split_mix(seed, i.first + lane) >> 40) / (1 << 24);
+      return uniform < probability ? 0 : kept;
+    });
   }
 };
 
@@ -97,10 +105,17 @@ struct Activate {
 
   template <class Team>
   C10_HOST_DEVICE void operator()(int64_t row, const Team& team) const {
-    rows.each(row, team, [&](int64_t i, int64_t column) {
-      const ValueAndSlope result = activation(kind, x[i] + (bias ? bias[column] : 0));
-      y.set(i, (dy ? dy[i] * result.slope : result.value) * (gate ? gate[i] : 1));
-      if (dgate) dgate.set(i, dy[i] * result.value);
+    rows.each(row, team, [&](Span i, Span columns) {
+      const Pack input = x[i] + (bias ? bias[columns] : 0);
+      Pack value, slope;
+      each_lane([&](int lane) {
+        const ValueAndSlope result = activation(kind, input[lane]);
+        value.lanes[lane] = result.value;
+        slope.lanes[lane] = result.slope;
+      });
+      const Pack gradient = dy ? dy[i] : 0;
+      if (dgate) dgate.set(i, gradient * value);
+      y.set(i, (dy ? gradient * slope : value) * (gate ? gate[i] : 1));
     });
   }
 };
@@ -113,7 +128,7 @@ struct Drop {
 
   template <class Team>
   C10_HOST_DEVICE void operator()(int64_t row, const Team& team) const {
-    rows.each(row, team, [&](int64_t i, int64_t) { y.set(i, x[i] * mask[i] + (residual ? residual[i] : 0)); });
+    rows.each(row, team, [&](Span i, Span) { y.set(i, x[i] * mask[i] + (residual ? residual[i] : 0)); });
   }
 };
 
@@ -128,18 +143,18 @@ struct AddNorm {
   template <class Team>
   C10_HOST_DEVICE void operator()(int64_t row, const Team& team) const {
     const auto width = static_cast<float>(rows.width);
-    const auto input = [&](int64_t i, int64_t) { return x[i] * mask[i] + residual[i]; };
+    const auto input = [&](Span i, Span) { return x[i] * mask[i] + residual[i]; };
     const float mean = norm.centered ? rows.sum(row, team, input) / width : 0;
-    const float squares = rows.sum(row, team, [&](int64_t i, int64_t column) {
-      const float deviation = input(i, column) - mean;
+    const float squares = rows.sum(row, team, [&](Span i, Span columns) {
+      const Pack deviation = input(i, columns) - mean;
       return deviation * deviation;
     });
     const float inverse = 1 / sqrtf(squares / width + norm.epsilon);
     if (team.first() == 0) inverses.set(row, inverse);
-    rows.each(row, team, [&](int64_t i, int64_t column) {
-      const float value = (input(i, column) - mean) * inverse;
+    rows.each(row, team, [&](Span i, Span columns) {
+      const Pack value = (input(i, columns) - mean) * inverse;
       normed.set(i, value);
-      y.set(i, value * weight[column] + (bias ? bias[column] : 0));
+      y.set(i, value * weight[columns] + (bias ? bias[columns] : 0));
     });
   }
 };
@@ -153,12 +168,12 @@ struct AddNormBackward {
   template <class Team>
   C10_HOST_DEVICE void operator()(int64_t row, const Team& team) const {
     const auto width = static_cast<float>(rows.width);
-    const auto gradient = [&](int64_t i, int64_t column) { return dy[i] * weight[column]; };
+    const auto gradient = [&](Span i, Span columns) { return dy[i] * weight[columns]; };
     const float mean = norm.centered ? rows.sum(row, team, gradient) / width : 0;
     const float along =
-        rows.sum(row, team, [&](int64_t i, int64_t column) { return gradient(i, column) * normed[i]; }) / width;
-    rows.each(row, team, [&](int64_t i, int64_t column) {
-      const float value = (gradient(i, column) - mean - normed[i] * along) * inverses[row];
+        rows.sum(row, team, [&](Span i, Span columns) { return gradient(i, columns) * normed[i]; }) / width;
+    rows.each(row, team, [&](Span i, Span columns) {
+      const Pack value = (gradient(i, columns) - mean - normed[i] * along) * inverses[row];
       dresidual.set(i, value);
       dx.set(i, value * mask[i]);
     });
@@ -177,16 +192,21 @@ struct CrossEntropy {
     const int64_t label = labels[row];
     if (label == ignored_label || label < 0 || label >= rows.width) {
       if (team.first() == 0) losses.set(row, label == ignored_label ? 0 : NAN);
-      return rows.each(row, team, [&](int64_t i, int64_t) { logits.set(i, 0); });
+      return rows.each(row, team, [&](Span i, Span) { logits.set(i, 0); });
     }
-    float top = -INFINITY;
-    rows.each(row, team, [&](int64_t i, int64_t) { top = fmaxf(top, logits[i]); });
-    top = team.max(top);
-    const float log_total = logf(rows.sum(row, team, [&](int64_t i, int64_t) { return expf(logits[i] - top); }));
-    rows.each(row, team, [&](int64_t i, int64_t column) {
-      const float log_share = logits[i] - top - log_total;
-      if (column == label) losses.set(row, -log_share);
-      logits.set(i, expf(log_share) - (column == label ? 1.0F : 0.0F));
+    const float top = rows.max(row, team, [&](Span i, Span) { return logits[i]; });
+    const float log_total = logf(rows.sum(row, team, [&](Span i, Span) { return exponentials(logits[i] - top); }));
+    rows.each(row, team, [&](Span i, Span columns) {
+      const Pack log_shares = logits[i] - top - log_total;
+      Pack gradient = exponentials(log_shares);
+      if (columns.first <= label && label < columns.first + columns.size) {
+        each_lane([&](int lane) {
+          if (columns.first + lane != label) return;
+          losses.set(row, -log_shares[lane]);
+          gradient.lanes[lane] -= 1;
+        });
+      }
+      logits.set(i, gradient);
     });
   }
 };
@@ -199,8 +219,8 @@ struct ScaleAndSquare {
 
   template <class Team>
   C10_HOST_DEVICE void operator()(int64_t row, const Team& team) const {
-    const float total = rows.sum(row, team, [&](int64_t i, int64_t) {
-      const float value = gradients[i] * factor;
+    const float total = rows.sum(row, team, [&](Span i, Span) {
+      const Pack value = gradients[i] * factor;
       if (factor != 1) gradients.set(i, value);
       return value * value;
     });

@@ -1,9 +1,11 @@
 // The GPU's kernels, run by a team of real threads, so that their striding and their reductions are tested too.
+#include <ATen/ATen.h>
 #include <gmock/gmock.h>
 
 #include <barrier>
 #include <numeric>
 #include <thread>
+#include <vector>
 
 #include "kernels/gpu/checks.h"
 #include "kernels/gpu/fusions.h"
@@ -12,7 +14,7 @@
 namespace pipewright::kernels::gpu {
 namespace {
 
-constexpr int kThreads = 9;  // more than the narrowest row has columns
+constexpr int kThreads = 9;  // This is more than the narrowest rows have packs.
 
 struct Member {
   int64_t first() const { return index; }
@@ -49,18 +51,109 @@ void launch_on_threads(const RowKernel& kernel, c10::Device /*device*/) {
   }
 }
 
-TEST(GpuKernels, EqualTheUnfusedOperatorsWhenThreadsShareARow) {
-  const Launcher usual = set_launcher(c10::kCPU, launch_on_threads);
+class GpuKernels : public testing::Test {
+ protected:
+  ~GpuKernels() override { set_launcher(c10::kCPU, usual_); }
+
+ private:
+  Launcher usual_ = set_launcher(c10::kCPU, launch_on_threads);
+};
+
+TEST_F(GpuKernels, EqualTheUnfusedOperatorsWhenThreadsShareARow) {
   EXPECT_THAT(check_fusions(c10::kCPU), testing::IsEmpty());
-  set_launcher(c10::kCPU, usual);
 }
 
-TEST(GpuKernels, DropoutKeepsTheMeanAndEachSeedDrawsAnew) {
+TEST_F(GpuKernels, DropoutKeepsTheMeanAndEachSeedDrawsAnew) {
   const auto mask = [](uint64_t seed) { return drop({0.25, seed}, at::ones({100'000}), {}, at::kFloat); };
   EXPECT_NEAR(mask(1).eq(0).to(at::kFloat).mean().item<double>(), 0.25, 0.005);
   EXPECT_NEAR(mask(1).mean().item<double>(), 1, 0.007);
   EXPECT_NEAR((mask(1) * mask(2)).mean().item<double>(), 1, 0.01);
 }
+
+TEST_F(GpuKernels, PacksCoverEachElementOnceAndOnlyARowsEndsAreShort) {
+  std::array<float, kThreads> values{};
+  std::barrier<> barrier(kThreads);
+  for (const int64_t width : {1, 7, 8, 9, 264, 50'257}) {
+    for (int skew = 0; skew < kLanes; ++skew) {
+      SCOPED_TRACE(testing::Message() << "width " << width << ", skew " << skew);
+      const Rows rows{3 * width + width / 2, width, skew};
+      std::vector<int> visits(rows.count);
+      for (int64_t row = 0; row < rows.size(); ++row) {
+        for (int index = 0; index < kThreads; ++index) {
+          rows.each(row, Member{index, values, barrier}, [&](Span i, Span columns) {
+            ASSERT_THAT(i, testing::FieldsAre(row * width + columns.first, columns.size));
+            const int64_t end = i.first + i.size;
+            ASSERT_TRUE(columns.first == 0 || (i.first + skew) % kLanes == 0);
+            ASSERT_TRUE(end % width == 0 || end == rows.count || (end + skew) % kLanes == 0);
+            for (int lane = 0; lane < i.size; ++lane) ++visits.at(i.first + lane);
+          });
+        }
+      }
+      EXPECT_EQ(visits, std::vector(rows.count, 1));
+    }
+  }
+}
+
+TEST_F(GpuKernels, SkewIsTheDistanceFromAnAlignedPack) {
+  Stored<c10::Half> halves[2];
+  alignas(32) float singles[2 * kLanes];
+  for (int i = 0; i < 2 * kLanes; ++i) {
+    EXPECT_EQ((Floats{&halves[i / kLanes].lanes[i % kLanes], Floats::Type::kHalf}.skew()), i % kLanes);
+    EXPECT_EQ((Floats{&singles[i], Floats::Type::kFloat}.skew()), i % kLanes);
+  }
+}
+
+// Each test has three random rows of one dtype and width, at an offset from aligned memory and between two margins.
+class GpuKernelsInLayout : public GpuKernels,
+                           public testing::WithParamInterface<std::tuple<at::ScalarType, int64_t, int64_t>> {
+ protected:
+  static constexpr double kMargin = 99;
+
+  void SetUp() override { x_.copy_(exact_); }
+  void TearDown() override {
+    x_.fill_(kMargin);
+    EXPECT_TRUE(storage_.eq(kMargin).all().item<bool>()) << "A kernel wrote outside its rows.";
+  }
+
+  const at::ScalarType dtype_ = std::get<0>(GetParam());
+  const int64_t width_ = std::get<1>(GetParam());
+  const int64_t offset_ = std::get<2>(GetParam());
+  const at::Tensor exact_ = at::randn({3, width_}, at::detail::createCPUGenerator(0), dtype_).to(at::kDouble);
+  const at::Tensor storage_ = at::full({3 * width_ + 3 * kLanes}, kMargin, dtype_);
+  const at::Tensor x_ = storage_.narrow(0, kLanes + offset_, 3 * width_).view({3, width_});
+};
+
+TEST_P(GpuKernelsInLayout, DropoutDrawsByAnElementsIndexAndMixesDtypes) {
+  // At a probability of one half, the top bit of the draw decides.
+  std::vector<double> mask(x_.numel());
+  for (size_t i = 0; i < mask.size(); ++i) mask[i] = split_mix(7, i) >> 63 ? 2 : 0;
+  for (const at::ScalarType other : {at::kFloat, at::kBFloat16, at::kHalf}) {
+    const at::Tensor residual = exact_.flip(1).to(other);
+    const at::Tensor expected = exact_ * at::tensor(mask).view_as(x_) + residual;
+    EXPECT_TRUE(drop({0.5, 7}, x_, residual, other).equal(expected.to(at::kFloat).to(other))) << other;
+  }
+}
+
+TEST_P(GpuKernelsInLayout, CrossEntropyIsRightInEveryElement) {
+  // The logits are far below zero, so that an unused lane would spoil their maximum and their sum.
+  const at::Tensor logits = x_.sub_(120).to(at::kDouble).requires_grad_();
+  const at::Tensor labels = at::tensor({width_ - 1, int64_t{-100}, int64_t{0}});
+  const at::Tensor expected = at::cross_entropy_loss(logits, labels, {}, at::Reduction::None);
+  expected.sum().backward();
+  const at::Tensor losses = at::empty({3}, at::kFloat);
+  cross_entropy(x_, labels, -100, losses);
+  EXPECT_TRUE(losses.to(at::kDouble).allclose(expected, 1e-4));
+  EXPECT_TRUE(x_.to(at::kDouble).allclose(logits.grad(), dtype_ == at::kFloat ? 1e-4 : 1e-2, 1e-7));
+}
+
+TEST_P(GpuKernelsInLayout, ScalingReachesEachElementOnce) {
+  EXPECT_TRUE(scale_and_square(x_, 2).allclose((2 * exact_).square().sum()));
+  EXPECT_TRUE(x_.to(at::kDouble).equal(2 * exact_));
+}
+
+INSTANTIATE_TEST_SUITE_P(, GpuKernelsInLayout,
+                         testing::Combine(testing::Values(at::kFloat, at::kBFloat16, at::kHalf),
+                                          testing::Values(3, 264, 50'257), testing::Values(0, 1, 4)));
 
 }  // namespace
 }  // namespace pipewright::kernels::gpu
