@@ -134,7 +134,7 @@ at::Tensor DistributedModel::gather_replicas(const at::Tensor& rows) {
 }
 
 NamedTensors DistributedModel::gather_state() {
-  const CallScope scope;
+  const CallScope scope(*impl_->store.tensors());
   agree(impl_->mesh.job(), impl_->mesh.claim(Call::kGatherState));
   return impl_->mesh.job().abort_on_error([&] { return pipewright::gather_state(impl_->store); });
 }
@@ -147,19 +147,19 @@ NamedTensors DistributedModel::gather_gradients() {
 
 LoadReport DistributedModel::load_weights(const std::filesystem::path& safetensors_file_or_folder,
                                           const LoadOptions& options) {
-  const CallScope scope;
+  const CallScope scope(*impl_->store.tensors());
   return pipewright::load_weights(impl_->store, impl_->claim_outside_sum(Call::kLoadWeights),
                                   safetensors_file_or_folder, options);
 }
 
 void DistributedModel::save_weights(const std::filesystem::path& safetensors_file) {
-  const CallScope scope;
+  const CallScope scope(*impl_->store.tensors());
   pipewright::save_weights(impl_->store, impl_->claim_outside_sum(Call::kSaveWeights), safetensors_file);
 }
 
 void DistributedModel::save_checkpoint(const std::filesystem::path& dir, const Optimizers& optimizers,
                                        const CheckpointOptions& options) {
-  const CallScope scope;
+  const CallScope scope(*impl_->store.tensors());
   await_background_task();
   pipewright::save_checkpoint(impl_->store, impl_->stepper, impl_->claim_outside_sum(Call::kSaveCheckpoint), dir,
                               optimizers, options, impl_->damaged);
@@ -172,7 +172,7 @@ void DistributedModel::wait_for_checkpoint() {
 }
 
 std::optional<Resumed> DistributedModel::resume(const std::filesystem::path& dir, const Optimizers& optimizers) {
-  const CallScope scope;
+  const CallScope scope(*impl_->store.tensors());
   await_background_task();
   return pipewright::resume(impl_->store, impl_->stepper, impl_->claim_outside_sum(Call::kResume), dir, optimizers,
                             impl_->damaged);

@@ -69,6 +69,13 @@ int Graph::anchor(const Node& node) const {
   return latest == kNoValue ? -1 : values[latest].anchor;
 }
 
+bool is_cast(const Graph& graph, const Node& node) {
+  if ((!node.is("to") && !node.is("type_as")) || node.is_view) return false;
+  const at::ScalarType from = graph.type(node.inputs[0]).dtype;
+  const at::ScalarType to = graph.type(node.result()).dtype;
+  return from != to && at::isFloatingType(from) && at::isFloatingType(to);
+}
+
 c10::IValue map_tensors(const c10::IValue& value, absl::FunctionRef<at::Tensor(const at::Tensor&)> visit) {
   if (value.isTensor()) return visit(value.toTensor());
   if (!value.isList()) return value;

@@ -83,7 +83,8 @@ struct Node {
   bool is_view = false;
   // If this is set, the input is a view that the previous node took, and this node reaches through it to the memory.
   bool reaches_through = false;
-  std::optional<at::ScalarType> autocast;
+  // Autocast's casts are nodes of their own. This is set only where they are inside a composite or custom operator.
+  std::optional<Autocast> autocast;
   // The draw is the node's number among the microbatch's random operators.
   std::optional<int32_t> draw;
   // If this is set, the node is a batch norm that takes its statistics over the rows of all replicas.
@@ -152,6 +153,9 @@ struct Graph {
     return made.source == Value::Source::kNode && made.index != kNoNode ? &nodes[made.index] : nullptr;
   }
 };
+
+// Returns whether the node converts one floating-point tensor to another such dtype.
+bool is_cast(const Graph& graph, const Node& node);
 
 // Calls `visit` on each tensor in `value`, undefined ones too, and returns `value` with the results in their place.
 c10::IValue map_tensors(const c10::IValue& value, absl::FunctionRef<at::Tensor(const at::Tensor&)> visit);

@@ -81,6 +81,8 @@ OperatorInfo describe(const c10::OperatorHandle& handle) {
   op.definition = &find_definition(op);
   op.role = role_of(op);
   op.reads = reads_of(op);
+  op.precision_on_cpu = precision_on_cpu(handle);
+  op.precision_on_gpu = precision_on_gpu(handle);
   // Nothing is known of a custom operator, so the worst is assumed.
   op.random = op.is_custom() || handle.hasTag(at::Tag::nondeterministic_seeded);
   op.needs_strides = op.is_custom() || among(op.builtin,

@@ -11,6 +11,8 @@
 #include <string_view>
 #include <vector>
 
+#include "ir/precision.h"
+
 namespace pipewright {
 
 struct OperatorDefinition;
@@ -41,6 +43,17 @@ struct OperatorInfo {
   Reads contents_read(std::span<const c10::IValue> arguments) const;
   std::span<const int> written(std::span<const c10::IValue> arguments) const;
 
+  // These return the operator's part of a stack, before a call and after it.
+  std::span<c10::IValue> arguments_in(torch::jit::Stack& stack) const {
+    return std::span(stack).last(handle.schema().arguments().size());
+  }
+  std::span<c10::IValue> results_in(torch::jit::Stack& stack) const {
+    return std::span(stack).last(handle.schema().returns().size());
+  }
+
+  Precision precision(Autocast autocast) const { return autocast.on_gpu ? precision_on_gpu : precision_on_cpu; }
+  // Returns the name of what the program called.
+  std::string public_name() const { return builtin.starts_with("_has") ? "set_data" : name; }
   bool is_custom() const { return builtin.empty(); }
   // Returns whether the operator is a loss whose terms are the labels that are not ignored.
   bool counts_labels() const {
@@ -55,6 +68,8 @@ struct OperatorInfo {
   const OperatorDefinition* definition = nullptr;  // This is never null; see operators.h.
   Role role = Role::kOrdinary;
   Reads reads = Reads::kNothing;
+  Precision precision_on_cpu = Precision::kAsGiven;
+  Precision precision_on_gpu = Precision::kAsGiven;
   bool random = false;
   bool leaves_memory_unset = false;  // This is set for `empty` and its variants.
   // This is set if the operator may fail or give another answer when its inputs' strides differ from the recorded ones.

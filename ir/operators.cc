@@ -297,43 +297,40 @@ struct Entry {
   OperatorDefinition definition;
 };
 
-using enum Precision;
 using enum Combiner::Kind;
 constexpr Linearity kInAll = Linearity::kInAll;
 constexpr Linearity kInEach = Linearity::kInEach;
 
-constexpr OperatorDefinition moving(Movement movement, decltype(OperatorDefinition::axes) axes = nullptr,
-                                    Precision precision = kAsGiven) {
-  return {.axes = axes, .precision = precision, .linearity = kInAll, .movement = movement};
+constexpr OperatorDefinition moving(Movement movement, decltype(OperatorDefinition::axes) axes = nullptr) {
+  return {.axes = axes, .linearity = kInAll, .movement = movement};
 }
 
-// The columns are the operators' names, and their shape, axes, FLOPs, memory traffic, precision, linearity and
-// movement. The form that works in place has the same axes, linearity and movement, unless it is listed.
+// The columns are the operators' names, and their shape, axes, FLOPs, memory traffic, linearity and movement. The form
+// that works in place has the same axes, linearity and movement, unless it is listed. Autocast is in precision.cc.
 constexpr Entry kOperators[] = {
-    {"linear", {nullptr, linear_axes, matmul_flops<0>, nullptr, kReduced, kInEach}},
-    {"matmul mm bmm", {nullptr, matmul_axes<0>, matmul_flops<0>, nullptr, kReduced, kInEach}},
-    {"addmm baddbmm", {nullptr, matmul_axes<1>, matmul_flops<1>, nullptr, kReduced, kInEach}},
+    {"linear", {nullptr, linear_axes, matmul_flops<0>, nullptr, kInEach}},
+    {"matmul mm bmm", {nullptr, matmul_axes<0>, matmul_flops<0>, nullptr, kInEach}},
+    {"addmm baddbmm", {nullptr, matmul_axes<1>, matmul_flops<1>, nullptr, kInEach}},
     {"mv dot", {.axes = matmul_axes<0>, .linearity = kInEach}},
     {"outer ger", {.axes = outer_axes, .linearity = kInEach}},
     {"einsum", {.axes = einsum_axes, .linearity = kInEach}},
     {"cdist", {.axes = distance_axes}},
-    {"conv1d conv2d conv3d",
-     {convolution_shape<false>, convolution_axes<false>, convolution_flops<false>, nullptr, kReduced}},
+    {"conv1d conv2d conv3d", {convolution_shape<false>, convolution_axes<false>, convolution_flops<false>}},
     {"conv_transpose1d conv_transpose2d conv_transpose3d",
-     {convolution_shape<true>, convolution_axes<true>, convolution_flops<true>, nullptr, kReduced}},
-    {"convolution conv_tbc", {.flops = convolution_flops<false>, .precision = kVaries}},
-    {"scaled_dot_product_attention", {attention_shape, attention_axes, attention_flops, attention_traffic, kReduced}},
-    {"lstm gru rnn_tanh rnn_relu", {recurrent_shape, recurrent_axes, recurrent_flops, nullptr, kVaries}},
+     {convolution_shape<true>, convolution_axes<true>, convolution_flops<true>}},
+    {"convolution conv_tbc", {.flops = convolution_flops<false>}},
+    {"scaled_dot_product_attention", {attention_shape, attention_axes, attention_flops, attention_traffic}},
+    {"lstm gru rnn_tanh rnn_relu", {recurrent_shape, recurrent_axes, recurrent_flops}},
     {"rnn_tanh_cell rnn_relu_cell", {.flops = recurrent_flops}},
     {"embedding", {embedding_shape, embedding_axes, nullptr, embedding_traffic}},
     {"layer_norm rms_norm", {layer_norm_shape, layer_norm_axes}},
     {"batch_norm", {channel_norm_shape, batch_norm_axes, nullptr, passes<2>}},
     {"group_norm instance_norm", {channel_norm_shape, example_norm_axes}},
-    {"cross_entropy_loss", {classification_loss_shape, classification_loss_axes, nullptr, passes<4>, kFull}},
-    {"nll_loss_nd", {classification_loss_shape, classification_loss_axes, nullptr, nullptr, kFull}},
-    {"nll_loss nll_loss2d", {.axes = classification_loss_axes, .precision = kFull}},
+    {"cross_entropy_loss", {classification_loss_shape, classification_loss_axes, nullptr, passes<4>}},
+    {"nll_loss_nd", {classification_loss_shape, classification_loss_axes}},
+    {"nll_loss nll_loss2d", {.axes = classification_loss_axes}},
     {"mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits",
-     {.axes = elementwise_loss_axes, .precision = kFull}},
+     {.axes = elementwise_loss_axes}},
     {"soft_margin_loss poisson_nll_loss margin_ranking_loss hinge_embedding_loss", {.axes = elementwise_loss_axes}},
     {"cosine_embedding_loss triplet_margin_loss multi_margin_loss multilabel_margin_loss", {.axes = row_loss_axes}},
     {"ctc_loss", {.axes = ctc_loss_axes}},
@@ -358,16 +355,16 @@ constexpr Entry kOperators[] = {
     {"logsumexp", {.axes = reduction_axes<kLogSumExp>}},
     {"max amax any", {.axes = reduction_axes<kMax>}},
     {"min amin all", {.axes = reduction_axes<kMin>}},
-    {"prod", {.axes = reduction_axes<kProduct>, .precision = kFull}},
+    {"prod", {.axes = reduction_axes<kProduct>}},
     {"t transpose swapaxes swapdims numpy_T mT", {.axes = transpose_axes}},
     {"permute movedim moveaxis", {.axes = permute_axes}},
     {"squeeze unsqueeze unfold", {.axes = added_or_dropped_axes}},
-    {"stack", moving(Movement::kNone, added_or_dropped_axes, kWidest)},
+    {"stack", moving(Movement::kNone, added_or_dropped_axes)},
     {"one_hot", {.axes = added_or_dropped_axes}},
     {"pad constant_pad_nd", {.axes = pad_axes}},
     {"view view_as reshape reshape_as flatten unflatten ravel", moving(Movement::kReshape, reshape_axes)},
     {"slice narrow chunk split split_with_sizes tensor_split", moving(Movement::kCut, named_axes)},
-    {"cat", moving(Movement::kJoin, named_axes, kWidest)},
+    {"cat", moving(Movement::kJoin, named_axes)},
     {"concat concatenate", moving(Movement::kJoin, named_axes)},
     {"repeat tile", moving(Movement::kTile)},
     {"repeat_interleave", moving(Movement::kRepeatEach, named_axes)},
@@ -375,15 +372,12 @@ constexpr Entry kOperators[] = {
     {"sort argsort", {.axes = named_axes, .movement = Movement::kSort}},
     {"index index_select", moving(Movement::kIndex)},
     {"index_put index_add index_fill masked_scatter", moving(Movement::kPut)},
-    {"index_copy", moving(Movement::kPut, nullptr, kWidest)},
+    {"index_copy", moving(Movement::kPut)},
     {"gather take_along_dim", moving(Movement::kGather)},
     {"scatter scatter_add", moving(Movement::kScatter)},
     {"scatter_reduce", {.movement = Movement::kScatter}},
     {"_pack_padded_sequence _pad_packed_sequence", {.movement = Movement::kPack}},
-    {"linalg_pinv", {.precision = kVaries}},
-    {"addbmm prelu linalg_vecdot", {.precision = kReduced}},
-    {"reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d replication_pad3d view_as_complex polar",
-     {.precision = kFull}},
+
 };
 
 const absl::flat_hash_map<std::string, OperatorDefinition>& definitions_by_name() {
@@ -410,8 +404,7 @@ const OperatorDefinition& find_definition(const OperatorInfo& op) {
   static constexpr OperatorDefinition kPointwise{.axes = pointwise_axes};
   static constexpr OperatorDefinition kAlongNamedAxes{.axes = named_axes};
   // A packed sequence has other arguments than the rules expect, and so has a call with `out=`.
-  static constexpr OperatorDefinition kPacked{
-      .flops = recurrent_flops, .precision = kVaries, .movement = Movement::kPack};
+  static constexpr OperatorDefinition kPacked{.flops = recurrent_flops, .movement = Movement::kPack};
   const c10::FunctionSchema& schema = op.handle.schema();
   if (std::ranges::any_of(schema.arguments(), &c10::Argument::is_out)) return kUnknown;
   if (const auto found = definitions_by_name().find(op.builtin); found != definitions_by_name().end())

@@ -27,15 +27,6 @@ struct OperatorView {
   }
 };
 
-// This says what autocast does to an operator's floating-point inputs before it runs.
-enum class Precision : uint8_t {
-  kAsGiven,
-  kReduced,  // They are cast to the 16-bit dtype.
-  kFull,     // They are cast to fp32.
-  kWidest,   // They are cast to fp32 if any of them is.
-  kVaries,   // The dtypes depend on the kernel that LibTorch picks, so only running it tells.
-};
-
 // This says how an operator moves elements along the axes that its labels leave whole; see rows.h.
 enum class Movement : uint8_t {
   kNone,
@@ -72,7 +63,6 @@ struct OperatorDefinition {
   // This gives the bytes that a plain copy would move in the time that the operator spends on memory, when its inputs
   // and outputs have `bytes`. By default it is those bytes.
   double (*traffic)(const OperatorView&, double bytes, bool fused) = nullptr;
-  Precision precision = Precision::kAsGiven;
   Linearity linearity = Linearity::kNone;
   Movement movement = Movement::kNone;
 };

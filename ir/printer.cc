@@ -87,7 +87,7 @@ class Printer {
     absl::StrAppend(&text_, indent, absl::StrJoin(outputs, ", "), outputs.empty() ? "" : " = ", node.name(), "(",
                     arguments_of(node), ")");
     if (!node.grad_mode && indent.empty()) text_ += " no_grad";
-    if (node.autocast) absl::StrAppend(&text_, " autocast=", c10::toString(*node.autocast));
+    if (node.autocast) absl::StrAppend(&text_, " autocast=", c10::toString(node.autocast->dtype));
     if (node.draw) absl::StrAppend(&text_, " draw=", *node.draw);
     if (const std::optional<Axes> axes = axes_of(graph_, node)) absl::StrAppend(&text_, "  # ", to_string(*axes));
     text_ += "\n";

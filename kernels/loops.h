@@ -8,9 +8,10 @@
 
 namespace pipewright::kernels {
 
-// Returns null for an undefined tensor.
+// Returns null for an undefined tensor. Any thread may call it, also on an input that is copy-on-write, since kernels
+// write only to memory of their own.
 inline float* floats(const at::Tensor& tensor, int64_t offset = 0) {
-  return tensor.defined() ? tensor.data_ptr<float>() + offset : nullptr;
+  return tensor.defined() ? const_cast<float*>(tensor.const_data_ptr<float>()) + offset : nullptr;
 }
 
 inline at::Tensor packed(const at::Tensor& tensor) { return tensor.defined() ? tensor.contiguous() : tensor; }

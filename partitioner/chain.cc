@@ -27,10 +27,11 @@ Work work_of(const proto::Trace::Operator& op, bool training) {
 
 // A parameter that is not used has room for a gradient, but never gets one.
 Holding holding_of(const proto::Trace::Parameter& parameter, bool training, bool used, int shards) {
-  if (!training || !parameter.trainable()) return {parameter.bytes()};
-  if (!used) return {parameter.bytes(), parameter.bytes()};
-  return {parameter.bytes(), parameter.bytes(), parameter.optimizer_bytes() / shards,
-          parameter.update_seconds() / shards};
+  const int64_t weights = parameter.bytes() + parameter.copy_bytes();
+  const int64_t gradients = parameter.bytes() + parameter.wider_gradient_bytes();
+  if (!training || !parameter.trainable()) return {weights};
+  if (!used) return {weights, gradients};
+  return {weights, gradients, parameter.optimizer_bytes() / shards, parameter.update_seconds() / shards};
 }
 
 std::vector<Chain::Edge> edges_of(const proto::Trace& trace, const std::vector<int>& piece_of, bool training) {

@@ -31,7 +31,7 @@ constexpr KnownRule kRules[] = {{"linear", match_linear, match_linear, "product"
                                 {"dropout", match_dropout, match_gpu_dropout},
                                 {"activation", match_activation, match_gpu_activation}};
 
-// Autocast may have given the recorded operators another dtype than their inputs have.
+// Type promotion may have given the recorded operators another dtype than their first input has.
 bool keeps_dtype(const Graph& graph, const Node& last, const Rewrite& rewrite) {
   return graph.type(result_of(last)).dtype == graph.type(rewrite.inputs[0]).dtype;
 }
@@ -53,7 +53,6 @@ void apply(Graph& graph, const Node& last, Rewrite rewrite, std::string_view rul
              .inputs = rewrite.inputs,
              .outputs = rewrite.outputs.empty() ? ValueIds{result_of(last)} : rewrite.outputs,
              .grad_mode = last.grad_mode,
-             .autocast = last.autocast,
              .signature = signature.value()};
   GraphBuilder(graph).replace(static_cast<int>(&place - graph.nodes.data()), std::move(fused));
 }
@@ -86,7 +85,7 @@ void fuse(Graph& graph, std::span<const NamedRule> rules, bool may_draw) {
   const Matcher matcher(graph, may_draw);
   for_each_live_node(graph, [&](int index) {
     const Node& node = graph.nodes[index];
-    if (node.op == nullptr || hides_write(graph, node)) return;
+    if (node.op == nullptr || node.autocast || hides_write(graph, node)) return;
     for (const auto& [name, match] : rules) {
       std::optional<Rewrite> found = match(matcher, node);
       if (found && (found->casts || keeps_dtype(graph, node, *found)))

@@ -75,11 +75,11 @@ std::optional<Rewrite> match_gpu_dropout(const Matcher& matcher, const Node& nod
 // Matches only where nothing else uses the sum, as in a post-norm block.
 std::optional<Rewrite> match_gpu_norm(const Matcher& matcher, const Node& node) {
   const std::optional<kernels::Norm> norm = norm_at(node);
-  const Node* last = norm ? matcher.only_for(node, node.inputs[0]) : nullptr;
+  const Node* last = norm ? matcher.only_for(node, matcher.before_widening(node, node.inputs[0])) : nullptr;
   const std::optional<DroppedSum> sum = last != nullptr ? dropped_sum_at(matcher, *last) : std::nullopt;
   if (!sum || sum->inputs.size() != 2 || !is_row(matcher, node.inputs[1], node.inputs[0])) return std::nullopt;
   ValueIds inputs = sum->inputs;
-  inputs.insert(inputs.end(), node.inputs.begin() + 1, node.inputs.end());
+  for (const ValueId input : std::span(node.inputs).subspan(1)) inputs.push_back(matcher.before_widening(node, input));
   return fuse(matcher, node, inputs, [&](at::ScalarType dtype) {
     return [dtype, sum = *sum, norm = *norm](const Kernel::Call& call) -> Kernel::Result {
       gpu::ResidualNorm fused(sum.settings(call), norm, call.inputs[2]);

@@ -15,13 +15,14 @@ struct Linear {
   ValueIds inputs;  // The inputs are x, w, and perhaps the bias.
   bool transposed;
   const Node* node;
-  at::ScalarType dtype;  // The matmul runs in this dtype.
 
   at::Tensor oriented(const at::Tensor& matrix) const { return transposed ? matrix.t() : matrix; }
-  at::Tensor cast(const at::Tensor& tensor) const {
-    return tensor.defined() && tensor.dtype() != dtype ? tensor.to(dtype) : tensor;
-  }
 };
+
+// A bias that is added in place may be wider than the product.
+at::Tensor bias_for(const at::Tensor& x, const at::Tensor& bias) {
+  return bias.defined() ? bias.to(x.scalar_type()) : bias;
+}
 
 bool swaps_axes(const Node* node) {
   if (node == nullptr || !node->writes.empty()) return false;
@@ -50,9 +51,9 @@ std::optional<Linear> linear_at(const Matcher& matcher, const Node& node) {
   if (first != &node) inputs.push_back(node.inputs[1]);
 
   const TensorType& result = matcher.type(result_of(*first));
-  linear->dtype = result.dtype;
-  const auto fits = [&](ValueId input) {
-    return matcher.all_are({&input, 1}, result.dtype) || (node.autocast && matcher.all_are({&input, 1}, at::kFloat));
+  const auto fits = [&](const ValueId& input) {
+    const bool is_added = first != &node && &input == &inputs.back();
+    return matcher.all_are({&input, 1}, result.dtype) || (is_added && matcher.all_are({&input, 1}, at::kFloat));
   };
   const bool covered = at::isFloatingType(result.dtype) && matcher.type(result_of(node)).dtype == result.dtype &&
                        std::ranges::all_of(inputs, fits) && matcher.type(inputs[1]).sizes.size() == 2 &&
@@ -67,7 +68,7 @@ std::optional<Linear> linear_at(const Matcher& matcher, const Node& node) {
 }
 
 Kernel::Result run_linear(const Linear& linear, const Kernel::Call& call) {
-  const at::Tensor x = linear.cast(as_rows(call.inputs[0]));
+  const at::Tensor x = as_rows(call.inputs[0]);
   const at::Tensor w = linear.oriented(call.inputs[1]);
   const at::DimVector x_sizes(call.inputs[0].sizes());
   at::DimVector sizes = x_sizes;
@@ -76,13 +77,13 @@ Kernel::Result run_linear(const Linear& linear, const Kernel::Call& call) {
                          x = call.wanted[1] ? x : at::Tensor()](const Tensors& given) -> Kernel::Gradients {
     const at::Tensor& gradient = given[0];
     const at::Tensor dy = as_rows(gradient);
-    return {needs_x ? kernels::matmul(dy, linear.cast(w).t()).view(x_sizes) : at::Tensor(),
+    return {needs_x ? kernels::matmul(dy, w.t()).view(x_sizes) : at::Tensor(),
             [&linear, x, dy](const at::Tensor& sum, bool empty) {
               kernels::add_matmul(linear.oriented(sum), empty, x.t(), dy);
             },
             [dy](const at::Tensor& sum, bool empty) { kernels::add_rows(sum, empty, dy); }};
   };
-  return {{kernels::matmul(x, linear.cast(w), linear.cast(call.optional_input(2))).view(sizes)}, backward};
+  return {{kernels::matmul(x, w, bias_for(x, call.optional_input(2))).view(sizes)}, backward};
 }
 
 // The labels are the last input.
@@ -90,8 +91,8 @@ Kernel::Result run_cross_entropy(const Linear& linear, int64_t reduction, int64_
                                  const Kernel::Call& call) {
   const at::Tensor& labels = call.inputs.back();
   const auto head = std::make_shared<kernels::LinearCrossEntropy>(
-      linear.cast(as_rows(call.inputs[0])), linear.cast(linear.oriented(call.inputs[1])),
-      linear.cast(call.inputs.size() > 3 ? call.inputs[2] : at::Tensor()), labels, ignored_label);
+      as_rows(call.inputs[0]), linear.oriented(call.inputs[1]),
+      bias_for(call.inputs[0], call.inputs.size() > 3 ? call.inputs[2] : at::Tensor()), labels, ignored_label);
   const at::Tensor losses = head->forward(call.wanted[0]);
   const at::Tensor divisor = reduction == at::Reduction::Mean ? labels.ne(ignored_label).sum() : labels.new_ones({});
 
@@ -121,11 +122,9 @@ bool merges_rows(const Matcher& matcher, const Node* node) {
 std::optional<Rewrite> match_linear(const Matcher& matcher, const Node& node) {
   const std::optional<Linear> linear = linear_at(matcher, node);
   if (!linear) return std::nullopt;
-  return Rewrite{linear->inputs,
-                 {std::bind_front(run_linear, *linear), computed_times(matcher.graph(), *linear->node, linear->inputs)},
-                 nullptr,
-                 {},
-                 /*casts=*/true};
+  return Rewrite{
+      linear->inputs,
+      {std::bind_front(run_linear, *linear), computed_times(matcher.graph(), *linear->node, linear->inputs)}};
 }
 
 // The arguments are (logits, labels, class weights, reduction, ignored label, smoothing).
@@ -135,15 +134,15 @@ std::optional<Rewrite> match_gpu_cross_entropy(const Matcher& matcher, const Nod
     return std::nullopt;
   const ValueId logits = node.inputs[0];
   const ValueId labels = node.inputs[1];
-  if (matcher.type(logits).sizes.size() != 2 ||
-      !(matcher.all_are({&logits, 1}, at::kFloat) || matcher.all_are({&logits, 1}, at::kBFloat16)) ||
-      matcher.type(result_of(node)).dtype != at::kFloat || !matcher.all_are({&labels, 1}, at::kLong)) {
+  if (matcher.type(logits).sizes.size() != 2 || !matcher.all_are({&logits, 1}, at::kFloat) ||
+      !matcher.all_are({&labels, 1}, at::kLong)) {
     return std::nullopt;
   }
-  const Node* head = matcher.only_for(node, logits);
-  while (merges_rows(matcher, head)) head = matcher.only_for(node, head->inputs[0]);
+  const auto source_of = [&](ValueId value) { return matcher.only_for(node, matcher.before_widening(node, value)); };
+  const Node* head = source_of(logits);
+  while (merges_rows(matcher, head)) head = source_of(head->inputs[0]);
   const std::optional<Linear> linear = head != nullptr ? linear_at(matcher, *head) : std::nullopt;
-  if (!linear) return std::nullopt;
+  if (!linear || matcher.type(linear->inputs[0]).dtype == at::kHalf) return std::nullopt;
 
   Rewrite rewrite{linear->inputs,
                   {std::bind_front(run_cross_entropy, *linear, node.arguments[3].toInt(), node.arguments[4].toInt()),
@@ -157,8 +156,8 @@ std::optional<Rewrite> match_gpu_cross_entropy(const Matcher& matcher, const Nod
 }
 
 std::optional<Rewrite> match_cross_entropy(const Matcher& matcher, const Node& node) {
-  const bool in_fp32 = !node.inputs.empty() && matcher.type(node.inputs[0]).dtype == at::kFloat;
-  return in_fp32 ? match_gpu_cross_entropy(matcher, node) : std::nullopt;
+  std::optional<Rewrite> rewrite = match_gpu_cross_entropy(matcher, node);
+  return rewrite && matcher.type(rewrite->inputs[0]).dtype == at::kFloat ? rewrite : std::nullopt;
 }
 
 // The arguments are (weight, indices, padding index, scale by frequency, sparse).
@@ -174,7 +173,8 @@ std::optional<Rewrite> match_embedding(const Matcher& matcher, const Node& node)
       return {[=](const at::Tensor& sum, bool empty) {
         if (empty) sum.zero_();
         const at::Tensor ids = indices.reshape({-1});
-        const at::Tensor rows = padding < 0 ? as_rows(dy) : as_rows(dy).masked_fill(ids.eq(padding).unsqueeze(1), 0);
+        at::Tensor rows = as_rows(dy).to(sum.scalar_type());
+        if (padding >= 0) rows = rows.masked_fill(ids.eq(padding).unsqueeze(1), 0);
         // On a GPU, index_add_ adds in an order that changes from run to run.
         sum.is_cpu() ? sum.index_add_(0, ids, rows) : sum.index_put_({ids}, rows, /*accumulate=*/true);
       }};

@@ -13,13 +13,19 @@ Matcher::Matcher(const Graph& graph, bool may_draw) : graph_(graph), uses_(graph
 
 const Node* Matcher::before(const Node& user, ValueId value) const {
   const Node* node = graph_.producer(value);
-  const bool alike =
-      node != nullptr && node->op != nullptr && node->grad_mode == user.grad_mode && node->autocast == user.autocast;
+  const bool alike = node != nullptr && node->op != nullptr && node->grad_mode == user.grad_mode && !node->autocast;
   return alike ? node : nullptr;
 }
 
 const Node* Matcher::only_for(const Node& user, ValueId value) const {
   return uses_[value] == 1 ? before(user, value) : nullptr;
+}
+
+ValueId Matcher::before_widening(const Node& user, ValueId value) const {
+  const Node* node = only_for(user, value);
+  const bool widens = node != nullptr && is_cast(graph_, *node) && type(value).dtype == at::kFloat &&
+                      is_16_bit(type(node->inputs[0]).dtype);
+  return widens ? node->inputs[0] : value;
 }
 
 bool Matcher::all_are(std::span<const ValueId> values, at::ScalarType dtype) const {

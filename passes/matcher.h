@@ -20,10 +20,13 @@ class Matcher {
   const TensorType& type(ValueId value) const { return graph_.type(value); }
   bool may_draw() const { return may_draw_; }
 
-  // Returns the operator node that makes `value` if it runs in the same modes as `user`, and null otherwise.
+  // Returns the operator node that makes `value` if it runs in the same grad mode as `user`, and null otherwise.
   const Node* before(const Node& user, ValueId value) const;
   // Works like `before`, but only if nothing else uses the value, so that a kernel for both nodes need not keep it.
   const Node* only_for(const Node& user, ValueId value) const;
+
+  // Returns what `value` is a cast of, if that cast is from 16 bits to fp32 and only for `user`, and otherwise `value`.
+  ValueId before_widening(const Node& user, ValueId value) const;
 
   // Returns whether all the values are strided, not empty, and of this dtype.
   bool all_are(std::span<const ValueId> values, at::ScalarType dtype) const;
@@ -48,7 +51,7 @@ struct Rewrite {
   // A kernel may also give outputs of an earlier node. It then runs in that node's place, and lists all that it gives.
   const Node* place = nullptr;
   ValueIds outputs;
-  // This is set if the kernel casts its inputs as autocast did.
+  // Unless this is set, the kernel's result has the dtype of its first input.
   bool casts = false;
 };
 

@@ -4,6 +4,7 @@
 
 #include "ir/verifier.h"
 #include "passes/liveness.h"
+#include "passes/parameter_casts.h"
 #include "passes/synchronized_norms.h"
 #include "pipewright/error.h"
 
@@ -17,6 +18,7 @@ struct Pass {
 
 constexpr Pass kPasses[] = {
     {"eliminate_dead_code", [](Graph& graph, const PassOptions&) { eliminate_dead_code(graph); }},
+    {"fold_parameter_casts", [](Graph& graph, const PassOptions&) { fold_parameter_casts(graph); }},
     {"synchronize_norms", [](Graph& graph, const PassOptions&) { synchronize_norms(graph); }},
     {"fuse", [](Graph& graph, const PassOptions& options) { fuse(graph, options.rules, options.may_draw); }},
     {"mark_gradients", [](Graph& graph, const PassOptions&) { mark_gradients(graph); }},

@@ -33,6 +33,7 @@ Config defaults_for(const Config& given, int ranks) {
   config.set_shard_optimizer_state(false);
   config.set_stop_on_signal(false);
   config.set_loss_scope(Config::BATCH);
+  config.set_static_mode(false);
   return config;
 }
 

@@ -37,7 +37,7 @@ constexpr std::string_view kNoSharding = "replicas shard only their optimizer st
 constexpr std::string_view kFp32Weights = "weights and gradients stay in fp32; set fp16=true for mixed precision";
 constexpr std::string_view kNoOffloading = "activations are not offloaded";
 constexpr std::string_view kChosenForYou = "the launcher picks the port, and the device picks the back end";
-constexpr std::string_view kAlwaysRecorded = "every microbatch is recorded afresh";
+constexpr std::string_view kAlwaysRecorded = "every step is recorded afresh, and static_mode=true makes that cheap";
 
 constexpr struct {
   std::string_view key, harmless, reason;
@@ -61,7 +61,6 @@ constexpr struct {
     {"contiguous", "true", "partitions are always contiguous"},
     {"deterministic_server", kAnyValue, "work always runs in a fixed order"},
     {"skip_tracing", "false", kAlwaysRecorded},
-    {"static_mode", "false", kAlwaysRecorded},
     {"fast_mode", "false", kAlwaysRecorded},
     {"delayed_parameter_initialization", "false",
      "the program defers a model itself, by building it inside pipewright::deferred"},

@@ -30,6 +30,7 @@ void replace_contents(const at::Tensor& tensor, const at::Tensor& contents) {
 }
 
 void forbid_access(const at::Tensor& tensor, const std::string& message) {
+  tensor.storage().mutable_data();  // This ends a WriteWatch, which could not do so itself afterwards.
   tensor.storage().unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
 }
 

@@ -15,7 +15,10 @@ inline constexpr c10::DispatchKey kTracerKey = c10::DispatchKey::DeferredInit;
 
 inline constexpr c10::DispatchKeySet kKeysWithoutContents({c10::DispatchKey::CPU, kTracerKey});
 
-inline bool lacks_contents(const at::Tensor& tensor) { return tensor.key_set().has(kTracerKey); }
+// A labelled tensor has the key too, and may have contents; see device_label.h.
+inline bool lacks_contents(const at::Tensor& tensor) {
+  return tensor.key_set().has(kTracerKey) && tensor.storage().allocator() == nullptr;
+}
 
 // Returns a storage that throws `message` when asked for its address. It owns `context`, whose address is null.
 c10::Storage forbidden_storage(const std::string& message, c10::DataPtr context = {nullptr, at::kCPU});

@@ -8,6 +8,7 @@
 #include "pipewright/error.h"
 #include "tensors/contents.h"
 #include "tensors/deferred.h"
+#include "tensors/device_label.h"
 
 namespace pipewright {
 namespace {
@@ -16,9 +17,10 @@ std::vector<ModelTensors::Entry> distinct(const torch::OrderedDict<std::string, 
   std::vector<ModelTensors::Entry> entries;
   absl::flat_hash_map<const c10::TensorImpl*, size_t> seen;
   for (const auto& item : named) {
-    if (!item.value().is_cpu()) {
-      throw Error(absl::StrCat("'", item.key(), "' is on ", item.value().device().str(),
-                               ". Build the module on the CPU; each rank moves its own parameters to its device."));
+    honour_label(item.value());
+    if (item.value().is_meta()) {
+      throw Error(absl::StrCat(
+          "'", item.key(), "' is on the meta device. Build the module on the CPU, on a GPU, or inside `deferred`."));
     }
     if (lacks_contents(item.value()) && source_of(item.value()) == nullptr) {
       throw Error(absl::StrCat("'", item.key(),
@@ -32,6 +34,13 @@ std::vector<ModelTensors::Entry> distinct(const torch::OrderedDict<std::string, 
   return entries;
 }
 
+struct Widened final : Source {
+  explicit Widened(at::Tensor narrow) : narrow(std::move(narrow)) {}
+  at::Tensor read(const TensorType& type) const override { return contents_of(narrow).to(type.dtype); }
+
+  at::Tensor narrow;
+};
+
 }  // namespace
 
 bool fills_storage(const at::Tensor& tensor) {
@@ -41,10 +50,60 @@ bool fills_storage(const at::Tensor& tensor) {
 
 ModelTensors::ModelTensors(const torch::nn::Module& module)
     : parameters_(distinct(module.named_parameters())), buffers_(distinct(module.named_buffers())) {
-  for (const Entry& buffer : buffers_) fill_deferred(buffer.tensor);
+  for (const Entry& parameter : parameters_) {
+    if (!parameter.tensor.is_cpu()) device_ = parameter.tensor.device();
+  }
+  for (Entry& buffer : buffers_) {
+    fill_deferred(buffer.tensor);
+    if (buffer.tensor.is_cpu()) continue;
+    if (buffer.tensor.layout() != at::kStrided)
+      throw Error(absl::StrCat("buffer '", buffer.name(), "' is sparse and on a GPU. Leave it on the CPU."));
+    buffer.tensor = mirrors_.add(buffer.tensor);
+  }
+  mirrors_.pull();
   if (const auto* marked = dynamic_cast<const HasTransientBuffers*>(&module)) transient_ = marked->transient_buffers;
   separate_parameters();
   index_parameters();
+}
+
+void ModelTensors::move_to(at::Device gpu) {
+  mirrors_.move_to(gpu);
+  if (!device_.is_cpu()) device_ = gpu;
+  for (const auto& [parameter, names] : parameters_) {
+    if (!parameter.is_cpu() && parameter.device() != gpu) replace_contents(parameter, parameter.detach().to(gpu));
+  }
+}
+
+void ModelTensors::widen(int parameter) {
+  const at::Tensor& tensor = parameters_[parameter].tensor;
+  if (!is_16_bit(tensor.scalar_type())) return;
+  given_dtypes_[parameter] = tensor.scalar_type();
+  if (tensor.grad().defined()) tensor.mutable_grad() = tensor.grad().to(at::kFloat);
+  if (!lacks_contents(tensor)) return replace_contents(tensor, tensor.tensor_data().to(at::kFloat));
+
+  TensorType type = TensorType::of(tensor);
+  type.dtype = at::kFloat;
+  const at::Tensor wide = without_contents(type, source_of(tensor) != nullptr
+                                                     ? deferred_storage(std::make_shared<Widened>(tensor.tensor_data()))
+                                                     : tensor.storage());
+  set_label(wide, tensor.device());
+  replace_contents(tensor, wide);
+}
+
+TensorType ModelTensors::given_type(int parameter) const {
+  TensorType type = TensorType::of(parameters_[parameter].tensor);
+  const auto given = given_dtypes_.find(parameter);
+  if (given != given_dtypes_.end() && type.dtype == at::kFloat) type.dtype = given->second;
+  return type;
+}
+
+// A copy can fail only on a GPU that is broken already, and the next use of that says so.
+ModelTensors::BuffersOnHost::~BuffersOnHost() {
+  try {
+    model_.mirrors_.push();
+  } catch (const std::exception& error) {
+    TORCH_WARN("Pipewright: the buffers on the GPU could not be updated: ", error.what());
+  }
 }
 
 void ModelTensors::sort(absl::FunctionRef<int(const std::string&)> place_of) {
@@ -69,10 +128,12 @@ void ModelTensors::index_parameters() {
 
 ModelTensors::FakeMode::FakeMode(ModelTensors& model) : model_(model) {
   model.index_storages();
+  model.mirrors_.stand_in();
   for (int i = 0; i < std::ssize(model.parameters_); ++i) {
     const at::Tensor& parameter = model.parameters_[i].tensor;
     model.real_parameters_.push_back(parameter.tensor_data());
-    replace_contents(parameter, without_contents(TensorType::of(parameter), model.fake_storages_[i]));
+    replace_contents(parameter, without_contents(model.given_type(i), model.fake_storages_[i]));
+    if (!model.device_.is_cpu()) set_label(parameter, model.device_);
     model.parameter_storages_[storage_of(parameter)] = i;
   }
 }
@@ -81,6 +142,7 @@ ModelTensors::FakeMode::~FakeMode() {
   for (size_t i = 0; i < model_.parameters_.size(); ++i)
     replace_contents(model_.parameters_[i].tensor, model_.real_parameters_[i]);
   model_.real_parameters_.clear();
+  model_.mirrors_.stand_down();
 }
 
 void ModelTensors::separate_parameters() {

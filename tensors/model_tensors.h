@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "tensors/buffer_mirrors.h"
 #include "tensors/tensor_type.h"
 
 namespace pipewright {
@@ -29,14 +30,26 @@ class ModelTensors {
     const std::string& name() const { return names.front(); }
   };
 
-  // While this lives, each parameter looks the same on every rank, whether and wherever the rank holds it: it is a CPU
-  // tensor without contents.
+  // While this lives, each parameter looks the same on every rank, whether and how the rank holds it: it has no
+  // contents, the dtype that it came in, and the label of the module's device. Buffers on a GPU are their mirrors.
   class FakeMode {
    public:
     explicit FakeMode(ModelTensors& model);
     FakeMode(const FakeMode&) = delete;
     FakeMode& operator=(const FakeMode&) = delete;
     ~FakeMode();
+
+   private:
+    ModelTensors& model_;
+  };
+
+  // While this lives, the entry of each buffer that the program has on a GPU is up to date, and may be written to.
+  class BuffersOnHost {
+   public:
+    explicit BuffersOnHost(ModelTensors& model) : model_(model) { model.mirrors_.pull(); }
+    BuffersOnHost(const BuffersOnHost&) = delete;
+    BuffersOnHost& operator=(const BuffersOnHost&) = delete;
+    ~BuffersOnHost();
 
    private:
     ModelTensors& model_;
@@ -50,6 +63,16 @@ class ModelTensors {
 
   const std::vector<Entry>& parameters() const { return parameters_; }
   const std::vector<Entry>& buffers() const { return buffers_; }
+  // Returns the device that the program has put the module on. Step functions see it, wherever the stages run.
+  at::Device device() const { return device_; }
+  // Moves what the program has put on any GPU to this one.
+  void move_to(at::Device gpu);
+
+  // Makes a 16-bit parameter its own fp32 master, on the ranks that lack its contents too. Leaves any other as it is.
+  void widen(int parameter);
+  // Returns the parameter's type as the program gave it.
+  TensorType given_type(int parameter) const;
+
   bool is_transient(const Entry& entry) const { return transient_.contains(entry.name()); }
   // Returns, for each parameter, whether it requires a gradient now.
   std::vector<bool> trainable() const;
@@ -81,6 +104,9 @@ class ModelTensors {
   std::vector<Entry> parameters_;
   std::vector<Entry> buffers_;
   std::set<std::string> transient_;
+  at::Device device_ = at::kCPU;
+  BufferMirrors mirrors_;
+  absl::flat_hash_map<int, at::ScalarType> given_dtypes_;  // The key is a parameter that has been widened.
   std::vector<TensorType> accepted_;
   std::vector<c10::Storage> fake_storages_;
   std::vector<at::Tensor> real_parameters_;

@@ -1,29 +1,41 @@
+// These guards set the thread's grad mode and autocast for as long as they live.
 #pragma once
 
-#include <ATen/core/grad_mode.h>
 #include <c10/core/DeviceType.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/ScalarType.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <optional>
 
 namespace pipewright {
 
-// A ModeGuard sets grad mode and autocast for as long as it lives.
+// A ModeGuard sets grad mode, and turns autocast off on every device.
 class ModeGuard {
  public:
-  ModeGuard(bool grad_mode, std::optional<at::ScalarType> autocast, at::DeviceType device = at::kCPU);
-  ModeGuard(const ModeGuard&) = delete;
-  ModeGuard& operator=(const ModeGuard&) = delete;
-  ~ModeGuard();
-
-  static std::optional<at::ScalarType> current_autocast();
+  explicit ModeGuard(bool grad_mode) : grad_mode_(grad_mode) {}
 
  private:
-  at::AutoGradMode grad_mode_;
-  at::DeviceType device_;
-  bool was_autocast_;
-  bool was_caching_;
-  at::ScalarType old_dtype_;
+  c10::AutoGradMode grad_mode_;
+  c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
 };
+
+// An AutocastGuard turns one device's autocast on with a dtype, or off without one.
+class AutocastGuard {
+ public:
+  AutocastGuard(c10::DeviceType device, std::optional<c10::ScalarType> dtype);
+  AutocastGuard(const AutocastGuard&) = delete;
+  AutocastGuard& operator=(const AutocastGuard&) = delete;
+  ~AutocastGuard();
+
+ private:
+  c10::DeviceType device_;
+  bool was_enabled_;
+  bool was_caching_;
+  c10::ScalarType old_dtype_;
+};
+
+// Returns the dtype of the device's autocast, or nothing if that is off.
+std::optional<c10::ScalarType> autocast_dtype(c10::DeviceType device);
 
 }  // namespace pipewright

@@ -35,6 +35,10 @@ struct TensorType {
   std::string to_string() const;  // "Float[8, 80]"
 };
 
+inline bool is_16_bit(at::ScalarType dtype) { return dtype == at::kBFloat16 || dtype == at::kHalf; }
+// Returns the dtype in which sums of that dtype are kept.
+inline at::ScalarType widened(at::ScalarType dtype) { return is_16_bit(dtype) ? at::kFloat : dtype; }
+
 // Returns `tensor` without the repeats that `expand` made: every axis of stride 0 has one element.
 at::Tensor without_repeats(const at::Tensor& tensor);
 

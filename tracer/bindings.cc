@@ -18,10 +18,10 @@ void refuse_outside_trainable(const at::Tensor& tensor) {
                            "parameter of that module and compute from it inside the step function, or detach() it."));
 }
 
-Bindings::Bindings(Recording& recording, StepContext& step, const ProvenanceTracker& provenance)
+Bindings::Bindings(Recording& recording, StepContext& step, KnownValues& known)
     : recording_(recording),
       step_(step),
-      provenance_(provenance),
+      known_(known),
       owner_(std::make_shared<PlaceholderOwner>(step.model)),
       uses_(step.model->parameters().size()) {
   for (const int buffer : step.buffers.states()) add_state(buffer);
@@ -268,24 +268,7 @@ std::optional<int> Bindings::handle_of(const at::Tensor& tensor) {
 
 ValueId Bindings::add_known(const at::Tensor& tensor) {
   if (step_.training && at::GradMode::is_enabled() && tensor.requires_grad()) refuse_outside_trainable(tensor);
-  auto [copy, digest] = step_.snapshots.take(tensor);
-  // Tensors that are equal here may differ in the whole batch, unless they also come about in the same way.
-  const Provenance provenance = provenance_.of(tensor);
-  Digest origin = Digest(provenance.total).add(provenance.is_drawn).add_all(provenance.read_from);
-  provenance.spread.add_to(origin);
-  const auto [found, fresh] = known_by_digest_.try_emplace(Digest(origin).add(digest).value());
-  if (fresh) {
-    TensorType type = TensorType::of(tensor);
-    type.requires_grad = false;
-    type.offset = 0;
-    found->second =
-        recording_.builder().add_source(Value::Source::kKnown, static_cast<int>(recording_.known.size()), type);
-    recording_.known.push_back(std::move(copy));
-    recording_.provenance.push_back(provenance);
-    recording_.known_digest.add(digest);
-    recording_.provenance_digest.add(origin.value());
-  }
-  return found->second;
+  return known_.value_of(tensor);
 }
 
 Binding Bindings::use_parameter(int parameter, const at::Tensor& tensor) {
@@ -327,6 +310,7 @@ void Bindings::adopt(const at::Tensor& tensor) {
   memories_[memory].root = root.unsafeGetTensorImpl();
   memory_by_storage_[storage_of(tensor)] = memory;
   handle_of(root);
+  known_.editions().remove(tensor);
   forbid_access(tensor,
                 absl::StrCat("a step function wrote an activation into this tensor (", TensorType::of(root).to_string(),
                              "), so it has no contents. To keep it between steps, register it as a buffer or "

@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "tracer/autograd_marker.h"
+#include "tracer/known_values.h"
 #include "tracer/placeholder.h"
-#include "tracer/provenance.h"
 #include "tracer/recording.h"
 #include "tracer/step_context.h"
 
@@ -28,7 +28,7 @@ struct Binding {
 
 class Bindings {
  public:
-  Bindings(Recording& recording, StepContext& step, const ProvenanceTracker& provenance);
+  Bindings(Recording& recording, StepContext& step, KnownValues& known);
 
   // Returns whether the tensor's contents depend on a parameter.
   bool is_unknown(const at::Tensor& tensor) const;
@@ -99,7 +99,7 @@ class Bindings {
 
   Recording& recording_;
   StepContext& step_;
-  const ProvenanceTracker& provenance_;
+  KnownValues& known_;
   std::shared_ptr<const PlaceholderOwner> owner_;
   AutogradMarker marker_;
 
@@ -111,7 +111,6 @@ class Bindings {
   // These maps find shallow copies and real tensors that became unknown, which are not placeholders of their own.
   absl::flat_hash_map<const c10::TensorImpl*, int> handle_by_tensor_;
   absl::flat_hash_map<const c10::StorageImpl*, int> memory_by_storage_;
-  absl::flat_hash_map<uint64_t, ValueId> known_by_digest_;
   std::vector<int> uses_;  // The vector is indexed by parameter.
 
   struct Start {

@@ -9,6 +9,7 @@
 #include <map>
 
 #include "pipewright/error.h"
+#include "tensors/device_label.h"
 #include "tensors/modes.h"
 
 namespace pipewright {
@@ -97,9 +98,10 @@ void FunctionRecorder::settle(const AutogradNodePtr& function) {
                             .strides = c10::contiguous_strides(output.sizes())};
       recorded->output_gradients.push_back(recording_.builder().add_source(Value::Source::kGradient, 0, type));
       gradients[number] = bindings_.add_placeholder({recorded->output_gradients.back()}, nullptr);
+      set_label(gradients[number], step_.model->device());
     }
     {
-      const ModeGuard as_in_autograd(false, std::nullopt);
+      const ModeGuard as_in_autograd(false);
       const Interception interception(interceptor_);
       gradients = (*function)(std::move(gradients));
     }

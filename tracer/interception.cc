@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #include "ir/graph.h"
+#include "tensors/device_label.h"
 #include "tracer/placeholder.h"
 
 namespace pipewright {
@@ -21,13 +22,14 @@ c10::impl::LocalDispatchKeySet with_tracer_key() {
 void fallback(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard inner(kTracerKey);
   const OperatorInfo& op = OperatorInfo::of(handle);
-  if (op.role != OperatorInfo::Role::kMetadata) {
-    if (current != nullptr) return current->intercept(op, *stack);
-    for (const at::Tensor& tensor : flatten_tensors(std::span(*stack).last(handle.schema().arguments().size()))) {
-      if (lacks_contents(tensor)) refuse_stray(tensor, op.name + " was given");
+  if (op.role == OperatorInfo::Role::kMetadata) return handle.callBoxed(stack);
+  if (current == nullptr || !current->takes_labels()) {
+    for (const at::Tensor& tensor : flatten_tensors(op.arguments_in(*stack))) {
+      if (current == nullptr && lacks_contents(tensor)) refuse_stray(tensor, op.name + " was given");
+      honour_label(tensor);
     }
   }
-  handle.callBoxed(stack);
+  current != nullptr ? current->intercept(op, *stack) : handle.callBoxed(stack);
 }
 
 TORCH_LIBRARY_IMPL(_, DeferredInit, library) {

@@ -13,6 +13,9 @@ class Interceptor {
   // Replaces the operator's arguments, at the top of `stack`, by its results. Operators called from here run for real.
   virtual void intercept(const OperatorInfo& op, torch::jit::Stack& stack) = 0;
 
+  // Unless this returns true, labelled tensors are moved to their devices first; see tensors/device_label.h.
+  virtual bool takes_labels() const { return false; }
+
  protected:
   ~Interceptor() = default;
 };

@@ -5,16 +5,15 @@
 #include <algorithm>
 
 #include "pipewright/error.h"
-#include "tensors/modes.h"
 
 namespace pipewright {
 
 OperatorCall::OperatorCall(const OperatorInfo& op, std::span<c10::IValue> arguments, std::optional<int> draw,
-                           Recording& recording, Bindings& bindings)
+                           std::optional<Autocast> autocast, Recording& recording, Bindings& bindings)
     : recording_(recording), bindings_(bindings), op_(op) {
   node_.op = &op;
   node_.grad_mode = at::GradMode::is_enabled();
-  node_.autocast = ModeGuard::current_autocast();
+  node_.autocast = autocast;
   node_.draw = draw;
 
   const std::span<const int> writes = op.written(arguments);
@@ -55,6 +54,7 @@ void OperatorCall::fill_contents(absl::FunctionRef<at::Tensor(ValueId)> read) {
 }
 
 torch::jit::Stack OperatorCall::finish(const Inferred& inferred) {
+  if (!inferred.needs_autocast) node_.autocast.reset();
   OutputTypes types;
   node_.is_view = !inferred.results.empty() && !writes();
   for (const Inferred::Result& result : inferred.results) {

@@ -15,8 +15,8 @@ namespace pipewright {
 class OperatorCall {
  public:
   // The constructor moves from `arguments`.
-  OperatorCall(const OperatorInfo& op, std::span<c10::IValue> arguments, std::optional<int> draw, Recording& recording,
-               Bindings& bindings);
+  OperatorCall(const OperatorInfo& op, std::span<c10::IValue> arguments, std::optional<int> draw,
+               std::optional<Autocast> autocast, Recording& recording, Bindings& bindings);
 
   const Node& node() const { return node_; }
   std::span<const Operand> operands() const { return operands_; }

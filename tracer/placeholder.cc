@@ -3,6 +3,7 @@
 #include <absl/strings/str_cat.h>
 
 #include "pipewright/error.h"
+#include "tensors/device_label.h"
 
 namespace pipewright {
 namespace {
@@ -40,6 +41,7 @@ c10::intrusive_ptr<c10::TensorImpl> Placeholder::shallow_copy_and_detach(const c
                         .strides = at::DimVector(strides())};
   auto copy = c10::make_intrusive<Placeholder>(type, origin_);
   copy->is_shallow_copy_ = copy->was_copied_ = was_copied_ = true;
+  set_label(at::Tensor(copy), device());
   if (!copy->is_inference()) copy->set_version_counter(version);
   copy->set_allow_tensor_metadata_change(allow_metadata_change);
   return copy;

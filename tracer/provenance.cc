@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "tensors/model_tensors.h"
-#include "tensors/modes.h"
 #include "tracer/label_count.h"
 
 namespace pipewright {
@@ -98,7 +97,6 @@ std::optional<ProvenanceTracker::Call> ProvenanceTracker::before(const OperatorI
                        (written.empty() || writes_self) && std::ranges::all_of(call.tensors, can_keep);
   if (!call.is_derivation) return call;
   for (const at::Tensor& tensor : call.tensors) call.node.inputs.push_back(value_of(tensor));
-  call.node.autocast = ModeGuard::current_autocast();
   if (writes_self) call.node.writes.push_back({.input = 0, .output = 1, .detached = false});
   return call;
 }
@@ -169,8 +167,8 @@ absl::InlinedVector<Provenance, 2> ProvenanceTracker::follow(const Call& call, c
   for (const Provenance& input : call.inputs) inputs.push_back(input.spread);
   const auto contents = [&](int input) {
     const bool is_overwritten = op.handle.schema().is_mutable() && call.tensors[input].is_same(results.front());
-    return call.inputs[input].is_drawn || call.inputs[input].total != 0 || is_overwritten ? at::Tensor()
-                                                                                          : call.tensors[input];
+    const bool is_fixed = !call.inputs[input].is_drawn && call.inputs[input].total == 0 && !is_overwritten;
+    return is_fixed && call.tensors[input].is_cpu() ? call.tensors[input] : at::Tensor();
   };
   const RowAnswer answer = follow_rows({graph, node, inputs, recording_.rows, contents});
 

@@ -8,7 +8,9 @@
 
 #include "pipewright/error.h"
 #include "proto/limits.h"
+#include "tracer/autocast.h"
 #include "tracer/bindings.h"
+#include "tracer/device_front.h"
 #include "tracer/function_recorder.h"
 #include "tracer/interception.h"
 #include "tracer/label_count.h"
@@ -39,46 +41,37 @@ bool computed_alike(const Graph& graph, ValueId a, ValueId b, int depth) {
                             [&](ValueId x, ValueId y) { return computed_alike(graph, x, y, depth - 1); });
 }
 
-std::string public_name(const OperatorInfo& op) { return op.builtin.starts_with("_has") ? "set_data" : op.name; }
-
-// `call` is absent if no argument depends on the batch.
-BufferWrite kind_of_write(const OperatorInfo& op, std::span<const c10::IValue> arguments,
-                          const std::optional<ProvenanceTracker::Call>& call, int64_t rows) {
-  const bool adds = op.builtin == "add_" || op.builtin == "sub_";
-  const Spread added = adds && call && call->inputs.size() == 2 ? call->inputs[1].spread : Spread();
-  if (added.is_reduced() && added.combiner == Combiner()) return BufferWrite::kAdds;
-  if (call) return BufferWrite::kOther;
-  const bool adds_number = adds && (!arguments[1].isTensor() || arguments[1].toTensor().numel() == 1);
-  if (!adds_number) return BufferWrite::kPerCall;
-  const double number = (arguments[1].isTensor() ? arguments[1].toTensor().item() : arguments[1].toScalar()).toDouble();
-  if (std::fmod(number, rows) != 0) return BufferWrite::kPerCall;
-  return rows > 1 ? BufferWrite::kAdds : BufferWrite::kOther;
-}
-
-class Recorder final : public Interceptor {
+class Recorder final : public DeviceFront::Back {
  public:
-  Recorder(const detail::Cuts& cuts, StepContext& step, const ReadValue& read, Recording& recording)
+  Recorder(const detail::Cuts& cuts, StepContext& step, const ReadValue& read, Recording& recording, Script* script)
       : step_(step),
         read_(read),
         recording_(recording),
-        provenance_(recording),
-        bindings_(recording, step, provenance_),
-        functions_(recording, step, bindings_, *this) {
-    for (const auto& [tensor, axis] : cuts.tensors) provenance_.set(tensor, {Spread::rows(static_cast<int>(axis))});
-  }
+        script_(script),
+        front_(*this, step.device, !step.model->device().is_cpu()),
+        known_(recording, step, cuts, script),
+        bindings_(recording, step, known_),
+        functions_(recording, step, bindings_, front_) {}
 
-  void intercept(const OperatorInfo& op, Stack& stack) override {
-    const std::span<c10::IValue> arguments = std::span(stack).last(op.handle.schema().arguments().size());
+  Interceptor& interceptor() { return front_; }
+
+  bool is_unknown(const at::Tensor& tensor) const override { return bindings_.is_unknown(tensor); }
+
+  void call(const OperatorInfo& op, std::optional<Autocast> autocast, Stack& stack) override {
+    const std::span<c10::IValue> arguments = op.arguments_in(stack);
     // Python hands a number over as a tensor. As a part of the graph, it is there for the rewrites to see.
     if (op.scalar_overload != nullptr && arguments[1].toTensor().unsafeGetTensorImpl()->is_wrapped_number() &&
         lacks_contents(arguments[0].toTensor())) {
       arguments[1] = arguments[1].toTensor().item();
-      return intercept(OperatorInfo::named(op.name.c_str(), op.scalar_overload), stack);
+      return call(OperatorInfo::named(op.name.c_str(), op.scalar_overload), autocast, stack);
     }
     const std::optional<int> draw = op.random ? std::optional(draws_++) : std::nullopt;
     if (op.role != Role::kEqual) add_checks(!is_attention_projection(arguments));
     functions_.before_operator();
-    if (!prepare(op, arguments)) return run_known(op, draw, arguments, stack);
+    if (!prepare(op, arguments)) {
+      if (is_training_norm(op, arguments)) note(recording_.first_batch_norm);
+      return known_.run(op, draw, autocast, stack);
+    }
 
     if (std::ssize(recording_.graph.nodes) >= proto::kMostOperators && !step_.is_unbounded) {
       throw Error(absl::StrCat("a step function may call up to ", proto::kMostOperators,
@@ -91,7 +84,8 @@ class Recorder final : public Interceptor {
     if (c10::InferenceMode::is_enabled()) ordinary.emplace(false);
     const at::AutoGradMode same_grad_mode(grad_mode);
 
-    Stack results = record_call(op, draw, arguments);
+    if (autocast && apply_autocast(op, *autocast, arguments, std::bind_front(&Recorder::cast, this))) autocast.reset();
+    Stack results = record_call(op, draw, autocast, arguments);
     stack.resize(stack.size() - arguments.size());
     std::ranges::move(results, std::back_inserter(stack));
   }
@@ -113,10 +107,14 @@ class Recorder final : public Interceptor {
     for (const auto& [name, tensor] : output.tensors) {
       if (!tensor.defined()) throw Error(absl::StrCat("output '", name, "' is an undefined tensor. Leave it out."));
       graph.outputs[name] = resolve(tensor);
+      if (!tensor.is_cpu()) recording_.gpu_outputs.insert(name);
       graph.structure.add(name).add(graph.outputs[name]);
     }
     bindings_.finish();
     for (const auto& [buffer, value] : graph.states) graph.structure.add(buffer).add(value);
+    if (script_ != nullptr) script_->end_step_function();
+    if (script_ != nullptr && known_.editions().any_was_addressed())
+      script_->refuse("takes the contents of a tensor through a pointer, tolist() or numpy()");
   }
 
  private:
@@ -155,7 +153,7 @@ class Recorder final : public Interceptor {
       const auto visit = [&](const at::Tensor& tensor) {
         if (!tensor.defined() || !bindings_.is_unknown(tensor)) return tensor;
         if (bindings_.is_stray(tensor)) refuse_stray(tensor, op.name + " was given");
-        if (op.shape_only_argument == i) return at::zeros({}, tensor.options()).expand(tensor.sizes());
+        if (op.shape_only_argument == i) return known_.zeros_like(tensor);
         functions_.before_use(tensor);
         const bool is_mask = tensor.scalar_type() == at::kBool || tensor.scalar_type() == at::kByte;
         const bool is_integer = c10::isIntegralType(tensor.scalar_type(), true);
@@ -170,40 +168,25 @@ class Recorder final : public Interceptor {
     return unknown;
   }
 
-  void run_known(const OperatorInfo& op, std::optional<int> draw, std::span<const c10::IValue> arguments,
-                 Stack& stack) {
-    const auto value_of = [&](const at::Tensor& tensor) { return bindings_.resolve(tensor).value; };
-    std::optional<ProvenanceTracker::Call> call = provenance_.before(op, arguments, value_of);
-    for (const int argument : op.written(arguments)) {
-      for (const at::Tensor& tensor : flatten_tensors(arguments.subspan(argument, 1))) {
-        const std::optional<int> buffer = step_.model->buffer_in(tensor);
-        if (!buffer) continue;
-        step_.buffers.before_known_write(*buffer);
-        BufferWrite& kind = recording_.known_writes[*buffer];
-        kind = std::max(kind, kind_of_write(op, arguments, call, recording_.rows));
-      }
+  // A known tensor is cast at once, and only once, however many layers take it.
+  at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
+    static const OperatorInfo& to = OperatorInfo::named("aten::to", "dtype");
+    Stack stack{tensor, dtype, /*non_blocking=*/false, /*copy=*/false, c10::IValue()};
+    if (bindings_.is_unknown(tensor)) return record_operator(to, std::nullopt, std::nullopt, stack).front().toTensor();
+
+    at::Tensor& result = known_casts_[{bindings_.resolve(tensor).value, dtype}];
+    if (!result.defined()) {
+      known_.run(to, std::nullopt, std::nullopt, stack);
+      result = stack.front().toTensor();
     }
-    if (op.role == Role::kRefused && arguments[0].isTensor()) {
-      if (const std::optional<int> buffer = step_.model->buffer_in(arguments[0].toTensor())) {
-        throw Error(absl::StrCat(public_name(op), " replaces the memory of buffer '",
-                                 step_.model->buffers()[*buffer].name(),
-                                 "', which cannot be recorded. Use copy_(), or do it between steps."));
-      }
-    }
-    if (is_training_norm(op, arguments)) note(recording_.first_batch_norm);
-    if (draw) recording_.random.seed_draw(*draw);
-    op.handle.callBoxed(stack);
-    // Whatever happened to be in that memory would differ between ranks.
-    if (op.leaves_memory_unset && stack.back().toTensor().is_cpu()) stack.back().toTensor().zero_();
-    if (call)
-      provenance_.after(*std::move(call), flatten_tensors(std::span(stack).last(op.handle.schema().returns().size())),
-                        value_of);
+    return result;
   }
 
-  Stack record_call(const OperatorInfo& op, std::optional<int> draw, std::span<c10::IValue> arguments) {
+  Stack record_call(const OperatorInfo& op, std::optional<int> draw, std::optional<Autocast> autocast,
+                    std::span<c10::IValue> arguments) {
     switch (op.role) {
       case Role::kRefused:
-        throw Error(absl::StrCat(public_name(op),
+        throw Error(absl::StrCat(op.public_name(),
                                  " replaces a tensor's memory, which cannot be recorded where an activation or a "
                                  "parameter takes part. Use copy_(), or make a new tensor."));
       case Role::kViewInPlace:
@@ -213,18 +196,22 @@ class Recorder final : public Interceptor {
       case Role::kEqual:
         return {equal(op, arguments)};
       default:
-        return record_operator(op, draw, arguments);
+        return record_operator(op, draw, autocast, arguments);
     }
   }
 
-  Stack record_operator(const OperatorInfo& op, std::optional<int> draw, std::span<c10::IValue> arguments) {
-    OperatorCall call(op, arguments, draw, recording_, bindings_);
+  Stack record_operator(const OperatorInfo& op, std::optional<int> draw, std::optional<Autocast> autocast,
+                        std::span<c10::IValue> arguments) {
+    OperatorCall call(op, arguments, draw, autocast, recording_, bindings_);
     if (is_training_norm(op, call.node().arguments)) {
       const bool spans_replicas = step_.has_replicas && SynchronizedNorms::active();
       if (spans_replicas) call.span_replicas();
       note(spans_replicas ? recording_.first_synchronized_norm : recording_.first_batch_norm);
     }
     if (op.counts_labels()) labels_.insert(labels_.end(), call.node().inputs.begin() + 1, call.node().inputs.end());
+    if (script_ != nullptr && depends_on_contents(call.node(), call.operands())) {
+      for (const ValueId input : std::span(call.node().inputs).subspan(1)) script_->pin(input);
+    }
     const bool reads_all = op.contents_read(call.node().arguments) == Reads::kAll;
     std::shared_ptr<const Inferred> inferred = reads_all ? nullptr : step_.shapes.infer(call.node(), call.operands());
     if (inferred == nullptr) {
@@ -245,9 +232,7 @@ class Recorder final : public Interceptor {
   Stack follow_read(const OperatorCall& call, Stack results) {
     Tensors inputs;
     for (const Operand& operand : call.operands()) inputs.push_back(operand.contents);
-    const auto value_of = [&](const at::Tensor& tensor) { return bindings_.resolve(tensor).value; };
-    if (auto followed = provenance_.before(*call.node().op, call.node().bind(inputs), value_of))
-      provenance_.after(*std::move(followed), flatten_tensors(results), value_of);
+    known_.follow(*call.node().op, call.node().bind(inputs), flatten_tensors(results));
     return results;
   }
 
@@ -261,7 +246,7 @@ class Recorder final : public Interceptor {
     const std::string name = op.name.substr(0, op.name.size() - 1);
     const std::string overload = op.builtin == "transpose_" ? "int" : op.handle.schema().overload_name();
     const OperatorInfo& functional = OperatorInfo::named(name.c_str(), overload.c_str());
-    const Stack results = record_call(functional, std::nullopt, arguments);
+    const Stack results = record_call(functional, std::nullopt, std::nullopt, arguments);
     bindings_.rebind(self, bindings_.resolve(results[0].toTensor()));
     return self;
   }
@@ -285,7 +270,7 @@ class Recorder final : public Interceptor {
     const at::Tensor a = arguments[0].toTensor();
     const at::Tensor b = arguments[1].toTensor();
     if (a.sizes() != b.sizes()) return false;
-    OperatorCall call(op, arguments, std::nullopt, recording_, bindings_);
+    OperatorCall call(op, arguments, std::nullopt, std::nullopt, recording_, bindings_);
     const ValueIds& inputs = call.node().inputs;
     constexpr int kDepth = 6;
     if (a.numel() == 0 || computed_alike(recording_.graph, inputs[0], inputs[1], kDepth)) return true;
@@ -321,7 +306,7 @@ class Recorder final : public Interceptor {
     live.insert(live.end(), also_live.begin(), also_live.end());
     at::Tensor contents = read_(value, live);
     recording_.note_read(contents, value);
-    if (contents.dim() > 0) provenance_.set(contents, {.spread = Spread::lost(), .read_from = {value}});
+    if (contents.dim() > 0) known_.provenance().set(contents, {.spread = Spread::lost(), .read_from = {value}});
     return contents;
   }
 
@@ -334,22 +319,25 @@ class Recorder final : public Interceptor {
   StepContext& step_;
   const ReadValue& read_;
   Recording& recording_;
-  ProvenanceTracker provenance_;
+  Script* script_;
+  DeviceFront front_;
+  KnownValues known_;
   Bindings bindings_;
   FunctionRecorder functions_;
   int draws_ = 0;
   std::vector<OperatorCall> checks_;  // These are the calls of `equal` since the last other operator.
   std::vector<ValueId> labels_;
+  absl::flat_hash_map<std::pair<ValueId, at::ScalarType>, at::Tensor> known_casts_;
 };
 
 }  // namespace
 
 void record(const detail::BoundMicrobatch& microbatch, StepContext& context, const ReadValue& read,
-            Recording& recording) {
+            Recording& recording, Script* script) {
   recording.rows = microbatch.rows;
-  Recorder recorder(microbatch.cuts, context, read, recording);
+  Recorder recorder(microbatch.cuts, context, read, recording, script);
   const StepOutput output = [&] {
-    const Interception interception(recorder);
+    const Interception interception(recorder.interceptor());
     return microbatch.step();
   }();
   const c10::impl::ExcludeDispatchKeyGuard untraced(kTracerKey);

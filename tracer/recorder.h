@@ -10,6 +10,7 @@
 
 #include "pipewright/batch.h"
 #include "tracer/recording.h"
+#include "tracer/script.h"
 #include "tracer/step_context.h"
 
 namespace pipewright {
@@ -18,8 +19,8 @@ namespace pipewright {
 // the values that it may still use.
 using ReadValue = std::function<at::Tensor(ValueId value, std::span<const ValueId> live)>;
 
-// Fills `recording`, which has its random key and nothing else.
+// Fills `recording`, which has its random key and nothing else, and `script` unless that is null.
 void record(const detail::BoundMicrobatch& microbatch, StepContext& context, const ReadValue& read,
-            Recording& recording);
+            Recording& recording, Script* script = nullptr);
 
 }  // namespace pipewright

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "ir/builder.h"
@@ -66,7 +67,8 @@ struct Recording {
   // These two are empty until the loss has been derived.
   std::vector<LossTerm> terms;
   std::vector<double> pool_weights;
-  bool lacks_term = false;  // A term has been left out because it is a mean over nothing.
+  std::set<std::string> gpu_outputs;  // The program saw these outputs on the GPU.
+  bool lacks_term = false;            // A term has been left out because it is a mean over nothing.
 
   std::map<int, BufferWrite> known_writes;
   int latest_parameter = -1;

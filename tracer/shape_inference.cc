@@ -8,7 +8,7 @@
 
 #include "pipewright/error.h"
 #include "tensors/modes.h"
-#include "tracer/meta_run.h"
+#include "tracer/autocast.h"
 
 namespace pipewright {
 namespace {
@@ -91,16 +91,20 @@ Inferred summarize(const Node& node, std::span<const Operand> operands, const Te
 }
 
 Inferred run_on(at::Device device, const Node& node, std::span<const Operand> operands, torch::jit::Stack& stack) {
-  const ModeGuard modes(node.grad_mode, node.autocast);
+  const ModeGuard modes(node.grad_mode);
   Tensors inputs;
   for (const Operand& operand : operands) inputs.push_back(scratch(operand, device));
   stack = node.bind(inputs);
   for (c10::IValue& argument : stack) {
     if (argument.isDevice() && argument.toDevice().is_cpu()) argument = device;
   }
-  device.is_meta() ? run_on_meta(*node.op, node.autocast, stack) : node.op->handle.callBoxed(stack);
-  return summarize(node, operands, inputs, stack);
+  const bool needs_autocast = (device.is_meta() ? call_on_meta_under : call_under)(node.autocast, *node.op, stack);
+  Inferred inferred = summarize(node, operands, inputs, stack);
+  inferred.needs_autocast = needs_autocast;
+  return inferred;
 }
+
+}  // namespace
 
 bool depends_on_contents(const Node& node, std::span<const Operand> operands) {
   const OperatorInfo::Reads reads = node.op->contents_read(node.arguments);
@@ -110,11 +114,9 @@ bool depends_on_contents(const Node& node, std::span<const Operand> operands) {
   });
 }
 
-}  // namespace
-
 uint64_t signature_of(const Node& node, std::span<const Operand> operands) {
   Digest digest(node.op->digest);
-  digest.add(node.grad_mode).add(node.autocast.value_or(at::ScalarType::Undefined));
+  digest.add(node.grad_mode).add(node.autocast ? node.autocast->dtype : at::ScalarType::Undefined);
   digest.add(c10::get_default_dtype_as_scalartype());
   for (const c10::IValue& argument : node.arguments) add_argument(digest, argument);
   for (size_t i = 0; i < operands.size(); ++i) {

@@ -31,6 +31,7 @@ struct Inferred {
   std::vector<Result> results;
   // This maps each `out=` operand that the operator resized to its new type.
   absl::flat_hash_map<int, TensorType> resized;
+  bool needs_autocast = false;  // The node's autocast may have an effect inside the operator.
 };
 
 // Inference tries, in this order, a shape rule, the operator's meta kernel, and its real kernel on zeros. Answers are
@@ -55,6 +56,9 @@ class ShapeInference {
   absl::flat_hash_map<uint64_t, std::shared_ptr<const Inferred>> old_;
   int64_t real_runs_ = 0;
 };
+
+// Returns whether the shapes of the node's results depend on the contents of its operands.
+bool depends_on_contents(const Node& node, std::span<const Operand> operands);
 
 uint64_t signature_of(const Node& node, std::span<const Operand> operands);
 

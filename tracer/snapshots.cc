@@ -30,11 +30,12 @@ at::Tensor copy_of(const at::Tensor& tensor) {
 }  // namespace
 
 Snapshots::Snapshot Snapshots::take(const at::Tensor& tensor) {
-  if (!tensor.is_cpu() || tensor.is_quantized() || tensor.is_nested()) {
+  if (tensor.is_meta() || tensor.is_quantized() || tensor.is_nested()) {
     throw Error(absl::StrCat("a ", tensor.toString(), " tensor on ", tensor.device().str(),
-                             " meets an activation. Use plain or sparse tensors on the CPU."));
+                             " meets an activation. Use plain or sparse tensors, on the CPU or a GPU."));
   }
-  const ModeGuard plain(false, std::nullopt);
+  const ModeGuard plain(false);
+  if (!tensor.is_cpu()) return take(tensor.cpu());
   const bool is_number = tensor.unsafeGetTensorImpl()->is_wrapped_number();
   Digest digest;
   TensorType::of(tensor).add_to(digest);

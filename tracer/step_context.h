@@ -17,6 +17,7 @@ struct StepContext {
   std::shared_ptr<const ModelTensors> model;
   ShapeInference& shapes;
   bool training;
+  at::Device device = at::kCPU;  // The stages run here.
   // This lifts the limit on operators, as `run` needs: generation takes any number of them.
   bool is_unbounded = false;
   bool has_replicas = false;

@@ -77,12 +77,4 @@ Group& RankDevice::group(Job::Purpose purpose, const std::vector<int>& ranks) co
                     [&](auto&&... arguments) { return Accelerator::get()->make_group(arguments..., device_); });
 }
 
-at::Tensor upload(const at::Tensor& known, at::Device device) {
-  if (device.is_cpu() || known.unsafeGetTensorImpl()->is_wrapped_number()) return known;
-  if (known.layout() != at::kStrided) return known.to(device);
-  const at::Tensor block = without_repeats(known);
-  const at::Tensor pinned = at::empty_like(block, block.options().pinned_memory(true)).copy_(block);
-  return pinned.to(device, pinned.scalar_type(), /*non_blocking=*/true).expand(known.sizes());
-}
-
 }  // namespace pipewright

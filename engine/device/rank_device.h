@@ -35,7 +35,4 @@ class RankDevice {
   std::map<std::string, std::string> faulty_fusions_;
 };
 
-// Copies a known value to the device, with its strides, and does not wait for the device. Numbers stay on the CPU.
-at::Tensor upload(const at::Tensor& known, at::Device device);
-
 }  // namespace pipewright

@@ -33,7 +33,7 @@ struct Weighting {
 
 // Returns nothing if a pool's gradient is not its coefficient, as where it is used both with and without detach().
 std::optional<Weighting> weighting_of(const Tail& tail, const ModelTensors& model) {
-  const ModeGuard tracked(true, std::nullopt);
+  const ModeGuard tracked(true);
   const Graph& graph = tail.recording.graph;
   Part part = tail.part;
   part.totals.assign(part.totals.size(), {});

@@ -15,7 +15,7 @@ at::Tensor row_of(const at::Tensor& tensor, const Spread& spread, int64_t rows, 
 
 bool try_operator(const Recording& recording, const Node& node, std::span<const Spread> inputs, const Spread& result) {
   const GeneratorGuard generator;
-  const ModeGuard modes(false, std::nullopt);
+  const ModeGuard modes(false);
   const at::Generator draws = at::detail::createCPUGenerator(0);
   std::vector<Operand> operands;
   for (const ValueId input : node.inputs) {

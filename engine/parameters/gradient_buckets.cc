@@ -44,12 +44,13 @@ GradientBuckets::GradientBuckets(const ModelTensors& model, const Placement& pla
   for (const int parameter : completion_order(placement, trainable_)) {
     if (!placement.holds(partition, parameter)) continue;
     const at::Tensor& tensor = model.parameters()[parameter].tensor;
-    const auto bytes = static_cast<int64_t>(tensor.nbytes());
+    const auto bytes = static_cast<int64_t>(tensor.numel() * c10::elementSize(widened(tensor.scalar_type())));
     const std::vector<int>& holders = placement.holders(parameter);
-    const auto [entry, fresh] = filling.try_emplace({holders, tensor.scalar_type()});
+    const auto [entry, fresh] = filling.try_emplace({holders, widened(tensor.scalar_type())});
     if (fresh || entry->second.bytes + bytes > bucket_bytes) {
       entry->second = {buckets_.size(), 0};
-      buckets_.push_back({.group = &device.group(Job::Purpose::kGradients, layout.ranks_of(holders))});
+      buckets_.push_back({.group = &device.group(Job::Purpose::kGradients, layout.ranks_of(holders)),
+                          .is_measured = holders.front() == partition});
     }
     buckets_[entry->second.bucket].parameters.push_back(parameter);
     entry->second.bytes += bytes;
@@ -61,7 +62,8 @@ void GradientBuckets::allocate(Bucket& bucket, int index) {
   const auto tensor = [&](int parameter) -> const at::Tensor& { return model_.parameters()[parameter].tensor; };
   int64_t elements = 0;
   for (const int parameter : bucket.parameters) elements += padded(tensor(parameter).numel());
-  bucket.flat = at::zeros({elements}, tensor(bucket.parameters.front()).options());
+  const at::Tensor& first = tensor(bucket.parameters.front());
+  bucket.flat = at::zeros({elements}, first.options().dtype(widened(first.scalar_type())));
   for (int64_t offset = 0; const int parameter : bucket.parameters) {
     const at::Tensor& like = tensor(parameter);
     slots_[parameter] = {.sum = bucket.flat.as_strided(like.sizes(), like.strides(), offset).tensor_data(),
@@ -72,7 +74,8 @@ void GradientBuckets::allocate(Bucket& bucket, int index) {
 
 bool GradientBuckets::fits(const std::vector<bool>& trainable) const {
   return trainable_ == trainable && std::ranges::all_of(buckets_, [&](const Bucket& bucket) {
-           return model_.parameters()[bucket.parameters.front()].tensor.dtype() == bucket.flat.dtype();
+           return widened(model_.parameters()[bucket.parameters.front()].tensor.scalar_type()) ==
+                  bucket.flat.scalar_type();
          });
 }
 
@@ -129,18 +132,28 @@ void GradientBuckets::reduce(int bucket) {
   if (any) reductions_.push_back(buckets_[bucket].group->all_reduce(buckets_[bucket].flat));
 }
 
-at::Tensor GradientBuckets::close(std::optional<double> loss_scale) {
+at::Tensor GradientBuckets::close(std::optional<double> loss_scale, bool measures) {
   ABSL_CHECK_EQ(reduced_, count());
   for (const Wait& wait : std::exchange(reductions_, {})) wait();
-  at::Tensor squares = loss_scale ? at::zeros({1}, at::device(device_.get()).dtype(at::kDouble)) : at::Tensor();
+  at::Tensor squares =
+      loss_scale || measures ? at::zeros({1}, at::device(device_.get()).dtype(at::kDouble)) : at::Tensor();
   for (size_t parameter = 0; parameter < slots_.size(); ++parameter) {
     Slot& slot = slots_[parameter];
     if (!slot.sum.defined()) continue;
     at::Tensor gradient = std::exchange(slot.carried, {});
-    if (loss_scale && wanted_[parameter]) squares += scale_and_square(device_, slot.sum, 1 / *loss_scale);
-    if (loss_scale && gradient.defined()) squares += scale_and_square(device_, gradient, 1);
+    // The unscaling goes with the measuring, in one pass over memory, unless there is a gradient to add in between.
+    double factor = wanted_[parameter] ? 1 / loss_scale.value_or(1) : 1;
+    if (wanted_[parameter] && gradient.defined() && factor != 1) slot.sum.mul_(std::exchange(factor, 1));
     if (wanted_[parameter]) gradient = gradient.defined() ? slot.sum.add_(gradient) : slot.sum;
-    model_.parameters()[parameter].tensor.mutable_grad() = std::move(gradient);
+    if (!gradient.defined()) continue;
+
+    const at::Tensor& tensor = model_.parameters()[parameter].tensor;
+    tensor.mutable_grad() = gradient.to(tensor.scalar_type());
+    if (squares.defined() && buckets_[slot.bucket].is_measured) {
+      squares += scale_and_square(device_, tensor.grad(), factor);
+    } else if (factor != 1) {
+      tensor.grad().mul_(factor);
+    }
   }
   closing_ = false;
   return squares;

@@ -2,7 +2,8 @@
 // that has a copy of the parameter, be it a replica or another stage of a tied parameter.
 //
 // Gradients are views of flat buckets. The schedule says when each bucket is reduced, and backward work goes on
-// meanwhile. Nothing is ever zeroed ahead, because the first gradient of a step overwrites.
+// meanwhile. Nothing is ever zeroed ahead, because the first gradient of a step overwrites. A 16-bit parameter's
+// gradient is summed in fp32 too, and rounded once.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -44,9 +45,10 @@ class GradientBuckets {
   bool is_complete(int bucket) const { return buckets_[bucket].incomplete == 0; }
   // Starts the all-reduce of a complete bucket. Every bucket must be reduced, in their order.
   void reduce(int bucket);
-  // Waits for the reductions, and gives each wanted parameter its gradient. With a `loss_scale`, it divides the
-  // gradients by that scale and returns the sum of their squares.
-  at::Tensor close(std::optional<double> loss_scale);
+  // Waits for the reductions, and gives each wanted parameter its gradient, divided by the `loss_scale` if there is
+  // one. With that or with `measures`, it returns this rank's share of the sum of their squares: a double on the
+  // device, to which a tied parameter adds on its first partition only.
+  at::Tensor close(std::optional<double> loss_scale, bool measures);
 
  private:
   struct Slot {
@@ -59,6 +61,7 @@ class GradientBuckets {
     std::vector<int> parameters;
     at::Tensor flat;
     Group* group = nullptr;
+    bool is_measured = false;
     int incomplete = 0;
   };
 

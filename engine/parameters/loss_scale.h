@@ -12,7 +12,7 @@ struct LossScale {
 
   // Takes the sum of the squares of this rank's gradients, and returns whether the gradients are finite on all ranks.
   // The call is collective.
-  bool review(const at::Tensor& squares, Group& world);
+  bool review(double squares, Group& world);
 };
 
 }  // namespace pipewright

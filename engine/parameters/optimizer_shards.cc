@@ -41,13 +41,8 @@ std::vector<at::Tensor> in_order_of(const ModelTensors& model, std::vector<at::T
 }  // namespace
 
 void OptimizerShards::check(const torch::optim::Optimizer& optimizer) {
-  namespace optim = torch::optim;
-  for (const auto* stock : {&typeid(optim::Adam), &typeid(optim::AdamW), &typeid(optim::SGD), &typeid(optim::RMSprop),
-                            &typeid(optim::Adagrad)}) {
-    if (typeid(optimizer) == *stock) return;
-  }
   const auto* foreign = ForeignOptimizer::of(optimizer);
-  if (foreign != nullptr && foreign->is_elementwise()) return;
+  if (is_stock(optimizer) || (foreign != nullptr && foreign->is_elementwise())) return;
   throw Error(
       absl::StrCat("shard_optimizer_state cannot split ",
                    foreign != nullptr ? foreign->kind() : c10::demangle(typeid(optimizer).name()),

@@ -110,17 +110,26 @@ void erase_state(optim::Optimizer& optimizer, const at::Tensor& parameter) {
   optimizer.state().erase(parameter.unsafeGetTensorImpl());
 }
 
+bool is_stock(const optim::Optimizer& optimizer) {
+  const std::array stock{&typeid(optim::Adam), &typeid(optim::AdamW), &typeid(optim::SGD), &typeid(optim::RMSprop),
+                         &typeid(optim::Adagrad)};
+  return std::ranges::any_of(stock, [&](const std::type_info* type) { return typeid(optimizer) == *type; });
+}
+
 void move_state_to_parameters(optim::Optimizer& optimizer) {
   for (const auto& group : optimizer.param_groups()) {
     for (const at::Tensor& parameter : group.params()) {
-      if (parameter.is_cpu() || !parameter.grad().defined()) continue;
+      if (!parameter.grad().defined()) continue;
       const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
       if (found == optimizer.state().end()) continue;
       for_kinds([&]<class State>(const char*, const State&) {
         auto* state = dynamic_cast<State*>(found->second.get());
         if (state == nullptr) return;
         for_tensors(*state, [&](const char*, at::Tensor& tensor) {
-          if (tensor.defined() && tensor.is_cpu()) tensor = tensor.to(parameter.device());
+          if (!tensor.defined()) return;
+          const at::ScalarType dtype = is_stock(optimizer) ? parameter.scalar_type() : tensor.scalar_type();
+          if (tensor.device() != parameter.device() || tensor.dtype() != dtype)
+            tensor = tensor.to(parameter.device(), dtype);
         });
       });
     }

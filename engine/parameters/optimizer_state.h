@@ -44,8 +44,11 @@ void write_states(torch::optim::Optimizer& optimizer, const ParameterStates& sta
 bool has_state(const torch::optim::Optimizer& optimizer, const at::Tensor& parameter);
 void erase_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter);
 
-// Moves the stock state of each parameter that has a gradient to its device. It may have been made, read or received
-// on the CPU.
+// Returns whether it is one of LibTorch's own that treat each element on its own.
+bool is_stock(const torch::optim::Optimizer& optimizer);
+
+// Moves the stock state of each parameter that has a gradient to its device and dtype. It may have been made, read or
+// received on the CPU, or made before the parameter became an fp32 master.
 void move_state_to_parameters(torch::optim::Optimizer& optimizer);
 
 // Returns how many tensors of a parameter's size an optimizer with these options will keep. For unknown options it

@@ -54,10 +54,11 @@ bool step_fused(Optimizer& optimizer, Kernel kernel) {
     if (!std::ranges::all_of(group.params(), [&](const at::Tensor& p) { return can_fuse<State>(optimizer, p); }))
       return false;
     // On a GPU, one call takes one dtype.
-    const auto differs = [&](const at::Tensor& p) {
-      return !p.is_cpu() && p.dtype() != group.params().front().dtype();
-    };
-    if (std::ranges::any_of(group.params(), differs)) return false;
+    std::set<at::ScalarType> dtypes;
+    for (const at::Tensor& parameter : group.params()) {
+      if (!parameter.is_cpu() && parameter.grad().defined()) dtypes.insert(parameter.scalar_type());
+    }
+    if (dtypes.size() > 1) return false;
   }
 
   const at::NoGradGuard no_grad;

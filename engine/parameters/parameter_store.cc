@@ -32,6 +32,8 @@ ParameterStore::ParameterStore(Mesh& mesh, std::shared_ptr<torch::nn::Module> mo
       shards_.emplace(mesh.device().group(Job::Purpose::kGradients, mesh.layout().ranks_of({mesh.partition()})),
                       mesh.device().get());
     }
+    tensors_->move_to(mesh.device().get());
+    const ModelTensors::BuffersOnHost buffers(*tensors_);
     std::vector<Shared> shared;
     for (const at::Tensor& contents : contents_or_seeds(*tensors_)) {
       if (const auto tensor = fillable(contents)) shared.push_back({*tensor, 0});
@@ -41,12 +43,18 @@ ParameterStore::ParameterStore(Mesh& mesh, std::shared_ptr<torch::nn::Module> mo
 }
 
 PipelineRank ParameterStore::pipeline_rank() const {
-  return {*tensors_, placement_, mesh_.pipeline(), plan_ ? mesh_.device().get() : at::kCPU,
-          plan_ ? mesh_.links() : mesh_.pipeline()};
+  const at::Device device = plan_ ? mesh_.device().get() : tensors_->device();
+  return {*tensors_, placement_, mesh_.pipeline(), device, device.is_cpu() ? mesh_.pipeline() : mesh_.links(), copies_};
+}
+
+void ParameterStore::make_masters(const std::vector<bool>& trainable) {
+  for (int parameter = 0; has_mixed_precision() && parameter < std::ssize(trainable); ++parameter) {
+    if (trainable[parameter]) tensors_->widen(parameter);
+  }
 }
 
 int64_t ParameterStore::bytes() const {
-  int64_t bytes = 0;
+  int64_t bytes = copies_.bytes();
   for (const auto* entries : {&tensors_->parameters(), &tensors_->buffers()}) {
     for (const auto& [tensor, names] : *entries) bytes += lacks_contents(tensor) ? 0 : TensorType::of(tensor).bytes();
   }
@@ -93,6 +101,7 @@ void ParameterStore::adopt(proto::Plan plan, const Optimizers& optimizers) {
     if (parameter.grad().defined()) parameter.mutable_grad() = parameter.grad().to(mesh_.device().get());
   }
   for (const auto& [parameter, tensor] : std::exchange(unfilled_, {})) fill_with(parameter, tensor);
+  copies_ = {};
   release_free_memory();
 }
 

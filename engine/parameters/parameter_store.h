@@ -28,9 +28,15 @@ class ParameterStore {
 
   const std::shared_ptr<ModelTensors>& tensors() const { return tensors_; }
   const Placement& placement() const { return placement_; }
-  // Until there is a plan, everything is on the CPU.
+  // Until there is a plan, everything is where the program has put it.
   PipelineRank pipeline_rank() const;
-  // Returns the bytes of the parameters and buffers that are here.
+  WeightCopies& copies() const { return copies_; }
+
+  // Under bf16 or fp16, these parameters get fp32 masters if they have 16 bits. All ranks must name the same ones.
+  void make_masters(const std::vector<bool>& trainable);
+  bool has_mixed_precision() const { return mesh_.config().bf16() || mesh_.config().fp16(); }
+
+  // Returns the bytes of the parameters, their copies and the buffers that are here.
   int64_t bytes() const;
   const std::optional<proto::Plan>& plan() const { return plan_; }
   // Returns whether there is a plan that was made for training. Such a plan replaces one made for evaluation.
@@ -58,6 +64,7 @@ class ParameterStore {
   std::shared_ptr<ModelTensors> tensors_;
   std::optional<OptimizerShards> shards_;
 
+  mutable WeightCopies copies_;
   Placement placement_;
   std::optional<proto::Plan> plan_;
   std::multimap<int, at::Tensor> unfilled_;  // The key is the parameter.

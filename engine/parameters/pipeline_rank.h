@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/parameters/weight_copies.h"
 #include "engine/transport/group.h"
 #include "partitioner/placement.h"
 #include "tensors/model_tensors.h"
@@ -13,6 +14,7 @@ struct PipelineRank {
   Group& pipeline;
   at::Device device;
   Group& links;  // This group has the same ranks as `pipeline`, but takes tensors on `device`.
+  WeightCopies& copies;
 };
 
 }  // namespace pipewright

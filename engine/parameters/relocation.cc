@@ -10,6 +10,7 @@
 #include "engine/transport/collectives.h"
 #include "proto/step.pb.h"
 #include "tensors/contents.h"
+#include "tensors/device_label.h"
 
 namespace pipewright {
 namespace {
@@ -92,6 +93,7 @@ void relocate(const ParameterStore& store, const Placement& next, const Optimize
     }
     if (next.holds(me, index)) continue;
     release_contents(parameter, absence(index));
+    set_label(parameter, rank.model.device());
     for (ParameterStates& states : all) states.erase(parameter.unsafeGetTensorImpl());
     for (torch::optim::Optimizer& optimizer : optimizers) erase_state(optimizer, parameter);
   }

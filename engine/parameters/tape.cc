@@ -43,7 +43,7 @@ Tape::Steps Tape::steps_to(int memory) const {
 c10::Storage Tape::replay(int memory) const {
   const Steps steps = steps_to(memory);
   const GeneratorGuard generator;
-  const ModeGuard plain(false, std::nullopt);
+  const ModeGuard plain(false);
   const absl::Cleanup restore = [dtype = c10::get_default_dtype()] { c10::set_default_dtype(dtype); };
   Memories memories;
   for (const auto& [step, spent] : std::views::reverse(steps)) {

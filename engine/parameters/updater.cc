@@ -5,7 +5,6 @@
 #include <absl/strings/strip.h>
 #include <c10/util/Type.h>
 
-#include "engine/parameters/clipping.h"
 #include "engine/parameters/foreign_optimizer.h"
 #include "engine/parameters/optimizer_reach.h"
 #include "engine/parameters/optimizer_state.h"
@@ -17,20 +16,23 @@ namespace pipewright {
 
 double Updater::clip(double max_norm) {
   sample_.reset();
-  return clip_gradients(*store_.tensors(), store_.placement(), store_.mesh().pipeline(), store_.mesh().device(),
-                        max_norm);
+  return norm_.clip(max_norm);
 }
 
 void Updater::update(torch::optim::Optimizer& optimizer, bool skip) {
   if (const auto sample = std::exchange(sample_, std::nullopt)) clipped_by_user_ = sample->has_shrunk();
   remote_gradients_.stop();
+  norm_.forget();
+  const auto options = options_by_parameter(*store_.tensors(), optimizer);
+  for (int parameter = 0; !skip && parameter < std::ssize(options); ++parameter) {
+    const bool is_stepped =
+        options[parameter] != nullptr && store_.tensors()->parameters()[parameter].tensor.grad().defined();
+    if (is_stepped) store_.copies().drop(parameter);
+  }
   move_state_to_parameters(optimizer);
   if (!skip) store_.shards() ? store_.shards()->step(*store_.tensors(), optimizer) : step(optimizer);
   for (const at::Tensor& parameter : parameters_of(optimizer)) parameter.mutable_grad().reset();
-  if (!sparse_rows_.empty()) {
-    const auto options = options_by_parameter(*store_.tensors(), optimizer);
-    std::erase_if(sparse_rows_, [&](const auto& entry) { return options[entry.first] != nullptr; });
-  }
+  std::erase_if(sparse_rows_, [&](const auto& entry) { return options[entry.first] != nullptr; });
   note_state(optimizer);
 }
 
@@ -76,6 +78,7 @@ void Updater::watch_gradients(bool samples) {
 }
 
 void Updater::stop_watching() {
+  norm_.forget();
   sample_.reset();
   remote_gradients_.stop();
 }

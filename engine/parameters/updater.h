@@ -7,6 +7,7 @@
 #include <set>
 #include <string>
 
+#include "engine/parameters/gradient_norm.h"
 #include "engine/parameters/gradient_sample.h"
 #include "engine/parameters/parameter_store.h"
 #include "engine/parameters/remote_gradients.h"
@@ -22,6 +23,8 @@ class Updater {
   // `skip` is set, and then drops the gradients.
   double clip(double max_norm);
   void update(torch::optim::Optimizer& optimizer, bool skip);
+
+  GradientNorm& norm() { return norm_; }
 
   // Adds rows that the next update of a sparse optimizer must cover.
   void add_sparse_rows(const SparseRows& rows);
@@ -51,6 +54,7 @@ class Updater {
   void step(torch::optim::Optimizer& optimizer);
 
   const ParameterStore& store_;
+  GradientNorm norm_{store_};
   // For each parameter, this has the bytes of state that the optimizer which last stepped it has on this rank.
   std::map<int, int64_t> state_bytes_;
   std::optional<GradientSample> sample_;

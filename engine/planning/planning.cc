@@ -22,6 +22,31 @@ constexpr double kRecordSecondsPerNode = 2e-6;
 constexpr double kUpdateSecondsPerByte = 1 / 15e9;
 constexpr double kUpdateSecondsPerTensor = 3e-6;
 
+// Returns the type in which the rank will hold a parameter while it trains.
+TensorType held_type(const ParameterStore& store, int parameter) {
+  TensorType type = TensorType::of(store.tensors()->parameters()[parameter].tensor);
+  if (store.has_mixed_precision() && type.requires_grad) type.dtype = widened(type.dtype);
+  return type;
+}
+
+void add_precision_costs(const ParameterStore& store, const Graph& graph, proto::Trace& trace) {
+  std::vector<std::set<at::ScalarType>> dtypes(trace.parameters_size());
+  for (const Value& value : graph.values) {
+    if (value.source == Value::Source::kParameter) dtypes[value.index].insert(value.type.dtype);
+  }
+  for (int i = 0; proto::Trace::Parameter& parameter : *trace.mutable_parameters()) {
+    const TensorType held = held_type(store, i);
+    const auto bytes_in = [&](at::ScalarType dtype) {
+      return held.numel() * static_cast<int64_t>(c10::elementSize(dtype));
+    };
+    // A 16-bit parameter's gradient is there in its own dtype too.
+    int64_t bytes = held.bytes() * (is_16_bit(held.dtype) && parameter.trainable() ? 2 : 1);
+    for (const at::ScalarType dtype : dtypes[i++]) bytes += dtype != held.dtype ? bytes_in(dtype) : 0;
+    parameter.set_copy_bytes(bytes - parameter.bytes());
+    parameter.set_wider_gradient_bytes(bytes_in(widened(held.dtype)) - parameter.bytes());
+  }
+}
+
 void add_update_costs(const ParameterStore& store, const Optimizers& optimizers, bool timed, proto::Trace& trace) {
   std::vector<std::optional<int>> states(trace.parameters_size(), optimizers.empty() ? std::optional(2) : std::nullopt);
   for (const torch::optim::Optimizer& optimizer : optimizers) {
@@ -36,10 +61,10 @@ void add_update_costs(const ParameterStore& store, const Optimizers& optimizers,
                           ? measure_update(all / store.mesh().layout().partitions(), store.mesh().device().for_trials())
                           : kUpdateSecondsPerByte;
   for (size_t i = 0; proto::Trace::Parameter& parameter : *trace.mutable_parameters()) {
+    const int64_t bytes = held_type(store, static_cast<int>(i)).bytes();
     if (const std::optional<int> count = states[i++]; count && parameter.trainable()) {
-      parameter.set_optimizer_bytes(*count * parameter.bytes());
-      parameter.set_update_seconds(kUpdateSecondsPerTensor +
-                                   rate * static_cast<double>((2 + *count) * parameter.bytes()));
+      parameter.set_optimizer_bytes(*count * bytes);
+      parameter.set_update_seconds(kUpdateSecondsPerTensor + rate * static_cast<double>((2 + *count) * bytes));
     }
   }
 }
@@ -60,6 +85,7 @@ proto::Trace trace_of(const ParameterStore& store, const PlanRequest& request, b
   proto::Trace trace = make_trace(graph, *store.tensors(), [&](std::span<const Node* const> distinct) {
     return costs_matter ? try_nodes(subject, distinct, timed) : std::vector<Cost>(distinct.size());
   });
+  add_precision_costs(store, graph, trace);
   add_update_costs(store, request.optimizers, timed, trace);
   trace.set_known_bytes(known_bytes(request.microbatches) / std::ssize(request.microbatches));
   trace.set_record_seconds(kRecordSecondsPerNode * static_cast<double>(recorded.nodes.size()));

@@ -107,10 +107,10 @@ uint64_t cost_key(const Graph& graph, const Node& node) {
 proto::Trace make_trace(const Graph& graph, const ModelTensors& model, CostsOf costs_of) {
   proto::Trace trace;
   trace.set_format(proto::kTraceFormat);
-  for (const ModelTensors::Entry& entry : model.parameters()) {
+  for (int index = 0; const ModelTensors::Entry& entry : model.parameters()) {
     proto::Trace::Parameter& parameter = *trace.add_parameters();
     parameter.mutable_names()->Assign(entry.names.begin(), entry.names.end());
-    parameter.set_bytes(static_cast<int64_t>(entry.tensor.nbytes()));
+    parameter.set_bytes(model.given_type(index++).bytes());
     parameter.set_trainable(entry.tensor.requires_grad());
   }
   for (const ModelTensors::Entry& buffer : model.buffers()) {

@@ -8,8 +8,8 @@
 #include "engine/device/rank_device.h"
 #include "engine/runtime/executable.h"
 #include "engine/transport/collectives.h"
-#include "tensors/deferred.h"
 #include "tensors/modes.h"
+#include "tensors/transfers.h"
 
 namespace pipewright {
 
@@ -25,7 +25,7 @@ void Evaluator::begin(const Recording& recording) {
 
 std::vector<at::Tensor> Evaluator::read(std::span<const ValueId> wanted, std::span<const ValueId> live) {
   const c10::InferenceMode ordinary(false);
-  const ModeGuard modes(false, std::nullopt);
+  const ModeGuard modes(false);
   std::vector<ValueId> keep(live.begin(), live.end());
   keep.insert(keep.end(), wanted.begin(), wanted.end());
   advance(frames_.size() - 1, keep);
@@ -110,7 +110,9 @@ void Evaluator::bring(Frame& frame, ValueId value, int partition) {
     frame.holders[value] = rank_.placement.holders(source.index);
     // Before there is a plan all hold it and only one uses it, and a deferred one costs something to make.
     if (rank_.placement.holds(me, source.index) && (me == 0 || rank_.placement.stages() > 1))
-      frame.interpreter.bind(value, contents_of(rank_.model.real_parameter(source.index)));
+      frame.interpreter.bind(
+          value,
+          rank_.copies.get(source.index, rank_.model.real_parameter(source.index), source.type.dtype).to(rank_.device));
   }
   std::vector<int>& holders = frame.holders.at(value);
   if (std::ranges::count(holders, partition) > 0) return;

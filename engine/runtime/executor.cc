@@ -122,7 +122,7 @@ class Executor {
   Messages compute(const Action& action, Messages received) {
     const auto [kind, stage, microbatch, peer] = action;
     const auto run = runs_
-                         .try_emplace({stage, microbatch}, microbatches_[microbatch], stage, rank_.model, rank_.device,
+                         .try_emplace({stage, microbatch}, microbatches_[microbatch], stage, rank_,
                                       backward_ != nullptr ? &backward_->gradients : nullptr,
                                       rank_.placement.recomputes(stage), [this] { start_due_reductions(); })
                          .first;

@@ -9,6 +9,7 @@
 #include "engine/runtime/replay.h"
 #include "engine/transport/job.h"
 #include "pipewright/error.h"
+#include "tensors/transfers.h"
 
 namespace pipewright {
 

@@ -74,7 +74,7 @@ void add_gradient_to(const at::Tensor& sum, bool empty, const Gradient& gradient
   if (const AddGradient* add = std::get_if<AddGradient>(&gradient)) return (*add)(sum, empty);
   const auto& tensor = std::get<at::Tensor>(gradient);
   if (empty && tensor.is_sparse()) sum.zero_();
-  empty && !tensor.is_sparse() ? sum.copy_(tensor) : sum.add_(tensor);
+  empty && !tensor.is_sparse() ? sum.copy_(tensor) : sum.add_(tensor.is_sparse() ? tensor.to(sum.dtype()) : tensor);
 }
 
 }  // namespace pipewright

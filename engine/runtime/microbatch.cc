@@ -2,6 +2,10 @@
 
 #include <absl/container/flat_hash_set.h>
 
+#include <ranges>
+
+#include "tensors/transfers.h"
+
 namespace pipewright {
 
 int64_t size_of(const Microbatch& microbatch) {
@@ -12,6 +16,17 @@ int64_t size_of(const Microbatch& microbatch) {
     }
   }
   return bytes;
+}
+
+void BatchResults::download() {
+  std::vector<at::Tensor*> all{&squares};
+  const auto add = [&](auto&& tensors) {
+    for (at::Tensor& tensor : tensors) all.push_back(&tensor);
+  };
+  std::ranges::for_each(terms, add);
+  for (auto& named : outputs) add(std::views::values(named));
+  add(std::views::values(states));
+  pipewright::download(all);
 }
 
 int64_t known_bytes(std::span<const Microbatch> microbatches) {

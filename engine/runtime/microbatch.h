@@ -20,6 +20,7 @@ struct Microbatch {
   std::vector<LossTerm> terms;
   std::vector<double> pool_weights;
   bool lacks_term;
+  std::set<std::string> gpu_outputs;             // See Recording.
   std::shared_ptr<const Executable> executable;  // It is null until Compiler::place.
   SumOverReplicas sum_over_replicas;             // See Kernel::Call.
 };
@@ -32,14 +33,17 @@ int64_t known_bytes(std::span<const Microbatch> microbatches);
 
 // BatchResults holds what running a step's microbatches leaves on one rank.
 struct BatchResults {
-  // For each microbatch, this holds the loss terms. Those that were computed on other ranks are undefined. Reading one
-  // waits for the device, so that is left until the end.
+  // For each microbatch, this holds the loss terms. Those that were computed on other ranks are undefined.
   std::vector<std::vector<at::Tensor>> terms;
   // For each microbatch, this holds the outputs that were computed on this rank.
   std::vector<std::map<std::string, at::Tensor>> outputs;
   // The key is the buffer. Each entry starts as the buffer before the step. After the step, it is up to date on the
   // rank that owns the buffer.
   std::map<int, at::Tensor> states;
+  at::Tensor squares;  // This is what GradientBuckets::close gave, if it was called.
+
+  // Brings all of these to the CPU. This is the one point of a step at which the host waits for the device.
+  void download();
 };
 
 }  // namespace pipewright

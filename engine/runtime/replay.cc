@@ -86,16 +86,8 @@ void adapt_arguments(const OperatorInfo& op, at::Device device, torch::jit::Stac
   }
 }
 
-// Returns whether the CPU's autocast ran the node in fp32. A GPU's autocast may refuse such an operator, as it does
-// binary_cross_entropy.
-bool was_widened(const Graph& graph, const Node& node) {
-  if (!node.autocast || node.is_view || !node.writes.empty() || node.outputs.empty() || node.outputs[0] == kNoValue)
-    return false;
-  return at::toRealValueType(graph.type(node.outputs[0]).dtype) == at::kFloat;
-}
-
-// Under autocast, a result gets the dtype that was recorded, because each device has rules of its own. Some results are
-// made on the CPU wherever their inputs are.
+// Inside a composite operator, autocast depends on the kernels that the device picks, so a result gets the dtype that
+// the program saw. Some results are made on the CPU wherever their inputs are.
 void adapt_results(const Graph& graph, const Node& node, at::Device device, Tensors& results) {
   for (size_t i = 0; i < std::min(results.size(), node.outputs.size()); ++i) {
     if (node.outputs[i] == kNoValue || !results[i].defined()) continue;
@@ -121,12 +113,9 @@ Tensors replay_operator(const Graph& graph, const Node& node, Tensors inputs, Ra
     memories.push_back(writable(std::move(inputs[write.input]), graph.type(node.inputs[write.input]), through_view));
   }
 
-  const bool widens = !device.is_cpu() && was_widened(graph, node);
-  const ModeGuard modes(node.grad_mode && at::GradMode::is_enabled(), widens ? std::nullopt : node.autocast,
-                        device.type());
-  for (at::Tensor& input : inputs) {
-    if (widens && input.scalar_type() == node.autocast) input = input.to(at::kFloat);
-  }
+  const at::AutoGradMode grad_mode(node.grad_mode && at::GradMode::is_enabled());
+  std::optional<AutocastGuard> autocast;
+  if (node.autocast) autocast.emplace(device.type(), node.autocast->dtype);
   for (const auto& [input, output, view, detached] : node.writes) {
     at::Tensor& target = inputs[input];
     target = detached ? memories[output - first_memory].detach() : memories[output - first_memory];

@@ -5,6 +5,7 @@
 #include "engine/runtime/kernel_call.h"
 #include "tensors/backward_node.h"
 #include "tensors/modes.h"
+#include "tensors/transfers.h"
 
 namespace pipewright {
 namespace {
@@ -21,18 +22,17 @@ at::Tensor with_sink(const at::Tensor& tensor, std::function<void(at::Tensor)> t
 
 }  // namespace
 
-StageRun::StageRun(const Microbatch& microbatch, int stage, const ModelTensors& model, at::Device device,
-                   GradientBuckets* gradients, bool recompute, std::function<void()> on_bucket_complete)
+StageRun::StageRun(const Microbatch& microbatch, int stage, const PipelineRank& rank, GradientBuckets* gradients,
+                   bool recompute, std::function<void()> on_bucket_complete)
     : microbatch_(microbatch),
       executable_(*microbatch.executable),
       graph_(*microbatch.graph),
       stage_(stage),
-      model_(model),
-      device_(device),
+      rank_(rank),
       gradients_(gradients),
       recompute_(recompute && gradients != nullptr),
       on_bucket_complete_(std::move(on_bucket_complete)),
-      interpreter_(graph_, microbatch.known, microbatch.random, model, device, *this) {}
+      interpreter_(graph_, microbatch.known, microbatch.random, rank.model, rank.device, *this) {}
 
 Messages StageRun::forward(Messages received, int microbatch_index, BatchResults& results) {
   states_ = results.states;
@@ -70,9 +70,9 @@ Messages StageRun::backward(Messages received, std::span<const at::Tensor> seeds
   for (size_t i = 0; i < seeds.size(); ++i) {
     const ValueId value = graph_.loss_terms[i];
     if (!seeds[i].defined() || executable_.stage_of[value] != stage_) continue;
-    // Filling does not make the host wait for the device, as copying would.
-    const at::Tensor seed = graph_.type(value).empty(device_);
-    start_at(value, seeds[i].numel() == 1 && seeds[i].is_cpu() ? seed.fill_(seeds[i].item()) : seed.copy_(seeds[i]));
+    // Too large a seed must become infinite, for the loss scale to learn from. A cast does that, and fill_ throws.
+    const TensorType& type = graph_.type(value);
+    start_at(value, upload(seeds[i].to(type.dtype), rank_.device).expand(type.sizes).clone());
   }
   exits_.clear();
   run_backward(std::move(roots), std::move(gradients));
@@ -82,7 +82,7 @@ Messages StageRun::backward(Messages received, std::span<const at::Tensor> seeds
     if (link.to != stage_) continue;
     for (const ValueId value : crossing.gradients) {
       const at::Tensor& gradient = entry_gradients_[value];
-      sent[link].push_back(gradient.defined() ? gradient.to_dense() : graph_.type(value).empty(device_).zero_());
+      sent[link].push_back(gradient.defined() ? gradient.to_dense() : graph_.type(value).empty(rank_.device).zero_());
     }
   }
   entry_gradients_.clear();
@@ -101,7 +101,7 @@ void StageRun::finish() {
 
 void StageRun::compute(Messages received, bool tracked) {
   tracked_ = tracked;
-  const ModeGuard modes(tracked, std::nullopt);
+  const ModeGuard modes(tracked);
   for (auto& [link, tensors] : received) accept(executable_.crossings.at(link), std::move(tensors));
   for (const Instruction& instruction : executable_.stages[stage_].instructions) interpreter_.run(instruction);
 }
@@ -128,23 +128,26 @@ void StageRun::accept(const Crossing& crossing, Tensors tensors) {
   }
 }
 
+at::Tensor StageRun::weight(const Value& use) const {
+  return rank_.copies.get(use.index, rank_.model.parameters()[use.index].tensor, use.type.dtype);
+}
+
 at::Tensor StageRun::load(ValueId value) {
   const Value& source = graph_.values[value];
   if (source.source == Value::Source::kState) return states_.at(source.index);
-  const at::Tensor& parameter = model_.parameters()[source.index].tensor;
-  if (!tracked_ || !source.has_gradient) return parameter.tensor_data();
-  at::Tensor& alias = tracked_parameters_[source.index];
+  if (!tracked_ || !source.has_gradient) return weight(source);
+  at::Tensor& alias = tracked_parameters_[value];
   if (!alias.defined()) {
     ++due_[source.index];
-    alias = with_sink(parameter, [this, &source](const at::Tensor& gradient) { add_gradient(source.index, gradient); });
+    alias = with_sink(weight(source),
+                      [this, &source](const at::Tensor& gradient) { add_gradient(source.index, gradient); });
   }
   return alias;
 }
 
 at::Tensor StageRun::load_direct(ValueId value) {
-  const int parameter = graph_.values[value].index;
-  ++due_[parameter];
-  return model_.parameters()[parameter].tensor.tensor_data();
+  ++due_[graph_.values[value].index];
+  return weight(graph_.values[value]);
 }
 
 void StageRun::take_gradient(ValueId value, Gradient&& gradient) {

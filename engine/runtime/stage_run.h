@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "engine/parameters/gradient_buckets.h"
+#include "engine/parameters/pipeline_rank.h"
 #include "engine/runtime/microbatch.h"
 #include "tensors/model_tensors.h"
 
@@ -25,8 +26,8 @@ class StageRun final : Interpreter::Environment {
   // Without `gradients` there is no backward. With `recompute` the forward keeps only its inputs, and is run again at
   // the start of the backward, with the same draws and buffers.
   // `on_bucket_complete` is called when a bucket has got its last gradient, which may be in the middle of a backward.
-  StageRun(const Microbatch& microbatch, int stage, const ModelTensors& model, at::Device device,
-           GradientBuckets* gradients, bool recompute, std::function<void()> on_bucket_complete);
+  StageRun(const Microbatch& microbatch, int stage, const PipelineRank& rank, GradientBuckets* gradients,
+           bool recompute, std::function<void()> on_bucket_complete);
   StageRun(const StageRun&) = delete;
   StageRun& operator=(const StageRun&) = delete;
 
@@ -47,6 +48,7 @@ class StageRun final : Interpreter::Environment {
   void compute(Messages received, bool tracked);
   // Notes where the backward starts, and lets go of all that autograd has not saved.
   void seal();
+  at::Tensor weight(const Value& use) const;
   void accept(const Crossing& crossing, Tensors tensors);
   void collect(int microbatch_index, BatchResults& results);
   void add_gradient(int parameter, const Gradient& gradient);
@@ -56,8 +58,7 @@ class StageRun final : Interpreter::Environment {
   const Executable& executable_;
   const Graph& graph_;
   int stage_;
-  const ModelTensors& model_;
-  at::Device device_;
+  const PipelineRank& rank_;
   GradientBuckets* gradients_;
   bool recompute_;
   std::function<void()> on_bucket_complete_;
@@ -66,7 +67,8 @@ class StageRun final : Interpreter::Environment {
   bool tracked_ = false;
   Messages inputs_;  // They are kept only for recomputation.
   std::map<int, at::Tensor> states_;
-  absl::flat_hash_map<int, at::Tensor> tracked_parameters_;
+  // Each use of a parameter has a history of its own, so that their gradients meet in the bucket, in fp32.
+  absl::flat_hash_map<ValueId, at::Tensor> tracked_parameters_;
   // Only edges are kept, so a value's memory goes as soon as it is sent, unless autograd saved it.
   absl::flat_hash_map<ValueId, torch::autograd::Edge> exits_;
   absl::flat_hash_map<ValueId, at::Tensor> entry_gradients_;

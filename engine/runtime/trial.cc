@@ -15,6 +15,7 @@
 #include "engine/runtime/kernel_call.h"
 #include "tensors/backward_node.h"
 #include "tensors/model_tensors.h"
+#include "tensors/transfers.h"
 
 namespace pipewright {
 namespace {
@@ -60,7 +61,7 @@ class Trial final : Interpreter::Environment {
                                                              : made_up(value.type, device_);
       if (!node.kernel || value.source != Value::Source::kParameter || !value.type.requires_grad) continue;
       instruction_.direct[i] = true;
-      sums_[input] = at::zeros_like(inputs_[input]);
+      sums_[input] = at::zeros_like(inputs_[input], widened(value.type.dtype));
     }
   }
 

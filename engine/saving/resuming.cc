@@ -145,6 +145,7 @@ std::optional<Resumed> resume(ParameterStore& store, Stepper& stepper, Claim cla
   WeightMatch weights;
   std::vector<SavedOptimizer> saved;
   agree_after(store.mesh().job(), claim, [&] {
+    store.make_masters(store.tensors()->trainable());
     weights = match_weights(*store.tensors(), weights_among(found->tensors), {}, found->path.string());
     if (!optimizers.empty() && std::ssize(optimizers) != manifest.optimizers_size()) {
       throw Error(absl::StrCat(found->path.string(), " has the state of ", manifest.optimizers_size(),

@@ -204,6 +204,7 @@ std::string planning_settings(proto::Config config) {
   config.clear_timeout_seconds();
   config.clear_report_dir();
   config.clear_stop_on_signal();
+  config.clear_static_mode();
   return proto::to_string(config);
 }
 

@@ -52,14 +52,13 @@ void save_weights(ParameterStore& store, Claim claim, const std::filesystem::pat
   std::optional<SafetensorsWriter> writer;
   agree_after(store.mesh().job(), claim, [&] {
     std::vector<NamedType> types;
-    for (const auto* entries : {&model.parameters(), &model.buffers()}) {
-      for (const ModelTensors::Entry& entry : *entries) {
-        if (!model.is_transient(entry)) types.push_back({entry.name(), TensorType::of(entry.tensor)});
-      }
+    for (int index = 0; const ModelTensors::Entry& parameter : model.parameters())
+      types.push_back({parameter.name(), model.given_type(index++)});
+    for (const ModelTensors::Entry& buffer : model.buffers()) {
+      if (!model.is_transient(buffer)) types.push_back({buffer.name(), TensorType::of(buffer.tensor)});
     }
     if (store.mesh().job().rank() == 0) writer.emplace(file, types);
   });
-  const auto append = [&](const at::Tensor& tensor) { claim.attempt([&] { writer->append(contents_of(tensor)); }); };
   store.mesh().job().abort_on_error([&] {
     for (int index = 0; store.mesh().replica() == 0 && index < std::ssize(model.parameters()); ++index) {
       at::Tensor tensor = model.parameters()[index].tensor;
@@ -67,7 +66,7 @@ void save_weights(ParameterStore& store, Claim claim, const std::filesystem::pat
       if (from != 0 && from == store.mesh().partition()) store.mesh().pipeline().send(for_sending(tensor), 0)();
       if (from != 0 && writer)
         store.mesh().pipeline().receive(tensor = at::empty(tensor.sizes(), tensor.dtype()), from)();
-      if (writer) append(tensor);
+      if (writer) claim.attempt([&] { writer->append(contents_of(tensor).to(model.given_type(index).dtype)); });
     }
   });
   agree_after(store.mesh().job(), claim, [&] {

@@ -19,15 +19,19 @@ BatchResults Accumulator::add(const ReadyBatch& batch, const std::shared_ptr<Bat
                               std::vector<bool> trainable, bool closing, const RunBatch& run) {
   GradientSum& sum = sum_ ? *sum_ : open(totals, std::move(trainable));
   absl::Cleanup end_sum = [&] { sum_.reset(); };
-  BatchResults results = closing ? sum.close(batch, loss, totals, run) : sum.add(batch, loss, totals, run);
+  const bool will_clip =
+      closing && norm_ != nullptr && norm_->take_interest() && !store_.mesh().device().get().is_cpu();
+  BatchResults results = closing ? sum.close(batch, loss, totals, will_clip, run) : sum.add(batch, loss, totals, run);
   if (!closing) std::move(end_sum).Cancel();
-  if (closing && loss_scale_) review(*loss_scale_, sum.squares());
+  if (closing && loss_scale_) review(*loss_scale_, results.squares.item<double>());
+  if (will_clip) norm_->remember(results.squares.item<double>());
   return results;
 }
 
 GradientSum& Accumulator::open(const StepTotals& totals, std::vector<bool> trainable) {
   // A step function may unfreeze a parameter for a while.
   for (size_t i = 0; i < trainable.size(); ++i) trainable[i] = trainable[i] || totals.trained[i];
+  store_.make_masters(trainable);
   if (!buckets_ || !buckets_->fits(trainable)) {
     const Mesh& mesh = store_.mesh();
     const auto bytes = static_cast<int64_t>(mesh.config().bucket_cap_mb() * (1 << 20));
@@ -38,7 +42,7 @@ GradientSum& Accumulator::open(const StepTotals& totals, std::vector<bool> train
                       /*has_room=*/store_.plan()->pipeline() == proto::Config::SIMPLE);
 }
 
-void Accumulator::review(LossScale& loss_scale, const at::Tensor& squares) {
+void Accumulator::review(LossScale& loss_scale, double squares) {
   overflowed_ = !loss_scale.review(squares, store_.mesh().job().world());
   if (overflowed_ && loss_scale.scale < 1) {
     store_.mesh().warn_once(

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "engine/parameters/gradient_norm.h"
 #include "engine/parameters/loss_scale.h"
 #include "engine/step/gradient_sum.h"
 
@@ -13,8 +14,9 @@ namespace pipewright {
 class Accumulator {
  public:
   // The loss scale is present under fp16. It belongs to the caller, who saves it in checkpoints.
-  Accumulator(const ParameterStore& store, std::optional<LossScale>& loss_scale)
-      : store_(store), loss_scale_(loss_scale) {}
+  // Closing a sum tells `norm` of the gradients, unless that is null.
+  Accumulator(ParameterStore& store, std::optional<LossScale>& loss_scale, GradientNorm* norm)
+      : store_(store), loss_scale_(loss_scale), norm_(norm) {}
 
   // Throws an Error if a batch with these totals cannot be added to the open sum.
   void check_can_add(const StepTotals& totals) const;
@@ -32,10 +34,11 @@ class Accumulator {
 
  private:
   GradientSum& open(const StepTotals& totals, std::vector<bool> trainable);
-  void review(LossScale& loss_scale, const at::Tensor& squares);
+  void review(LossScale& loss_scale, double squares);
 
-  const ParameterStore& store_;
+  ParameterStore& store_;
   std::optional<LossScale>& loss_scale_;
+  GradientNorm* norm_;
   std::optional<GradientBuckets> buckets_;
   std::optional<GradientSum> sum_;
   bool overflowed_ = false;

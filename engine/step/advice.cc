@@ -47,6 +47,17 @@ void advise(const ParameterStore& store, const RecordedStep& step, const StepTot
                                         ". That costs an extra forward pass up to there. If the number is only for "
                                         "logging, return it in StepOutput::tensors."));
   }
+  if (step.not_static != nullptr) {
+    mesh.warn_once("static", absl::StrCat("static_mode has no effect, because the step function ", step.not_static,
+                                          ". Every microbatch is recorded, and the result is the same."));
+  }
+  for (size_t i = 0; !store.has_mixed_precision() && i < totals.trained.size(); ++i) {
+    if (!totals.trained[i] || !is_16_bit(model.parameters()[i].tensor.scalar_type())) continue;
+    mesh.warn_once("16 bits", absl::StrCat("parameter '", model.parameters()[i].name(),
+                                           "' is trained in 16 bits, so an update of less than about a thousandth of "
+                                           "a weight is lost. Set bf16=true or fp16=true, which keep fp32 masters."));
+    break;
+  }
   // A batch that the program has cut itself, or that is too small to cut, has no use for the advice.
   const bool may_cut_more =
       !totals.depends_on_microbatches && std::ssize(step.microbatches) == mesh.config().microbatches();

@@ -28,6 +28,8 @@ AgreedModel agree_on_model(Job& job, const torch::nn::Module* module, const prot
     choose_devices(model.resolved);
     rules_of(model.resolved);  // It throws if the config names a rule that does not exist.
     model.tensors = std::make_shared<ModelTensors>(*module);
+    if (model.resolved.device() == proto::Config::CPU && !model.tensors->device().is_cpu())
+      throw Error("config: device=cpu, but the module is on a GPU. Leave it on the CPU, or remove that setting.");
     claim.arguments = Digest().add(proto::to_string(model.resolved)).value();
     claim.describe = [&] { return describe(config); };
   });

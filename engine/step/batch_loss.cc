@@ -40,6 +40,7 @@ void BatchLoss::add_parts_to(Ledger& ledger) const {
 }
 
 void BatchLoss::settle(BatchResults& results) {
+  results.download();
   Ledger ledger;
   add_parts_to(ledger);
   const Mesh& mesh = store_.mesh();
@@ -78,7 +79,7 @@ void BatchLoss::exchange_totals(const Ledger& ledger) {
 Seeds BatchLoss::seeds(const Ledger& ledger, double scale) const {
   std::vector<at::Tensor> gradients(entries_.size());
   if (tail_ && trains_) {
-    const ModeGuard tracked(true, std::nullopt);
+    const ModeGuard tracked(true);
     const std::vector<Term> leaves = terms(/*tracked=*/true);
     gradients = term_gradients(run_tail(leaves, ledger).finish(), leaves);
     scale *= weight_of_form(own(), ledger);

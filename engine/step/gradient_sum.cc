@@ -54,7 +54,7 @@ BatchResults GradientSum::add(const ReadyBatch& batch, const std::shared_ptr<Bat
 }
 
 BatchResults GradientSum::close(const ReadyBatch& batch, const std::shared_ptr<BatchLoss>& loss,
-                                const StepTotals& totals, const RunBatch& run) {
+                                const StepTotals& totals, bool measures, const RunBatch& run) {
   count(loss, totals);
   const double scale = loss_scale_.value_or(1);
   // If the gradients need the forwards and the activations cannot stay, the forwards run once more, ahead of all else.
@@ -81,7 +81,8 @@ BatchResults GradientSum::close(const ReadyBatch& batch, const std::shared_ptr<B
   }
   expect_gradients(batch);
   BatchResults results = run(batch, &backward);
-  squares_ = buckets_.close(loss_scale_);
+  results.squares = buckets_.close(loss_scale_, measures);
+  results.download();
   if (!loss->needs_forwards()) loss->settle(results);
   return results;
 }

@@ -24,14 +24,12 @@ class GradientSum {
   // whether the plan lets a rank hold all its microbatches between their forwards and their backwards.
   GradientSum(GradientBuckets& buckets, const PipelineRank& rank, std::optional<double> loss_scale, bool has_room);
 
-  // Each runs `batch`, with or without its backward, and settles its loss.
+  // Each runs `batch`, with or without its backward, and settles its loss. See GradientBuckets::close for `measures`.
   BatchResults add(const ReadyBatch& batch, const std::shared_ptr<BatchLoss>& loss, const StepTotals& totals,
                    const RunBatch& run);
   BatchResults close(const ReadyBatch& batch, const std::shared_ptr<BatchLoss>& loss, const StepTotals& totals,
-                     const RunBatch& run);
+                     bool measures, const RunBatch& run);
 
-  // Returns the sum of squares from GradientBuckets::close. It is set only after `close`, and with a loss scale.
-  const at::Tensor& squares() const { return squares_; }
   // Returns the parts of the batches so far.
   const Ledger& ledger() const { return ledger_; }
 
@@ -45,7 +43,6 @@ class GradientSum {
   PipelineRank rank_;
   std::optional<double> loss_scale_;
   bool has_room_;
-  at::Tensor squares_;
   std::vector<bool> trained_;  // The vector is indexed by parameter.
   std::vector<std::shared_ptr<BatchLoss>> losses_;
   Ledger ledger_;

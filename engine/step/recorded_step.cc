@@ -11,6 +11,8 @@
 #include "ir/operators.h"
 #include "proto/limits.h"
 #include "proto/units.h"
+#include "tensors/device_label.h"
+#include "tensors/transfers.h"
 #include "tracer/recorder.h"
 
 namespace pipewright {
@@ -19,6 +21,15 @@ namespace {
 std::optional<at::ScalarType> autocast_of(const proto::Config& config) {
   if (config.fp16()) return at::kHalf;
   return config.bf16() ? std::optional(at::kBFloat16) : std::nullopt;
+}
+
+// A batch on a GPU comes to the host in one piece, where the program and the engine can read it without waiting.
+void keep_on_host(std::span<const detail::BoundMicrobatch> batch) {
+  std::vector<at::Tensor> members;
+  for (const detail::BoundMicrobatch& microbatch : batch) {
+    for (const auto& [tensor, axis] : microbatch.cuts.tensors) members.push_back(tensor);
+  }
+  pipewright::keep_on_host(members);
 }
 
 // A session holds the recordings of one collective call, and serves the reads of activations during them.
@@ -31,7 +42,9 @@ class Session {
         claim_(std::move(claim)),
         fake_mode_(*store.tensors()),
         rank_(store.pipeline_rank()),
-        evaluator_(std::in_place, rank_) {}
+        evaluator_(std::in_place, rank_) {
+    context.device = store.mesh().device().get();
+  }
 
   void record(std::vector<detail::BoundMicrobatch> batch, RandomKey random) {
     if (std::ssize(batch) > proto::kMostMicrobatches) {
@@ -43,7 +56,8 @@ class Session {
     for (size_t i = 0; i < batch.size(); ++i) {
       Recording& recording = recordings_.emplace_back();
       try {
-        record_one(std::exchange(batch[i], {}), random.child(i), context_, recording);
+        begin(recording, random.child(i));
+        record_or_replay(std::exchange(batch[i], {}), recording, /*is_last=*/i + 1 == batch.size());
       } catch (...) {
         if (verdict_) throw;
         std::throw_with_nested(Error(absl::StrCat(
@@ -53,16 +67,19 @@ class Session {
     }
   }
   bool has_batch() const { return has_batch_; }
+  const char* not_static() const { return not_static_; }
 
   // Records one more call, which starts from the buffers as they were before the step and leaves no trace in them.
   // Returns null if the step function fails.
   const Recording* record_aside(const std::function<detail::BoundMicrobatch()>& bind, RandomKey random) {
     StepContext context(context_.model, context_.shapes, context_.training);
     context.has_replicas = context_.has_replicas;
+    context.device = context_.device;
     context.snapshots = context_.snapshots;
     context.buffers.rewind(context_.buffers);
     evaluator_.emplace(rank_);
-    const bool has_failed = failure_of([&] { record_one(bind(), random, context, aside_); }) != nullptr;
+    begin(aside_, random);
+    const bool has_failed = failure_of([&] { record_one(bind(), context, aside_, nullptr); }) != nullptr;
     rethrow_verdict();
     return has_failed ? nullptr : &aside_;
   }
@@ -93,18 +110,43 @@ class Session {
   std::deque<Recording>& recordings() { return recordings_; }
 
  private:
-  void record_one(const detail::BoundMicrobatch& microbatch, RandomKey random, StepContext& context,
-                  Recording& recording) {
+  void begin(Recording& recording, RandomKey random) {
     recording.random = random;
+    evaluator_->begin(recording);
+  }
+
+  void record_or_replay(detail::BoundMicrobatch microbatch, Recording& recording, bool is_last) {
+    constexpr size_t kMostScripts = 4;
+    for (const Script& script : scripts_) {
+      if (script.replay(microbatch, context_, recording)) return;
+    }
+    if (!store_.mesh().config().static_mode() || is_last || not_static_ != nullptr)
+      return record_one(microbatch, context_, recording, nullptr);
+
+    if (scripts_.size() == kMostScripts) scripts_.pop_back();
+    Script& script = scripts_.emplace_front(microbatch, context_, recording);
+    record_one(microbatch, context_, recording, &script);
+    microbatch = {};
+    not_static_ = script.finish();
+  }
+
+  void record_one(const detail::BoundMicrobatch& microbatch, StepContext& context, Recording& recording,
+                  Script* script) {
     recording.graph.nodes.reserve(recordings_.front().graph.nodes.size());
     recording.graph.values.reserve(recordings_.front().graph.values.size());
-    evaluator_->begin(recording);
-    const ModeGuard modes(context.training && scope_.grad_mode(),
-                          scope_.autocast() ? scope_.autocast() : autocast_of(store_.mesh().config()));
+
+    // The caller's autocast comes before the config's. See DeviceFront for a program that stays on the CPU.
+    const bool sees_cpu = context.model->device().is_cpu();
+    std::optional<at::ScalarType> dtype = scope_.autocast(context.device);
+    if (!dtype && sees_cpu) dtype = scope_.autocast(at::kCPU);
+    if (!dtype) dtype = autocast_of(store_.mesh().config());
+    const ModeGuard modes(context.training && scope_.grad_mode());
+    const AutocastGuard on_cpu(at::kCPU, sees_cpu ? dtype : scope_.autocast(at::kCPU));
+    const AutocastGuard on_device(context.device.type(), dtype);
     const ReadValue read = [&](ValueId value, std::span<const ValueId> live) {
       return this->read({&value, 1}, live).front();
     };
-    pipewright::record(microbatch, context, read, recording);
+    pipewright::record(microbatch, context, read, recording, script);
   }
 
   // The step function may have caught the failure of a read, but the other ranks have moved on.
@@ -145,21 +187,25 @@ class Session {
   GeneratorGuard generator_;
   std::deque<Recording> recordings_;
   Recording aside_;
+  std::deque<Script> scripts_;  // The latest comes first.
+  const char* not_static_ = nullptr;
   bool has_batch_ = false;
   std::vector<int64_t> rows_;
   std::exception_ptr verdict_;
 };
 
-detail::BoundBatch cut(const StepRequest& request, const CallScope& scope, detail::Cutting cutting) {
+detail::BoundBatch cut(const StepRequest& request, const CallScope& scope, at::Device device, detail::Cutting cutting) {
   // Grad mode is the caller's here, so that a slice of a trainable tensor is still seen to be trainable.
   const at::AutoGradMode grad_mode(scope.grad_mode());
-  return request.bind(cutting);
+  detail::BoundBatch batch = request.bind(cutting);
+  if (batch && !device.is_cpu()) keep_on_host(*batch);
+  return batch;
 }
 
 DerivedLoss record_and_derive(const ParameterStore& store, Session& session, LossDeriver& deriver,
                               const CallScope& scope, const StepRequest& request) {
   const Mesh& mesh = store.mesh();
-  detail::BoundBatch batch = cut(request, scope, {request.microbatches});
+  detail::BoundBatch batch = cut(request, scope, mesh.device().get(), {request.microbatches});
   if (!batch) return {};
   const bool is_given = std::ranges::any_of(*batch, &detail::BoundMicrobatch::is_given);
   const bool can_double = std::ranges::none_of(*batch, [](const auto& one) { return one.cuts.has_ranges; });
@@ -175,7 +221,7 @@ DerivedLoss record_and_derive(const ParameterStore& store, Session& session, Los
   }
   const auto record_again = [&](bool twice) -> const Recording* {
     if (twice && !can_double) return nullptr;
-    return session.record_aside([&] { return cut(request, scope, {1, twice})->front(); },
+    return session.record_aside([&] { return cut(request, scope, mesh.device().get(), {1, twice})->front(); },
                                 random.child(microbatches.size()));
   };
   return deriver.derive(
@@ -216,6 +262,7 @@ RecordedStep record_step(ParameterStore& store, Compiler& compiler, LossDeriver&
   agree(store.mesh().job(),
         session.claim_after([&] { step.loss = record_and_derive(store, session, deriver, scope, request); }));
   step.has_batch = session.has_batch();
+  step.not_static = session.not_static();
 
   // A read has run the recorded operators, and the step must see the same draws as it did.
   const bool may_draw =
@@ -230,7 +277,8 @@ RecordedStep record_step(ParameterStore& store, Compiler& compiler, LossDeriver&
       step.as_recorded[graph.get()] = std::move(recording.graph);
     }
     step.microbatches.push_back({graph, recording.rows, std::move(recording.known), recording.random,
-                                 std::move(recording.terms), std::move(recording.pool_weights), recording.lacks_term});
+                                 std::move(recording.terms), std::move(recording.pool_weights), recording.lacks_term,
+                                 std::move(recording.gpu_outputs)});
     if (!step.first_read) step.first_read = recording.first_read;
     if (!step.first_batch_norm) step.first_batch_norm = recording.first_batch_norm;
     if (!step.first_synchronized_norm) step.first_synchronized_norm = recording.first_synchronized_norm;
@@ -245,11 +293,13 @@ NamedTensors record_and_run(ParameterStore& store, StepContext& context, const C
       session.claim_after([&] { session.record({{1, [&] { return StepOutput{.tensors = code()}; }}}, random); });
   if (claim.failure) agree_within(store.mesh().job(), store.mesh().pipeline(), claim);
 
-  const Graph& graph = session.recordings().front().graph;
+  const Recording& recording = session.recordings().front();
+  const Graph& graph = recording.graph;
   const std::vector<at::Tensor> contents = session.read(graph.results(), {});
   auto next = contents.begin();
   NamedTensors outputs;
-  for (const auto& [name, value] : graph.outputs) outputs[name] = *next++;
+  for (const auto& [name, value] : graph.outputs)
+    outputs[name] = upload(*next++, recording.gpu_outputs.contains(name) ? context.device : at::kCPU);
   for (const auto& [buffer, value] : graph.states) context.model->buffers()[buffer].tensor.copy_(*next++);
   return outputs;
 }

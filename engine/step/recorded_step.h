@@ -38,6 +38,7 @@ struct RecordedStep {
   std::optional<int> first_read;
   std::optional<int> first_batch_norm;
   std::optional<int> first_synchronized_norm;
+  const char* not_static = nullptr;  // See Script::refuse.
 };
 
 // The call is collective.

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "engine/transport/collectives.h"
+#include "tensors/transfers.h"
 
 namespace pipewright {
 
@@ -27,6 +28,11 @@ void StepResultBuilder::share_tensors(const ReadyBatch& batch, BatchResults& res
     shared.push_back({tensor, owner});
   }
   broadcast_all(store_.mesh().pipeline(), shared);
+  for (auto& [name, parts] : result_.tensors_) {
+    const auto was_on_gpu = [&](const Microbatch& microbatch) { return microbatch.gpu_outputs.contains(name); };
+    if (std::ranges::none_of(batch.microbatches, was_on_gpu)) continue;
+    for (at::Tensor& part : parts) part = upload(part, store_.mesh().device().get());
+  }
   result_.has_rows_ = !batch.microbatches.empty();
 }
 

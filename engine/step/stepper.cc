@@ -6,6 +6,7 @@
 #include "engine/planning/planning.h"
 #include "engine/step/advice.h"
 #include "engine/step/verification.h"
+#include "tensors/transfers.h"
 
 namespace pipewright {
 
@@ -56,7 +57,7 @@ StepResult Stepper::step(const CallScope& scope, const StepRequest& request, Com
 }
 
 StepResult Stepper::train(const detail::BindBatch& bind, const StepOptions& options) {
-  const CallScope scope;
+  const CallScope scope(*store_.tensors());
   const std::vector<bool> trainable = store_.tensors()->trainable();
   StepRequest request =
       begin_training(options.accumulate ? Call::kAccumulate : Call::kTrainStep, bind, options.loss, trainable);
@@ -74,7 +75,7 @@ StepResult Stepper::train(const detail::BindBatch& bind, const StepOptions& opti
 }
 
 StepResult Stepper::evaluate(const detail::BindBatch& bind) {
-  const CallScope scope;
+  const CallScope scope(*store_.tensors());
   const StepRequest request{begin_call(Call::kEvalStep), key_for(Call::kEvalStep, progress_.eval_steps), bind,
                             mesh_.config().microbatches()};
   if (store_.buffers_differ()) {
@@ -92,7 +93,7 @@ StepResult Stepper::evaluate(const detail::BindBatch& bind) {
 }
 
 Verification Stepper::verify(const detail::BindBatch& bind, const JoinedLoss& loss) {
-  const CallScope scope;
+  const CallScope scope(*store_.tensors());
   const ModelTensors& model = *store_.tensors();
   const std::vector<bool> trainable = model.trainable();
   StepRequest request = begin_training(Call::kVerify, bind, loss, trainable);
@@ -103,7 +104,7 @@ Verification Stepper::verify(const detail::BindBatch& bind, const JoinedLoss& lo
 
   // The trials have buckets of their own, so the gradients and the loss scale stay as they are.
   std::optional<LossScale> loss_scale;
-  Accumulator accumulator(store_, loss_scale);
+  Accumulator accumulator(store_, loss_scale, nullptr);
   std::vector<std::vector<at::Tensor>> gradients;
   const auto execute = [&](const ReadyBatch& batch, const std::shared_ptr<BatchLoss>& its_loss,
                            const StepTotals& totals) {
@@ -126,9 +127,10 @@ Verification Stepper::verify(const detail::BindBatch& bind, const JoinedLoss& lo
 }
 
 NamedTensors Stepper::run(const std::function<NamedTensors()>& code) {
-  const CallScope scope;
+  const CallScope scope(*store_.tensors());
   StepContext context(store_.tensors(), shapes_, /*training=*/false);
   context.is_unbounded = true;
+  store_.copies().drop_outdated(*store_.tensors());
   NamedTensors outputs =
       record_and_run(store_, context, scope, key_for(Call::kRun, progress_.runs).child(mesh_.replica()), code);
   context.buffers.keep();
@@ -137,7 +139,7 @@ NamedTensors Stepper::run(const std::function<NamedTensors()>& code) {
 }
 
 void Stepper::prepare(const detail::BindBatch& bind, const Optimizers& optimizers, const JoinedLoss& loss) {
-  const CallScope scope;
+  const CallScope scope(*store_.tensors());
   Claim claim = begin_call(Call::kPrepare);
   claim.arguments_are = "optimizers (make them from the module's parameters()) or parameters frozen";
   claim.attempt([&] {
@@ -176,6 +178,7 @@ void Stepper::adopt(proto::Plan plan, const Optimizers& optimizers) {
 Claim Stepper::begin_call(Call call) {
   Claim claim = mesh_.claim(call);
   store_.take_up_resizing(claim, /*has_trained=*/accumulator_.has_buckets() || updater_.has_state());
+  store_.copies().drop_outdated(*store_.tensors());
   return claim;
 }
 

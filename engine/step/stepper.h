@@ -78,8 +78,8 @@ class Stepper {
   LossDeriver deriver_;
   Compiler compiler_{mesh_};
   BatchRunner runner_{store_};
-  Accumulator accumulator_{store_, progress_.loss_scale};
   Updater updater_{store_};
+  Accumulator accumulator_{store_, progress_.loss_scale, &updater_.norm()};
   std::optional<StepLog> log_;
   std::optional<StopSignal> stop_signal_;
 };

@@ -16,6 +16,7 @@ class World {
   // Returns a world of one rank unless a launcher started this process. Every call gives the same world. Unless
   // OMP_NUM_THREADS is set, the first call also limits LibTorch's threads to this rank's share of the machine's cores.
   // In a launched job, an exception that nothing catches is from then on reported as this rank's failure.
+  // In a job of several ranks, this rank's GPU becomes the current device.
   static World join();
 
   int rank() const;

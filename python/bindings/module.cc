@@ -2,11 +2,13 @@
 
 #include <torch/library.h>
 
+#include "engine/device/accelerator.h"
 #include "engine/parameters/remote_gradients.h"
 #include "pipewright/deferred.h"
 #include "pipewright/error.h"
 #include "tensors/contents.h"
 #include "tensors/deferred.h"
+#include "tensors/device_label.h"
 #include "tensors/model_tensors.h"
 #include "tracer/interception.h"
 
@@ -67,6 +69,12 @@ void bind_module(py::module_& module) {
     return call();
   });
   module.def("lacks_contents", &lacks_contents);
+  module.def("has_gpu", [] { return Accelerator::get() != nullptr && Accelerator::get()->count() > 0; });
+  module.def("has_label", &has_label);
+  // Asking for a pointer to write through is what a WriteWatch notices.
+  module.def("note_raw_read", [](const at::Tensor& tensor) {
+    if (tensor.has_storage() && tensor.storage().allocator() != nullptr) tensor.storage().mutable_data();
+  });
   module.def("fill_deferred", &fill_deferred);
   module.def("replace_contents", &replace_contents);
   module.def("await_weights", [](const at::Tensor& parameter) {

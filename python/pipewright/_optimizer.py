@@ -65,6 +65,13 @@ def _move(state: Any, parameter: Tensor, *, counters_too: bool) -> None:
             _move(member, parameter, counters_too=counters_too)
 
 
+def _widen(state: dict[str, Any], parameter: Tensor) -> None:
+    """A stock optimizer's state may be from before its parameter became an fp32 master."""
+    for name, value in state.items():
+        if isinstance(value, Tensor) and name not in _COUNTERS and value.dtype != parameter.dtype:
+            state[name] = value.to(parameter.dtype)
+
+
 def caller_treats_parameters_apart() -> bool:
     """Whether the code that is reading a gradient is known to use it for that parameter alone."""
     frame = sys._getframe().f_back
@@ -106,26 +113,32 @@ class Adapter:
 
     def step(self) -> None:
         fused = [group for group in self._optimizer.param_groups if self._may_fuse(group)]
-        for group in self._optimizer.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None and not parameter.is_cpu:
-                    counters_too = bool(group.get("fused") or group.get("capturable"))
-                    _move([state.get(parameter) for state in self._live_states], parameter, counters_too=counters_too)
         try:
             for group in fused:
                 group["fused"] = True
+            for group in self._optimizer.param_groups:
+                self._bring_state_to(group)
             self._optimizer.step()
         finally:
             for group in fused:
                 group["fused"] = None
 
+    def _bring_state_to(self, group: dict[str, Any]) -> None:
+        counters_too = bool(group.get("fused") or group.get("capturable"))
+        for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
+            states = [state.get(parameter) for state in self._live_states]
+            if not parameter.is_cpu:
+                _move(states, parameter, counters_too=counters_too)
+            if self.is_elementwise() and states[0]:
+                _widen(states[0], parameter)
+
     def _may_fuse(self, group: dict[str, Any]) -> bool:
-        """On the CPU, PyTorch's default is a loop that makes a dozen passes over memory."""
+        """PyTorch's default makes a dozen passes over memory, on any device."""
         undecided = group.get("fused") is None and group.get("foreach") is None and not group.get("differentiable")
         return (
             type(self._optimizer) in (optim.Adam, optim.AdamW)
             and undecided
-            and all(p.is_cpu and p.is_floating_point() and p.is_contiguous() for p in group["params"])
+            and all(p.is_floating_point() and p.is_contiguous() for p in group["params"])
         )
 
     def has_state(self, parameter: Tensor) -> bool:

@@ -10,14 +10,17 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from pipewright import _C
+from pipewright._error import Error
 
 
 def _reading(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return method(
-            torch.ops.pipewright.read(tensor.detach()) if _C.lacks_contents(tensor) else tensor, *args, **kwargs
-        )
+        if _C.lacks_contents(tensor):
+            tensor = torch.ops.pipewright.read(tensor.detach())
+        else:
+            _C.note_raw_read(tensor)
+        return method(tensor, *args, **kwargs)
 
     return call
 
@@ -27,7 +30,24 @@ def _on_plain_tensor(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def call(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return method(torch.empty(0, dtype=tensor.dtype) if _C.lacks_contents(tensor) else tensor, *args, **kwargs)
+        if not _C.lacks_contents(tensor) and not _C.has_label(tensor):
+            return method(tensor, *args, **kwargs)
+        made = method(torch.empty(0, dtype=tensor.dtype, device="cpu"), *args, **kwargs)
+        return made if kwargs.get("device") is not None else made.to(tensor.device)
+
+    return call
+
+
+def _made_on_host(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """These would copy their numbers to the GPU unseen, and the host would wait for that and for the copy back."""
+
+    @functools.wraps(factory)
+    def call(data: Any, *args: Any, device: Any = None, **kwargs: Any) -> Tensor:
+        if device is None:
+            return factory(data, *args, **kwargs)
+        if isinstance(data, Tensor) or kwargs.get("requires_grad"):
+            return factory(data, *args, device=device, **kwargs)
+        return factory(data, *args, device="cpu", **kwargs).to(device)
 
     return call
 
@@ -47,18 +67,37 @@ def _over_replicas(forward: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _without_scaler(scale: Callable[..., Any]) -> Callable[..., Any]:
+    """A scaler would look for overflows in one rank's gradients only."""
+
+    @functools.wraps(scale)
+    def call(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
+        if scaler.is_enabled():
+            raise Error(
+                "a GradScaler cannot scale the loss of a step. Set fp16=true, which scales it and skips an update "
+                "after an overflow on any rank, and call model.update(optimizer) in place of scaler.step(optimizer)."
+            )
+        return outputs
+
+    return call
+
+
 _STAND_INS = [
     *((Tensor, name, _reading(getattr(Tensor, name))) for name in ("tolist", "numpy", "__repr__")),
     *((Tensor, name, _on_plain_tensor(getattr(Tensor, name))) for name in ("new", "new_tensor")),
+    (torch.amp.GradScaler, "scale", _without_scaler(torch.amp.GradScaler.scale)),
+    # It would move the weights into one block of memory, which each rank's own weights have to be free to leave.
+    (torch.nn.RNNBase, "flatten_parameters", lambda _: None),
     (CheckpointFunction, "apply", staticmethod(_without_checkpoint)),
     (torch.nn.SyncBatchNorm, "forward", _over_replicas(torch.nn.SyncBatchNorm.forward)),
 ]
+_GPU_STAND_INS = [(torch, name, _made_on_host(getattr(torch, name))) for name in ("tensor", "as_tensor")]
 
 
 @contextlib.contextmanager
 def recording() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for owner, name, stand_in in _STAND_INS:
+        for owner, name, stand_in in [*_STAND_INS, *(_GPU_STAND_INS if _C.has_gpu() else ())]:
             if name in vars(owner):
                 stack.callback(setattr, owner, name, vars(owner)[name])
             else:

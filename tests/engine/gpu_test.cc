@@ -12,7 +12,7 @@
 #include "models/token_loss.h"
 #include "partitioner/expectations.h"
 #include "tests/engine/shared_folder.h"
-#include "tests/engine/simulated_gpu.h"
+#include "tests/engine/gpu_fixture.h"
 #include "tests/engine/toy.h"
 
 namespace pipewright::testing {
@@ -21,19 +21,6 @@ namespace {
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 namespace gpu = kernels::gpu;
-
-class Gpu : public ::testing::Test {
- protected:
-  Gpu() { torch::set_default_dtype(caffe2::TypeMeta::Make<float>()); }
-  ~Gpu() override { torch::set_default_dtype(caffe2::TypeMeta::Make<double>()); }
-
-  void SetUp() override {
-    if (Accelerator::get() == nullptr || Accelerator::get()->count() == 0) GTEST_SKIP();
-    device_ = Accelerator::get()->open(World::join().local_rank() % Accelerator::get()->count());
-  }
-
-  at::Device device_ = at::kCPU;
-};
 
 // Notes which kernels run, or spoils one kind.
 struct Spy {
@@ -116,24 +103,6 @@ TEST_F(Gpu, TheProgramSeesTheCpuAndEachRankHoldsItsOwnOnTheDevice) {
     }
     for (const auto& [name, tensor] : twins.model.local_parameters()) EXPECT_EQ(tensor.device(), device_) << name;
     EXPECT_EQ(difference(twins.model.gather_state(), state_of(*twins.plain.module), 1e-5), "");
-  }
-}
-
-TEST_F(Gpu, TheHostWaitsOnlyForTheLossesAtTheEndOfAStep) {
-  if (!gpu_is_simulated() || Accelerator::get()->describe(0).identity == "shared") GTEST_SKIP();
-  for (const std::string& config : layouts("microbatches=4")) {
-    models::Gpt2 net(models::Gpt2Options{37, 8, 16, 4, 2, 0.1});
-    torch::optim::AdamW optimizer(net->parameters());
-    DistributedModel model(World::join(), net.ptr(), parse_config(config));
-    const auto step = [&] {
-      model.train_step(at::arange(32, at::kLong).view({4, 8}),
-                       [&](const at::Tensor& ids) { return models::token_loss(net(ids), ids); });
-      model.update(optimizer);
-    };
-    for (int i = 0; i < 3; ++i) step();  // The first two are followed by a look at their gradients.
-    const int64_t before = waits_for_simulated_gpu();
-    step();
-    EXPECT_THAT(waits_for_simulated_gpu() - before, ::testing::AnyOf(0, 4));
   }
 }
 

@@ -1,29 +1,24 @@
 // bf16 and fp16, against plain LibTorch under autocast.
-#include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
 
 #include "models/gpt2.h"
 #include "models/token_loss.h"
+#include "tensors/modes.h"
+#include "tests/engine/gpu_fixture.h"
 #include "tests/engine/shared_folder.h"
 #include "tests/engine/toy.h"
 
 namespace pipewright::testing {
 namespace {
 
-class Precision : public ::testing::Test {
- protected:
-  Precision() { torch::set_default_dtype(caffe2::TypeMeta::Make<float>()); }
-  ~Precision() override { torch::set_default_dtype(caffe2::TypeMeta::Make<double>()); }
-};
+class Precision : public InFloat {};
 
-at::Tensor autocast_loss(const Subject& subject, const Batch& batch, at::ScalarType dtype) {
-  at::autocast::set_autocast_dtype(at::kCPU, dtype);
-  at::autocast::set_autocast_enabled(at::kCPU, true);
-  const absl::Cleanup restore = [] {
-    at::autocast::set_autocast_enabled(at::kCPU, false);
-    at::autocast::set_autocast_dtype(at::kCPU, at::kBFloat16);
-    at::autocast::clear_cache();
-  };
+// The oracle runs where the stages do, because each device has an autocast of its own.
+at::Tensor autocast_loss(const Subject& subject, Batch batch, at::ScalarType dtype) {
+  const at::Device device = test_device();
+  subject.module->to(device);
+  for (auto& [name, tensor] : batch) tensor = tensor.to(device);
+  const AutocastGuard autocast(device.type(), dtype);
   return subject.loss(batch);
 }
 
@@ -50,7 +45,7 @@ TEST_F(Precision, ComputesInHalfAndKeepsWeightsAndGradientsInFloat) {
       const NamedTensors gradients = twins.model.gather_gradients();
       for (const auto& [name, gradient] : gradients_of(*twins.plain.module)) {
         EXPECT_EQ(gradients.at(name).scalar_type(), at::kFloat);
-        EXPECT_LT(((gradients.at(name) - gradient).norm() / gradient.norm()).item<double>(), 0.03) << name;
+        EXPECT_LT(((gradients.at(name) - gradient.cpu()).norm() / gradient.cpu().norm()).item<double>(), 0.03) << name;
       }
     }
   }
@@ -64,6 +59,16 @@ TEST_F(Precision, TheLossScaleSavesGradientsThatHalfWouldLose) {
   const at::Tensor expected = gradients_of(*twins.plain.module).at("l0.weight");
   EXPECT_LT(((twins.model.gather_gradients().at("l0.weight") - expected).norm() / expected.norm()).item<double>(),
             0.02);
+}
+
+TEST_F(Precision, ALossInHalfOverflowsTheFirstScaleAndThenTrains) {
+  Twins twins(toy([](Toy& net, const Batch& b) { return (net.through(0, 4, b.at("x")) * 0.01).mean(); }),
+              pipeline("microbatches=1,fp16=true"));
+  torch::optim::SGD optimizer(twins.spread.module->parameters(), 1e-3);
+  for (const bool is_finite : {false, true}) {
+    twins.model.train_step(toy_batch(8), [&](const Batch& b) { return twins.spread.loss(b).to(at::kHalf); });
+    EXPECT_EQ(twins.model.update(optimizer), is_finite);
+  }
 }
 
 TEST_F(Precision, AnOverflowOnOneRankSkipsTheUpdateOnAllAndTheScaleIsSaved) {

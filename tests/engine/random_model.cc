@@ -118,7 +118,7 @@ RandomCase RandomCase::from_seed(uint64_t seed, int ranks) {
   const std::vector<std::string> all = schedules(2 + below(2));
   result.settings = {all[below(all.size())]};
   for (const char* setting : {"placement_strategy=spread", "optimize=memory", "rewrites=false", "bucket_cap_mb=0.0001",
-                              "active_microbatches=2"}) {
+                              "active_microbatches=2", "static_mode=true"}) {
     if (below(4) == 0) result.settings.emplace_back(setting);
   }
   return result;

@@ -1,6 +1,7 @@
 #include "tests/engine/simulated_gpu.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <absl/cleanup/cleanup.h>
 #include <unistd.h>
@@ -19,6 +20,8 @@ const at::Device kDevice(kType, 0);
 
 bool installed = false;
 int64_t waits = 0;
+int64_t bytes_sent = 0;
+std::map<const void*, int64_t> casts;
 
 class DeviceAllocator final : public c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
@@ -72,14 +75,24 @@ at::Tensor seen_from(c10::DispatchKey key, const at::Tensor& tensor) {
   const at::Device device = key == c10::DispatchKey::CPU ? at::kCPU : kDevice;
   c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
   const at::Device real = storage.device();
-  storage.mutable_data_ptr().unsafe_set_device(device);
+  storage._mutable_data_ptr_no_checks().unsafe_set_device(device);
   at::Tensor result = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(tensor.storage()), c10::DispatchKeySet(key),
                                                                tensor.dtype());
-  storage.mutable_data_ptr().unsafe_set_device(real);
+  storage._mutable_data_ptr_no_checks().unsafe_set_device(real);
   result.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
   result._set_conj(tensor.is_conj());
   result._set_neg(tensor.is_neg());
   return result;
+}
+
+void count(const std::string& name, std::span<const c10::IValue> arguments) {
+  if (name == "aten::_local_scalar_dense" || name == "aten::nonzero" || name == "aten::equal") ++waits;
+  if (name != "aten::copy_") return;
+  const at::Tensor& to = arguments[0].toTensor();
+  const at::Tensor& from = arguments[1].toTensor();
+  if (to.is_cpu() != from.is_cpu() && !arguments[2].toBool()) ++waits;
+  if (from.is_cpu()) bytes_sent += static_cast<int64_t>(to.nbytes());
+  if (to.element_size() < from.element_size()) ++casts[from.storage().data()];
 }
 
 // For the length of an operator, the storages of its arguments are the CPU's.
@@ -88,22 +101,21 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::string& name = schema.name();
   const std::span<c10::IValue> arguments = std::span(*stack).last(schema.arguments().size());
   const bool is_copy = name == "aten::copy_";
-  if (name == "aten::_local_scalar_dense" || name == "aten::nonzero" || name == "aten::equal") ++waits;
-  if (is_copy && arguments[0].toTensor().is_cpu() != arguments[1].toTensor().is_cpu() && !arguments[2].toBool())
-    ++waits;
+  count(name, arguments);
 
   std::vector<std::pair<at::Tensor, at::Tensor>> stand_ins;
   for (c10::IValue& argument : arguments) {
     if (argument.isDevice()) argument = at::Device(at::kCPU);
     argument = map_tensors(argument, [&](const at::Tensor& tensor) {
       if (!tensor.defined()) return tensor;
+      TORCH_CHECK(tensor.storage().device() == tensor.device(), name, " was given a false address");
       TORCH_CHECK(!tensor.is_cpu() || is_copy || tensor.dim() == 0, name,
                   " expected all tensors to be on the same device");
       return stand_ins.emplace_back(tensor, tensor.is_cpu() ? tensor : seen_from(c10::DispatchKey::CPU, tensor)).second;
     });
   }
   const auto move_storage = [](const at::Tensor& tensor, at::Device device) {
-    tensor.storage().unsafeGetStorageImpl()->mutable_data_ptr().unsafe_set_device(device);
+    tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().unsafe_set_device(device);
   };
   {
     const absl::Cleanup restore = [&] {
@@ -157,6 +169,36 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> lstm_cell(const at::Tensor& input
   return {gates[3].sigmoid() * next.tanh(), next, at::Tensor()};
 }
 
+std::tuple<at::Tensor, at::Tensor> gru_cell(const at::Tensor& input_gates, const at::Tensor& hidden_gates,
+                                            const at::Tensor& state, const std::optional<at::Tensor>& input_bias,
+                                            const std::optional<at::Tensor>& hidden_bias) {
+  const bool biased = input_bias && input_bias->defined();
+  const std::vector<at::Tensor> x = (biased ? input_gates + *input_bias : input_gates).chunk(3, 1);
+  const std::vector<at::Tensor> h = (biased ? hidden_gates + *hidden_bias : hidden_gates).chunk(3, 1);
+  const at::Tensor candidate = (x[2] + (x[0] + h[0]).sigmoid() * h[2]).tanh();
+  return {candidate + (x[1] + h[1]).sigmoid() * (state - candidate), at::Tensor()};
+}
+
+// CUDA's takes integers, and the CPU's does not.
+at::Tensor histogram(const at::Tensor& numbers, int64_t bins, const at::Scalar& least, const at::Scalar& most) {
+  at::Tensor counts = at::empty({bins}, numbers.options().dtype(at::kDouble));
+  return at::histc_out(counts, numbers.to(at::kDouble), bins, least, most).to(numbers.scalar_type());
+}
+
+// These are the oracle for the engine's own casts. The macros expect the library under this name.
+void register_autocast(torch::Library& m) {
+  using at::IntArrayRef, at::Scalar, at::ScalarType, at::Tensor;
+#define REDUCED(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, lower_precision_fp)
+#define FULL(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, fp32)
+#define FULL_RESULT(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, fp32_set_opt_dtype)
+#define WIDEST(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, promote)
+  AT_FORALL_LOWER_PRECISION_FP(REDUCED)
+  AT_FORALL_FP32(FULL)
+  AT_FORALL_FP32_SET_OPT_DTYPE(FULL_RESULT)
+  AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE(KERNEL_DIFFERENT_REDISPATCH_SIGNATURE_PRIVATEUSEONE)
+  AT_FORALL_PROMOTE(WIDEST)
+}
+
 class SimulatedGpu final : public Accelerator {
  public:
   explicit SimulatedGpu(bool shared) : shared_(shared) {}
@@ -198,10 +240,18 @@ void install_simulated_gpu(bool share) {
   static torch::Library tracked(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradPrivateUse1, __FILE__,
                                 __LINE__);
   all.fallback(on_cpu());
-  aten.impl("empty.memory_format", empty).impl("empty_strided", empty_strided);
+  aten.impl("empty.memory_format", empty).impl("empty_strided", empty_strided).impl("histc", histogram);
   // Their versions for any device would look for kernels that a real back end has.
-  for (const char* name : {"copy_", "convolution", "convolution_backward"}) aten.impl(name, on_cpu());
-  tracked.impl("_thnn_fused_lstm_cell", lstm_cell);
+  for (const char* name : {"copy_", "_convolution", "convolution", "convolution_backward", "logsumexp"})
+    aten.impl(name, on_cpu());
+  // As with CUDA, moving a module gives its parameters new contents, and keeps the parameters.
+  for (torch::Library* library : {&aten, &tracked})
+    library->impl("_has_compatible_shallow_copy_type", [](const at::Tensor&, const at::Tensor&) { return true; });
+  tracked.impl("_thnn_fused_lstm_cell", lstm_cell).impl("_thnn_fused_gru_cell", gru_cell);
+  static torch::Library uncast(torch::Library::IMPL, "_", c10::DispatchKey::AutocastPrivateUse1, __FILE__, __LINE__);
+  static torch::Library cast(torch::Library::IMPL, "aten", c10::DispatchKey::AutocastPrivateUse1, __FILE__, __LINE__);
+  uncast.fallback(torch::CppFunction::makeFallthrough());
+  register_autocast(cast);
 
   kernels::gpu::set_launcher(kType, kernels::gpu::launch_on_cpu);
   static SimulatedGpu gpu(share);
@@ -211,5 +261,7 @@ void install_simulated_gpu(bool share) {
 
 bool gpu_is_simulated() { return installed; }
 int64_t waits_for_simulated_gpu() { return waits; }
+int64_t bytes_sent_to_simulated_gpu() { return bytes_sent; }
+int64_t casts_on_simulated_gpu(const void* memory) { return casts[memory]; }
 
 }  // namespace pipewright::testing

@@ -89,7 +89,7 @@ TEST(ShapeRules, GiveAutocastsDtypesWithoutRunningAKernel) {
     for (const at::ScalarType given : {reduced, at::kFloat}) {
       for (const auto& [name, forward] : cases) {
         SCOPED_TRACE(c10::str(name, " of ", given, " under ", reduced));
-        const ModeGuard modes(true, reduced);
+        const AutocastGuard autocast(at::kCPU, reduced);
         const at::Tensor real = forward((weight * 2).to(given), weight);
         Tracer tracer(module);
         tracer.record([&] {

@@ -1,0 +1,53 @@
+#include "engine/parameters/gradient_norm.h"
+
+#include <cmath>
+
+#include "engine/parameters/scale_and_square.h"
+
+namespace pipewright {
+
+void GradientNorm::remember(double squares) {
+  forget();
+  squares_ = squares;
+  for (const ModelTensors::Entry& parameter : store_.tensors()->parameters())
+    seen_.push_back({parameter.tensor.grad(), WriteWatch(parameter.tensor.grad())});
+}
+
+void GradientNorm::forget() {
+  squares_.reset();
+  seen_.clear();
+}
+
+double GradientNorm::clip(double max_norm) {
+  has_clipped_ = true;
+  const at::Tensor total = at::full({1}, own_squares(), at::kDouble);
+  forget();
+  store_.mesh().pipeline().all_reduce(total)();
+  const double norm = std::sqrt(total.item<double>());
+
+  const double factor = max_norm / (norm + 1e-6);
+  for (const ModelTensors::Entry& parameter : store_.tensors()->parameters()) {
+    if (factor < 1 && parameter.tensor.grad().defined()) parameter.tensor.grad().mul_(factor);
+  }
+  return norm;
+}
+
+double GradientNorm::own_squares() const {
+  const std::vector<ModelTensors::Entry>& parameters = store_.tensors()->parameters();
+  const auto is_as_seen = [](const ModelTensors::Entry& parameter, const Seen& seen) {
+    const at::Tensor& gradient = parameter.tensor.grad();
+    return gradient.is_same(seen.gradient) && (!gradient.defined() || seen.watch.vouches_for(gradient));
+  };
+  if (squares_ && std::ranges::equal(parameters, seen_, is_as_seen)) return *squares_;
+
+  const RankDevice& device = store_.mesh().device();
+  const at::Tensor total = at::zeros({1}, at::device(device.get()).dtype(at::kDouble));
+  for (int parameter = 0; parameter < std::ssize(parameters); ++parameter) {
+    const at::Tensor& gradient = parameters[parameter].tensor.grad();
+    if (gradient.defined() && store_.placement().holders(parameter).front() == store_.mesh().partition())
+      total.add_(scale_and_square(device, gradient, 1));
+  }
+  return total.item<double>();
+}
+
+}  // namespace pipewright
