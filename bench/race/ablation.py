@@ -12,7 +12,7 @@ from bench.race.arguments import parse_with_shared_flags
 from bench.race.contestant import Entry, RaceError
 from bench.race.heat import run_heat
 from bench.race.report import describe_machine, markdown_table
-from bench.race.workload import Workload, load_workloads
+from bench.race.workload import Workload, load_cpp_workloads
 
 REWRITES = ["linear", "cross_entropy", "embedding", "attention", "activation", "dropout", "norm"]
 IMAGE_REWRITES = ["convolution", "batch_norm"]
@@ -50,7 +50,7 @@ def loss_curves(workload: Workload, programs: Path) -> list[list[float]]:
 
 
 def main() -> None:
-    workloads = load_workloads()
+    workloads = load_cpp_workloads()
     parser = argparse.ArgumentParser(prog="python -m bench.race.ablation", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=list(workloads), default=list(workloads))
     args = parse_with_shared_flags(parser, rounds=5, results="ablation.json")

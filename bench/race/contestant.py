@@ -2,7 +2,8 @@
 
 Rank N has two named pipes, `commands.N` and `replies.N`. It replies with its process id, and waits for an empty line
 before it builds the model. From then on each command is a number of steps, and each reply is the last one's loss, or
-`null` on a rank that has none. It exits when `commands.N` is closed.
+`null` on a rank that has none. The first command is for no steps, so its reply only says that the model is built. A
+rank exits when `commands.N` is closed.
 """
 
 import contextlib
@@ -24,7 +25,8 @@ from bench.race import RANKS
 from bench.race.workload import Workload
 
 ROOT = Path(__file__).resolve().parents[2]
-CONTESTANTS = ["pipewright", "pipelining", "ddp", "single"]
+CONTESTANTS = ["pipewright", "pipelining", "ddp", "single", "compiled", "by_hand", "python"]
+IN_ONE_PROCESS = ["single", "compiled", "by_hand"]
 OURS = ["pipewright", "python"]
 REPLY_TIMEOUT_SECONDS = 900
 EXIT_TIMEOUT_SECONDS = 10
@@ -38,8 +40,8 @@ class RaceError(Exception):
 class Entry:
     """Who runs, and how.
 
-    Pipewright's settings are its config's fields or, in capitals, environment variables. The peer's are a
-    pipeline.Settings.
+    Pipewright's settings are its config's fields or, in capitals, environment variables. A peer's are
+    `linear`, a member of onednn.LINEARS, and for `pipelining` the fields of a pipeline.Settings.
     """
 
     contestant: str
@@ -47,8 +49,8 @@ class Entry:
 
     @property
     def ranks(self) -> int:
-        alone = self.settings.get("partitions") == 1 and "ddp" not in self.settings
-        return 1 if self.contestant == "single" or alone else RANKS
+        alone = str(self.settings.get("partitions")) == "1" and "ddp" not in self.settings
+        return 1 if self.contestant in IN_ONE_PROCESS or alone else RANKS
 
     def describe_settings(self) -> str:
         return ",".join(f"{key}={value}" for key, value in self.settings.items()).replace(", ", " ")
@@ -59,7 +61,8 @@ class Entry:
             launch = [str(programs / "pipewright"), "launch", "-n", str(self.ranks), "--"]
             config = ",".join(f"{key}={value}" for key, value in self.settings.items() if not key.isupper())
             in_python = [sys.executable, "-m", "bench.race.front_worker"]
-            worker = in_python if self.contestant == "python" else [str(programs / "race_worker")]
+            through_front = self.contestant == "python" or workload.from_transformers
+            worker = in_python if through_front else [str(programs / "race_worker")]
             return [[*launch, *worker, *shared, f"--config={config}"]]
         worker = [sys.executable, "-m", "bench.race.worker", self.contestant, f"--settings={json.dumps(self.settings)}"]
         return [[*worker, *shared, f"--rank={rank}"] for rank in range(self.ranks)]
@@ -78,6 +81,8 @@ class Contestant:
         self._pids: list[int] = self._receive()
         self.startup_bytes = self._memory("VmRSS")
         self._send("")
+        self._send("0")
+        self._receive()
 
     def train(self, steps: int) -> tuple[float, float]:
         """Returns the seconds a step took, until the last rank was done, and the last step's loss."""
@@ -142,6 +147,7 @@ def start(entry: Entry, workload: Workload, programs: Path) -> Iterator[Contesta
         pipes = {kind: [open_pipe(f"{kind}.{rank}") for rank in range(entry.ranks)] for kind in ("commands", "replies")}
         threads = str(RANKS // entry.ranks)
         environment = os.environ | {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
+        environment["TORCHINDUCTOR_CACHE_DIR"] = str(channel / "inductor")  # so that every start compiles afresh
         environment |= {key: value for key, value in entry.settings.items() if key.isupper()}
         with (channel / "output").open("w") as output:
             for command in entry.commands(workload, programs, channel):

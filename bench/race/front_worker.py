@@ -1,15 +1,29 @@
-"""One rank of the `python` contestant: transformers' own GPT-2, through Pipewright's Python front."""
+"""One rank that trains a `transformers` model through Pipewright's Python front."""
 
 import argparse
+import functools
 import json
 import os
 from pathlib import Path
 
 import torch
-import transformers
 
 import pipewright as pw
-from bench.race.workload import Workload
+from bench.race.transformers_task import make_transformers_task, model_loss
+from bench.race.workload import MAX_GRADIENT_NORM, Workload
+
+
+class Front:
+    def __init__(self, world: pw.World, workload: Workload, config: str) -> None:
+        task = make_transformers_task(workload)
+        trained = [parameter for parameter in task.net.parameters() if parameter.requires_grad]
+        self.optimizer = torch.optim.AdamW(trained, workload.learning_rate, fused=True)
+        self.model = pw.DistributedModel(world, task.net, config, device=workload.device)
+        self._batch = task.part(self.model.replica(), self.model.replicas()).batch
+        self._loss = functools.partial(model_loss, task.net)
+
+    def compute_gradients(self) -> float:
+        return self.model.train_step(self._batch, self._loss).loss
 
 
 def main() -> None:
@@ -28,25 +42,14 @@ def main() -> None:
         print(os.getpid(), file=replies, flush=True)
         commands.readline()
 
-        options = workload.options
-        torch.manual_seed(0)
-        sizes = {
-            "vocab_size": options["vocabulary"],
-            "n_positions": options["sequence"],
-            "n_embd": options["width"],
-            "n_layer": options["layers"],
-            "n_head": options["heads"],
-        }
-        dropouts = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), options["dropout"])
-        net = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **dropouts, use_cache=False))
-        ids = torch.randint(options["vocabulary"], (workload.batch, options["sequence"]))
-        optimizer = torch.optim.AdamW(net.parameters(), workload.learning_rate)
-        model = pw.DistributedModel(world, net, args.config, device=workload.device)
+        front = Front(world, workload, args.config)
         for steps in commands:
             loss = None
             for _ in range(int(steps)):
-                loss = model.train_step(ids, lambda part: net(part, labels=part).loss).loss
-                model.update(optimizer)
+                loss = front.compute_gradients()
+                if workload.from_transformers:
+                    front.model.clip_grad_norm(MAX_GRADIENT_NORM)
+                front.model.update(front.optimizer)
             print(json.dumps(loss), file=replies, flush=True)
 
 

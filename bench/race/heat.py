@@ -20,6 +20,7 @@ SETTLE_SECONDS = 0.25
 class Result:
     entry: Entry
     startup_bytes: list[int]  # of each rank, before it built the model
+    first_step_seconds: float = 0.0  # the warm-up, with any planning and compilation
     peak_bytes: list[int] = dataclasses.field(default_factory=list)
     seconds: list[float] = dataclasses.field(default_factory=list)  # a step, in each round
     losses: list[float] = dataclasses.field(default_factory=list)  # at the end of each round
@@ -36,8 +37,8 @@ def run_heat(entries: Sequence[Entry], workload: Workload, rounds: int, programs
         lanes = []
         for entry in entries:
             contestant = stack.enter_context(start(entry, workload, programs))
-            contestant.train(1)
-            lanes.append((contestant, Result(entry, contestant.startup_bytes)))
+            first_step_seconds, _ = contestant.train(1)
+            lanes.append((contestant, Result(entry, contestant.startup_bytes, first_step_seconds)))
 
         for index in range(rounds):
             first = index % len(lanes)

@@ -9,13 +9,13 @@ from bench.race import planner_report
 from bench.race.arguments import parse_with_shared_flags
 from bench.race.contestant import RaceError
 from bench.race.planner_match import play
-from bench.race.workload import load_workloads
+from bench.race.workload import load_cpp_workloads
 
 DEFAULT_WORKLOADS = ["deep", "encoder_decoder", "unet", "lstm"]
 
 
 def main() -> None:
-    workloads = load_workloads()
+    workloads = load_cpp_workloads()
     parser = argparse.ArgumentParser(prog="python -m bench.race.planner", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=list(workloads), default=DEFAULT_WORKLOADS)
     args = parse_with_shared_flags(parser, rounds=9, results="planner.json")

@@ -19,7 +19,12 @@ class Race:
     workload: Workload
     flops: int  # in a step
     peak_flops_per_second: float
+    matmul_flops_per_second: float
     results: Sequence[Result]
+
+    def share(self, result: Result, flops_per_second: float) -> str:
+        """Both rates are the CPU's, so a race on GPUs has no share of them."""
+        return f"{self.flops / flops_per_second / result.median:.0%}" if self.workload.device == "cpu" else ""
 
 
 def describe_machine() -> dict[str, Any]:
@@ -47,6 +52,8 @@ def to_table(races: Mapping[str, Race]) -> str:
         "s a step",
         "min to max",
         "relative",
+        "first step s",
+        "of matmul rate",
         "of FMA peak",
         "peak MiB a rank",
         "last loss",
@@ -61,9 +68,9 @@ def to_table(races: Mapping[str, Race]) -> str:
                 f"{result.median:.3f}",
                 f"{min(result.seconds):.3f} to {max(result.seconds):.3f}",
                 f"{result.median / race.results[0].median:.2f}",
-                f"{race.flops / race.peak_flops_per_second / result.median:.0%}"
-                if race.workload.device == "cpu"
-                else "",
+                f"{result.first_step_seconds:.1f}",
+                race.share(result, race.matmul_flops_per_second),
+                race.share(result, race.peak_flops_per_second),
                 ", ".join(str(peak >> 20) for peak in result.peak_bytes),
                 f"{result.losses[-1]:.3f}",
                 result.entry.describe_settings(),

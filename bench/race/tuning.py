@@ -1,4 +1,4 @@
-"""Finds each pipeline's best settings by trying them, and remembers the outcome."""
+"""Finds each contestant's best settings by trying them, and remembers the outcome."""
 
 import dataclasses
 import hashlib
@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
+from bench.race import RANKS
 from bench.race.contestant import OURS, Entry
 from bench.race.forecast import forecast
 from bench.race.heat import run_heat
+from bench.race.onednn import LINEARS
 from bench.race.pipeline import Settings
 from bench.race.task import make_task
 from bench.race.workload import Workload
@@ -20,6 +22,7 @@ from bench.race.workload import Workload
 CONTENDER_MARGIN = 1.25  # what is this many times slower than the best, in forecast or trial, is dropped
 REFINED_SCHEDULES = 2
 FURTHER_CUTS = 2
+TRIED_WITH_ONEDNN = 2
 FINALISTS = 3
 FINAL_ROUNDS = 3
 
@@ -60,11 +63,11 @@ def climb[T](options: Sequence[T], start: int, cost: Callable[[T], float]) -> T:
         start = best
 
 
-def try_pipelining(trials: Trials) -> None:
+def try_pipelining(trials: Trials, entry: Entry) -> None:
     """Each schedule at its best forecast; then the leaders' microbatch counts; then the winner's cuts."""
 
     def seconds(settings: Settings) -> float:
-        return trials.seconds(Entry("pipelining", dataclasses.asdict(settings)))
+        return trials.seconds(Entry("pipelining", dataclasses.asdict(settings) | entry.settings))
 
     torch.set_num_threads(1)
     forecasts = forecast(make_task(trials.workload), trials.workload.microbatch_counts())
@@ -86,12 +89,36 @@ def try_pipelining(trials: Trials) -> None:
         seconds(settings)
 
 
+def try_linears(trials: Trials) -> None:
+    """The fastest trials so far, which ran on PyTorch's BLAS, run again with each use of oneDNN."""
+    for _, entry in sorted(trials.tried, key=lambda trial: trial[0])[:TRIED_WITH_ONEDNN]:
+        for linear in LINEARS:
+            if linear != "blas":
+                trials.seconds(Entry(entry.contestant, entry.settings | {"linear": linear}))
+
+
 def try_pipewright(trials: Trials, entry: Entry) -> None:
-    entries = [
-        Entry(entry.contestant, entry.settings | {"microbatches": count})
-        for count in trials.workload.microbatch_counts()
-    ]
-    climb(entries, len(entries) // 2, trials.seconds)
+    """A `transformers` model is tried as a pipeline and as replicas, unless the config says which."""
+
+    def try_counts(settings: dict[str, Any], counts: Sequence[int], start: int) -> None:
+        climb([Entry(entry.contestant, settings | {"microbatches": count}) for count in counts], start, trials.seconds)
+
+    workload = trials.workload
+    replicated = workload.from_transformers and str(entry.settings.get("ddp")).lower() in ("true", "yes", "1")
+    if not replicated:
+        counts = workload.microbatch_counts()
+        try_counts(entry.settings, counts, len(counts) // 2)
+    if replicated or (workload.from_transformers and not {"ddp", "partitions"} & entry.settings.keys()):
+        rows = workload.batch // RANKS
+        try_counts({"ddp": "true"} | entry.settings, [count for count in range(1, rows + 1) if rows % count == 0], 0)
+
+
+def open_settings(entry: Entry, workload: Workload) -> list[str]:
+    """What is left to tune."""
+    names = ["microbatches"] if entry.contestant in (*OURS, "pipelining") else []
+    if entry.contestant not in OURS and workload.device == "cpu":
+        names.append("linear")
+    return [name for name in names if name not in entry.settings]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,18 +129,30 @@ class Tuner:
 
     def tune(self, entry: Entry, workload: Workload, *, afresh: bool) -> Entry:
         """Completes the settings of `entry`. One that has nothing left to tune comes back as it is."""
-        if entry.contestant not in (*OURS, "pipelining") or "microbatches" in entry.settings:
+        left = open_settings(entry, workload)
+        if not left:
             return entry
+        if entry.contestant == "compiled":  # its products are those of `single`, and each trial would compile anew
+            return Entry("compiled", self.tune(Entry("single"), workload, afresh=afresh).settings)
 
-        key = {"machine": self.machine, "workload": dataclasses.asdict(workload), "entry": dataclasses.asdict(entry)}
+        key = {
+            "machine": self.machine,
+            "workload": dataclasses.asdict(workload),
+            "entry": dataclasses.asdict(entry),
+            "tuned": left,
+        }
         file = self.cache / f"{entry.contestant}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]}.json"
         if afresh or not file.exists():
             print(f"Tuning {entry.contestant}; the outcome is kept in {file}", file=sys.stderr)
             trials = Trials(workload, self.programs)
-            if entry.contestant == "pipelining":
-                try_pipelining(trials)
-            else:
+            if entry.contestant in OURS:
                 try_pipewright(trials, entry)
+            elif entry.contestant == "pipelining":
+                try_pipelining(trials, entry)
+            else:
+                trials.seconds(entry)
+            if "linear" in left:
+                try_linears(trials)
             tried = [{"seconds": seconds, "settings": other.settings} for seconds, other in trials.tried]
             outcome = key | {"best": trials.final().settings, "trials": tried}
             self.cache.mkdir(parents=True, exist_ok=True)

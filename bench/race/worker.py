@@ -4,39 +4,37 @@ import argparse
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from bench.race import RANKS
+from bench.race.contestant import CONTESTANTS, IN_ONE_PROCESS, OURS
+from bench.race.onednn import linear_layers
 from bench.race.pipeline import Pipeline, Settings
 from bench.race.task import Chain, Task, make_task, wait_for_device
-from bench.race.workload import Workload
+from bench.race.trainer import Unsplit, replicate
+from bench.race.workload import MAX_GRADIENT_NORM, Workload
 
 
-class Unsplit:
-    """The whole model on this rank."""
-
-    def __init__(self, task: Task, module: nn.Module) -> None:
-        self._task = task
-        self.module = module
-
-    def compute_gradients(self) -> float:
-        loss = self._task.loss(self.module(*self._task.inputs), self._task.labels)
-        loss.backward()
-        return loss.item()
+def unsplit(task: Task, module: nn.Module) -> Unsplit:
+    return Unsplit(module, lambda: task.loss(module(*task.inputs), task.labels))
 
 
-def make_trainer(contestant: str, task: Task, settings: str) -> Pipeline | Unsplit:
+def make_trainer(contestant: str, workload: Workload, settings: dict[str, Any]) -> Pipeline | Unsplit:
+    if workload.from_transformers:
+        from bench.race import transformers_peers  # here, so that it adds nothing to the other workloads' memory
+
+        return transformers_peers.make_trainer(contestant, workload)
+    task = make_task(workload)
     if contestant == "pipelining":
-        return Pipeline(task, Settings(**json.loads(settings)))
+        return Pipeline(task, Settings(**settings))
     if contestant == "ddp":
-        module = nn.parallel.DistributedDataParallel(
-            Chain(task.pieces), gradient_as_bucket_view=True, forward_sync_buffers=False
-        )
-        return Unsplit(task.part(dist.get_rank(), RANKS), module)
-    return Unsplit(task, Chain(task.pieces))
+        return unsplit(task.part(dist.get_rank(), RANKS), replicate(Chain(task.pieces)))
+    plain = unsplit(task, Chain(task.pieces))
+    return plain.compiled() if contestant == "compiled" else plain
 
 
 def join_group(folder: Path, rank: int, device: str = "cpu") -> None:
@@ -49,31 +47,36 @@ def join_group(folder: Path, rank: int, device: str = "cpu") -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("contestant", choices=["pipelining", "ddp", "single"])
+    parser.add_argument("contestant", choices=[name for name in CONTESTANTS if name not in OURS])
     parser.add_argument("--rank", type=int, required=True)
     parser.add_argument("--channel", type=Path, required=True)
     parser.add_argument("--workload", required=True)
     parser.add_argument("--settings", required=True)
     args = parser.parse_args()
     workload = Workload(**json.loads(args.workload))
+    settings = json.loads(args.settings)
     if workload.device == "gpu":
         torch.cuda.set_device(args.rank)
 
     with (
         (args.channel / f"commands.{args.rank}").open() as commands,
         (args.channel / f"replies.{args.rank}").open("w") as replies,
+        linear_layers(settings.pop("linear", "blas")),
     ):
-        if args.contestant != "single":
+        if args.contestant not in IN_ONE_PROCESS:
             join_group(args.channel, args.rank, workload.device)
         print(os.getpid(), file=replies, flush=True)
         commands.readline()
 
-        trainer = make_trainer(args.contestant, make_task(workload), args.settings)
-        optimizer = torch.optim.AdamW(trainer.module.parameters(), workload.learning_rate, fused=True)
+        trainer = make_trainer(args.contestant, workload, settings)
+        trained = [parameter for parameter in trainer.module.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.AdamW(trained, workload.learning_rate, fused=True)
         for steps in commands:
             loss = None
             for _ in range(int(steps)):
                 loss = trainer.compute_gradients()
+                if workload.from_transformers:
+                    nn.utils.clip_grad_norm_(trained, MAX_GRADIENT_NORM)
                 optimizer.step()
                 optimizer.zero_grad()
             wait_for_device()

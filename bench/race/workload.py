@@ -9,6 +9,9 @@ from typing import Any
 
 from bench.race import RANKS
 
+TRANSFORMERS_MODELS = ("llama", "llama_chat", "lora", "bert", "t5", "vit")
+MAX_GRADIENT_NORM = 1.0  # only those models are clipped
+
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
@@ -21,6 +24,10 @@ class Workload:
     planner_cuts: Sequence[str] = ()
     device: str = "cpu"  # or "gpu"
 
+    @property
+    def from_transformers(self) -> bool:
+        return self.model in TRANSFORMERS_MODELS
+
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
 
@@ -32,3 +39,8 @@ class Workload:
 def load_workloads() -> dict[str, Workload]:
     entries = tomllib.loads(Path(__file__).with_name("workloads.toml").read_text())
     return {name: Workload(**entry) for name, entry in entries.items()}
+
+
+def load_cpp_workloads() -> dict[str, Workload]:
+    """Those whose model is one of `models/`."""
+    return {name: workload for name, workload in load_workloads().items() if not workload.from_transformers}

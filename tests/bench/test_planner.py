@@ -15,7 +15,7 @@ from bench.race import RANKS, planner_report
 from bench.race.contestant import RaceError
 from bench.race.heat import Result
 from bench.race.planner_match import hand_settings, play, read_timeline
-from bench.race.workload import load_workloads
+from bench.race.workload import load_cpp_workloads
 
 TOY = dataclasses.replace(TOYS["gpt2"], planner_microbatches=4, planner_cuts=["h.1"])
 TOTALS = {
@@ -67,7 +67,7 @@ class InputTest(unittest.TestCase):
             read_timeline(Path(folder))
 
     def test_every_workload_has_cuts_and_an_even_microbatch_count(self):
-        for name, workload in load_workloads().items():
+        for name, workload in load_cpp_workloads().items():
             with self.subTest(name):
                 self.assertIn(workload.planner_microbatches, workload.microbatch_counts())
                 self.assertGreaterEqual(len(workload.planner_cuts), 3)

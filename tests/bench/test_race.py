@@ -18,11 +18,12 @@ from bench.race.contestant import Entry, RaceError
 from bench.race.forecast import Cost, action_orders, forecast, simulate
 from bench.race.gpt2 import token_loss
 from bench.race.heat import run_heat
+from bench.race.onednn import LINEARS, linear_layers
 from bench.race.peak import step_flops
 from bench.race.pipeline import LAYOUTS, Pipeline, Settings
 from bench.race.task import Chain, make_task
 from bench.race.tuning import climb
-from bench.race.worker import Unsplit, join_group
+from bench.race.worker import join_group, unsplit
 
 # By model and number of stages. Between them, the cuts carry every kind of value that the pieces pass on.
 CUTS = {
@@ -51,7 +52,7 @@ def compare_schedules(rank, model):
     reference, tolerance = precise_task(model)
     plain = Chain(reference.pieces)
     parts = MICROBATCHES if model == "unet" else 1  # batch norm sees one microbatch at a time
-    expected_loss = sum(Unsplit(reference.part(i, parts), plain).compute_gradients() for i in range(parts)) / parts
+    expected_loss = sum(unsplit(reference.part(i, parts), plain).compute_gradients() for i in range(parts)) / parts
 
     for name, ranks in LAYOUTS:
         for cuts in CUTS[model][len(ranks)]:
@@ -86,6 +87,18 @@ class PeerTest(unittest.TestCase):
             deadline = time.monotonic() + 120
             while not ranks.join(timeout=1):
                 self.assertLess(time.monotonic(), deadline)
+
+    def test_onednn_gives_the_same_gradients_in_the_same_layout(self):
+        def gradients(model, linear):
+            task = make_task(TOYS[model])
+            chain = Chain(task.pieces)
+            with linear_layers(linear):
+                return torch.autograd.grad(unsplit(task, chain).loss(), list(chain.parameters()))
+
+        for model in TOYS:
+            for linear in LINEARS:
+                with self.subTest(model=model, linear=linear):
+                    torch.testing.assert_close(gradients(model, linear), gradients(model, "blas"), check_stride=True)
 
     def test_the_padded_loss_is_the_mean_over_the_real_labels(self):
         task = make_task(TOYS["encoder_decoder"])

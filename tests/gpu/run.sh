@@ -15,4 +15,4 @@ done
 for ranks in 1 2 4; do
   "$bin/pipewright" launch -n $ranks -- "$bin/engine_test" --gtest_filter='Gpu.*:Equality.*:Masters.*:Precision.*:Property.*:Sharding.*:StaticMode.*:Checkpoint.*'
 done
-python -m bench.race --device gpu --build "$build"
+python -m bench.race --device gpu --build "$build" --workloads wide deep encoder_decoder unet lstm
