@@ -49,6 +49,7 @@ struct Value {
   bool has_gradient = false;
 };
 
+class RowLiveness;
 struct Kernel;
 struct RecordedFunction;
 
@@ -142,6 +143,8 @@ struct Graph {
 
   // The digest is equal for graphs that differ only in the contents of known tensors.
   Digest structure;
+  // A pass sets this, unless kernels are to compute their dead rows too; see live_rows.h.
+  std::shared_ptr<const RowLiveness> liveness;
 
   const TensorType& type(ValueId value) const { return values[value].type; }
   // Returns the loss terms, the outputs and the states.

@@ -29,6 +29,8 @@ struct Kernel {
     InputSet wanted;  // These inputs need a gradient.
     RandomKey random;
     SumOverReplicas sum_over_replicas;  // This is empty unless every replica runs this kernel now.
+    // If this is defined, the kernel need compute only these rows of `live_rows_of`. It is on the inputs' device.
+    at::Tensor live_rows;
 
     at::Tensor optional_input(size_t index) const { return index < inputs.size() ? inputs[index] : at::Tensor(); }
   };
@@ -43,6 +45,8 @@ struct Kernel {
 
   std::function<Result(const Call&)> run;
   Times seconds;  // These are computed, not measured; see computed_times.
+  // A kernel that can skip dead rows names the value whose rows it means; see live_rows.h.
+  ValueId live_rows_of = kNoValue;
   // The fusion pass fills in these two: "fused::linear", and "aten::addmm" for the last operator that it replaces.
   std::string name;
   std::string replaces;

@@ -1,7 +1,8 @@
 // This kernel computes scaled_dot_product_attention in fp32, and stays fused under dropout and masks.
 //
 // The weights exist for 32 queries of one head at a time, and the backward computes them again, so nothing is kept but
-// the inputs. Results have the memory of [batch, length, heads, width], where merging the heads is a view.
+// the inputs. Results have the memory of [batch, length, heads, width], where merging the heads is a view. A block of
+// queries takes only the range of keys that its mask shows, so causal, padded, packed and sliding masks all save work.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -22,6 +23,8 @@ struct Attention {
   bool causal = false;
   double scale = 1;
   Dropout dropout;
+  // If this is defined, it numbers the queries that matter, over all examples and heads. The others may get zeros.
+  at::Tensor live_queries;
 
   // A query that may see no key gets zeros.
   at::Tensor forward() const;

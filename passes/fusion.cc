@@ -29,7 +29,8 @@ constexpr KnownRule kRules[] = {{"linear", match_linear, match_linear, "product"
                                 {"attention", match_attention},
                                 {"norm", match_norm, match_gpu_norm},
                                 {"dropout", match_dropout, match_gpu_dropout},
-                                {"activation", match_activation, match_gpu_activation}};
+                                {"activation", match_activation, match_gpu_activation},
+                                {kDeadRows, nullptr}};
 
 // Type promotion may have given the recorded operators another dtype than their first input has.
 bool keeps_dtype(const Graph& graph, const Node& last, const Rewrite& rewrite) {
@@ -62,7 +63,8 @@ void apply(Graph& graph, const Node& last, Rewrite rewrite, std::string_view rul
 std::vector<NamedRule> rules_of(const proto::Config& config) {
   std::vector<NamedRule> rules;
   for (const auto& [name, on_cpu, on_gpu, alias] : kRules) {
-    if (Rule* match = config.device() == proto::Config::GPU ? on_gpu : on_cpu) rules.push_back({name, match});
+    Rule* match = config.device() == proto::Config::GPU ? on_gpu : on_cpu;
+    if (match != nullptr || name == kDeadRows) rules.push_back({name, match});
   }
   for (const std::string_view word :
        absl::StrSplit(config.skip_rewrites(), absl::ByAnyChar(" +,"), absl::SkipEmpty())) {
@@ -87,7 +89,7 @@ void fuse(Graph& graph, std::span<const NamedRule> rules, bool may_draw) {
     const Node& node = graph.nodes[index];
     if (node.op == nullptr || node.autocast || hides_write(graph, node)) return;
     for (const auto& [name, match] : rules) {
-      std::optional<Rewrite> found = match(matcher, node);
+      std::optional<Rewrite> found = match != nullptr ? match(matcher, node) : std::nullopt;
       if (found && (found->casts || keeps_dtype(graph, node, *found)))
         return apply(graph, node, *std::move(found), name);
     }

@@ -10,9 +10,11 @@
 
 namespace pipewright {
 
+inline constexpr std::string_view kDeadRows = "dead_rows";
+
 struct NamedRule {
   std::string_view name;
-  Rule* match;
+  Rule* match;  // This is null for kDeadRows, which matches no pattern.
 };
 
 // Returns the rules that the config enables for its device. Throws an Error if it skips a rule that does not exist.

@@ -10,6 +10,18 @@ namespace {
 
 at::Tensor as_rows(const at::Tensor& tensor) { return tensor.reshape({-1, tensor.size(-1)}); }
 
+// These two take the live rows out of a tensor, and put them back among zeros. Without a list, all rows are live.
+at::Tensor gather_rows(const at::Tensor& rows, const at::Tensor& live) {
+  return live.defined() && rows.defined() ? rows.index_select(0, live) : rows;
+}
+
+at::Tensor scatter_rows(const at::Tensor& gathered, const at::Tensor& live, int64_t count) {
+  if (!live.defined()) return gathered;
+  at::DimVector sizes(gathered.sizes());
+  sizes.front() = count;
+  return at::zeros(sizes, gathered.options()).index_put_({live}, gathered);
+}
+
 // A Linear computes x w + bias, with the matrix w or its transpose.
 struct Linear {
   ValueIds inputs;  // The inputs are x, w, and perhaps the bias.
@@ -73,34 +85,39 @@ Kernel::Result run_linear(const Linear& linear, const Kernel::Call& call) {
   const at::DimVector x_sizes(call.inputs[0].sizes());
   at::DimVector sizes = x_sizes;
   sizes.back() = w.size(1);
-  const auto backward = [&linear, x_sizes, w, needs_x = call.wanted[0],
+  const at::Tensor& live = call.live_rows;
+  // Several layers may read one x, so it is gathered again for the weight's gradient, and not kept for each.
+  const auto backward = [&linear, x_sizes, w, live, rows = x.size(0), needs_x = call.wanted[0],
                          x = call.wanted[1] ? x : at::Tensor()](const Tensors& given) -> Kernel::Gradients {
-    const at::Tensor& gradient = given[0];
-    const at::Tensor dy = as_rows(gradient);
-    return {needs_x ? kernels::matmul(dy, w.t()).view(x_sizes) : at::Tensor(),
-            [&linear, x, dy](const at::Tensor& sum, bool empty) {
-              kernels::add_matmul(linear.oriented(sum), empty, x.t(), dy);
+    const at::Tensor dy = gather_rows(as_rows(given[0]), live);
+    return {needs_x ? scatter_rows(kernels::matmul(dy, w.t()), live, rows).view(x_sizes) : at::Tensor(),
+            [&linear, x, dy, live](const at::Tensor& sum, bool empty) {
+              kernels::add_matmul(linear.oriented(sum), empty, gather_rows(x, live).t(), dy);
             },
             [dy](const at::Tensor& sum, bool empty) { kernels::add_rows(sum, empty, dy); }};
   };
-  return {{kernels::matmul(x, w, bias_for(x, call.optional_input(2))).view(sizes)}, backward};
+  const at::Tensor y = kernels::matmul(gather_rows(x, live), w, bias_for(x, call.optional_input(2)));
+  return {{scatter_rows(y, live, x.size(0)).view(sizes)}, backward};
 }
 
 // The labels are the last input.
 Kernel::Result run_cross_entropy(const Linear& linear, int64_t reduction, int64_t ignored_label,
                                  const Kernel::Call& call) {
   const at::Tensor& labels = call.inputs.back();
+  const at::Tensor& live = call.live_rows;
   const auto head = std::make_shared<kernels::LinearCrossEntropy>(
-      as_rows(call.inputs[0]), linear.oriented(call.inputs[1]),
-      bias_for(call.inputs[0], call.inputs.size() > 3 ? call.inputs[2] : at::Tensor()), labels, ignored_label);
-  const at::Tensor losses = head->forward(call.wanted[0]);
+      gather_rows(as_rows(call.inputs[0]), live), linear.oriented(call.inputs[1]),
+      bias_for(call.inputs[0], call.inputs.size() > 3 ? call.inputs[2] : at::Tensor()), gather_rows(labels, live),
+      ignored_label);
+  const at::Tensor losses = scatter_rows(head->forward(call.wanted[0]), live, labels.size(0));
   const at::Tensor divisor = reduction == at::Reduction::Mean ? labels.ne(ignored_label).sum() : labels.new_ones({});
 
-  const auto backward = [&linear, head, divisor, rows = losses.size(0), x_sizes = at::DimVector(call.inputs[0].sizes()),
+  const auto backward = [&linear, head, live, divisor, rows = losses.size(0),
+                         x_sizes = at::DimVector(call.inputs[0].sizes()),
                          needs_x = call.wanted[0]](const Tensors& given) -> Kernel::Gradients {
     const at::Tensor& gradient = given[0];
-    const at::Tensor dy = (gradient / divisor.clamp_min(1)).expand({rows});
-    return {needs_x ? head->x_gradient(dy).view(x_sizes) : at::Tensor(),
+    const at::Tensor dy = gather_rows((gradient / divisor.clamp_min(1)).expand({rows}), live);
+    return {needs_x ? scatter_rows(head->x_gradient(dy), live, rows).view(x_sizes) : at::Tensor(),
             [&linear, head, dy](const at::Tensor& sum, bool empty) {
               head->add_w_gradient(linear.oriented(sum), empty, dy);
             },
@@ -122,9 +139,9 @@ bool merges_rows(const Matcher& matcher, const Node* node) {
 std::optional<Rewrite> match_linear(const Matcher& matcher, const Node& node) {
   const std::optional<Linear> linear = linear_at(matcher, node);
   if (!linear) return std::nullopt;
-  return Rewrite{
-      linear->inputs,
-      {std::bind_front(run_linear, *linear), computed_times(matcher.graph(), *linear->node, linear->inputs)}};
+  return Rewrite{linear->inputs,
+                 {std::bind_front(run_linear, *linear), computed_times(matcher.graph(), *linear->node, linear->inputs),
+                  result_of(node)}};
 }
 
 // The arguments are (logits, labels, class weights, reduction, ignored label, smoothing).
@@ -146,7 +163,7 @@ std::optional<Rewrite> match_gpu_cross_entropy(const Matcher& matcher, const Nod
 
   Rewrite rewrite{linear->inputs,
                   {std::bind_front(run_cross_entropy, *linear, node.arguments[3].toInt(), node.arguments[4].toInt()),
-                   computed_times(matcher.graph(), *linear->node, linear->inputs)}};
+                   computed_times(matcher.graph(), *linear->node, linear->inputs), logits}};
   rewrite.inputs.push_back(labels);
   rewrite.casts = true;
   Times& seconds = rewrite.kernel.seconds;

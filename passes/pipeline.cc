@@ -2,6 +2,7 @@
 
 #include <absl/strings/str_cat.h>
 
+#include "ir/live_rows.h"
 #include "ir/verifier.h"
 #include "passes/liveness.h"
 #include "passes/parameter_casts.h"
@@ -19,6 +20,11 @@ struct Pass {
 constexpr Pass kPasses[] = {
     {"eliminate_dead_code", [](Graph& graph, const PassOptions&) { eliminate_dead_code(graph); }},
     {"fold_parameter_casts", [](Graph& graph, const PassOptions&) { fold_parameter_casts(graph); }},
+    {"analyze_dead_rows",
+     [](Graph& graph, const PassOptions& options) {
+       if (std::ranges::count(options.rules, kDeadRows, &NamedRule::name) > 0)
+         graph.liveness = std::make_shared<const RowLiveness>(graph);
+     }},
     {"synchronize_norms", [](Graph& graph, const PassOptions&) { synchronize_norms(graph); }},
     {"fuse", [](Graph& graph, const PassOptions& options) { fuse(graph, options.rules, options.may_draw); }},
     {"mark_gradients", [](Graph& graph, const PassOptions&) { mark_gradients(graph); }},

@@ -51,14 +51,15 @@ std::optional<Rewrite> match_attention(const Matcher& matcher, const Node& node)
                                        call.optional_input(3),
                                        causal,
                                        scale,
-                                       {probability, call.random.child(draw).value}};
+                                       {probability, call.random.child(draw).value},
+                                       call.live_rows};
     return {{attention.forward()}, [attention](const Tensors& given) -> Kernel::Gradients {
               const at::Tensor& dy = given[0];
               const auto [dquery, dkey, dvalue] = attention.backward(dy);
               return {dquery, dkey, dvalue};
             }};
   };
-  return Rewrite{node.inputs, {run, computed_times(matcher.graph(), node, node.inputs)}};
+  return Rewrite{node.inputs, {run, computed_times(matcher.graph(), node, node.inputs), result_of(node)}};
 }
 
 // The calls are layer_norm(input, shape, weight, bias, epsilon, cuDNN) and rms_norm(input, shape, weight, epsilon).

@@ -14,7 +14,7 @@ from bench.race.heat import run_heat
 from bench.race.report import describe_machine, markdown_table
 from bench.race.workload import Workload, load_cpp_workloads
 
-REWRITES = ["linear", "cross_entropy", "embedding", "attention", "activation", "dropout", "norm"]
+REWRITES = ["linear", "cross_entropy", "embedding", "attention", "activation", "dropout", "norm", "dead_rows"]
 IMAGE_REWRITES = ["convolution", "batch_norm"]
 CHANGES = {
     **{name: {"skip_rewrites": name} for name in REWRITES + IMAGE_REWRITES},

@@ -69,6 +69,28 @@ void add_update_costs(const ParameterStore& store, const Optimizers& optimizers,
   }
 }
 
+// Times follow the share of live rows, on average over the microbatches with this graph. Memory does not, since a later
+// batch may have no dead rows.
+void discount_dead_rows(const Graph& graph, std::span<const Microbatch> microbatches, proto::Trace& trace) {
+  for (int index = 0; const Node& node : graph.nodes) {
+    proto::Trace::Operator& op = *trace.mutable_operators(index++);
+    if (!node.kernel || node.kernel->live_rows_of == kNoValue) continue;
+    const TensorType& type = graph.type(node.kernel->live_rows_of);
+    double live = 0;
+    double all = 0;
+    for (const Microbatch& microbatch : microbatches) {
+      if (microbatch.graph.get() != &graph) continue;
+      const auto rows = microbatch.live_rows.find(node.kernel->live_rows_of);
+      live += static_cast<double>(rows != microbatch.live_rows.end() ? rows->second.numel() * type.sizes.back()
+                                                                     : type.numel());
+      all += static_cast<double>(type.numel());
+    }
+    op.set_forward_seconds(op.forward_seconds() * live / all);
+    op.set_backward_input_seconds(op.backward_input_seconds() * live / all);
+    op.set_backward_weight_seconds(op.backward_weight_seconds() * live / all);
+  }
+}
+
 const Microbatch& largest_of(const PlanRequest& request) {
   return *std::ranges::max_element(request.microbatches, {}, size_of);
 }
@@ -85,6 +107,7 @@ proto::Trace trace_of(const ParameterStore& store, const PlanRequest& request, b
   proto::Trace trace = make_trace(graph, *store.tensors(), [&](std::span<const Node* const> distinct) {
     return costs_matter ? try_nodes(subject, distinct, timed) : std::vector<Cost>(distinct.size());
   });
+  discount_dead_rows(graph, request.microbatches, trace);
   add_precision_costs(store, graph, trace);
   add_update_costs(store, request.optimizers, timed, trace);
   trace.set_known_bytes(known_bytes(request.microbatches) / std::ssize(request.microbatches));

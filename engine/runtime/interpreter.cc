@@ -51,7 +51,8 @@ void Interpreter::run(const Instruction& instruction) {
 Tensors Interpreter::call(const Node& node, Tensors inputs, InputSet direct) try {
   if (!node.kernel) return replay(graph_, node, std::move(inputs), random_);
   Kernel::Call call{.random = random_,
-                    .sum_over_replicas = node.spans_replicas ? environment_.sum_over_replicas() : nullptr};
+                    .sum_over_replicas = node.spans_replicas ? environment_.sum_over_replicas() : nullptr,
+                    .live_rows = environment_.live_rows(node.kernel->live_rows_of)};
   return run_kernel(graph_, node, std::move(inputs), std::move(call), direct,
                     [this, &node](int input, Gradient gradient) {
                       environment_.take_gradient(node.inputs[input], std::move(gradient));

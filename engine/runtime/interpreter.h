@@ -36,6 +36,8 @@ class Interpreter {
     virtual at::Tensor load_direct(ValueId value) { return load(value); }
     virtual void take_gradient(ValueId /*value*/, Gradient&& /*gradient*/) {}
     virtual SumOverReplicas sum_over_replicas() const { return nullptr; }
+    // See Kernel::Call.
+    virtual at::Tensor live_rows(ValueId /*value*/) { return {}; }
 
    protected:
     ~Environment() = default;

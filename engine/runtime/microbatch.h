@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "engine/runtime/executable.h"
+#include "ir/live_rows.h"
 #include "tracer/recording.h"
 
 namespace pipewright {
@@ -20,7 +21,8 @@ struct Microbatch {
   std::vector<LossTerm> terms;
   std::vector<double> pool_weights;
   bool lacks_term;
-  std::set<std::string> gpu_outputs;             // See Recording.
+  std::set<std::string> gpu_outputs;  // See Recording.
+  LiveRows live_rows;
   std::shared_ptr<const Executable> executable;  // It is null until Compiler::place.
   SumOverReplicas sum_over_replicas;             // See Kernel::Call.
 };

@@ -279,6 +279,10 @@ RecordedStep record_step(ParameterStore& store, Compiler& compiler, LossDeriver&
     step.microbatches.push_back({graph, recording.rows, std::move(recording.known), recording.random,
                                  std::move(recording.terms), std::move(recording.pool_weights), recording.lacks_term,
                                  std::move(recording.gpu_outputs)});
+    Microbatch& microbatch = step.microbatches.back();
+    if (graph->liveness)
+      microbatch.live_rows =
+          store.mesh().job().abort_on_error([&] { return graph->liveness->find(*graph, microbatch.known); });
     if (!step.first_read) step.first_read = recording.first_read;
     if (!step.first_batch_norm) step.first_batch_norm = recording.first_batch_norm;
     if (!step.first_synchronized_norm) step.first_synchronized_norm = recording.first_synchronized_norm;

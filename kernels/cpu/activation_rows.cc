@@ -75,14 +75,15 @@ HWY_FLATTEN void activate_backward(Activation kind, const float* x, const float*
   });
 }
 
-HWY_FLATTEN void drop(const Dropout& dropout, int64_t row, const float* x, const float* residual, float* y, int64_t n) {
+HWY_FLATTEN void drop(const Dropout& dropout, int64_t row, const float* x, const float* residual, float* y, int64_t n,
+                      int64_t column) {
   const hn::RebindToUnsigned<decltype(kFloats)> words;
   const uint64_t key = dropout.key_of(row);
   const auto threshold = hn::Set(words, static_cast<uint32_t>(dropout.probability * 0x1p32));
   const Floats scale = all(static_cast<float>(1 / (1 - dropout.probability)));
   for_each_place(n, [&](auto at) HWY_ATTR {
     // The hash is MurmurHash3's finalizer, applied to a counter that both halves of the key have stirred.
-    auto bits = hn::Add(hn::Iota(words, 0), hn::Set(words, static_cast<uint32_t>(key + at.offset)));
+    auto bits = hn::Add(hn::Iota(words, 0), hn::Set(words, static_cast<uint32_t>(key + column + at.offset)));
     bits = hn::Xor(hn::Mul(bits, hn::Set(words, 0x9e3779b1)), hn::Set(words, static_cast<uint32_t>(key >> 32)));
     bits = hn::Mul(hn::Xor(bits, hn::ShiftRight<16>(bits)), hn::Set(words, 0x85ebca6b));
     bits = hn::Mul(hn::Xor(bits, hn::ShiftRight<13>(bits)), hn::Set(words, 0xc2b2ae35));
@@ -111,8 +112,9 @@ void activate_backward(Activation kind, const float* x, const float* gate, const
 }
 
 HWY_EXPORT(drop);
-void drop(const Dropout& dropout, int64_t row, const float* x, const float* residual, float* y, int64_t n) {
-  HWY_DYNAMIC_DISPATCH(drop)(dropout, row, x, residual, y, n);
+void drop(const Dropout& dropout, int64_t row, const float* x, const float* residual, float* y, int64_t n,
+          int64_t column) {
+  HWY_DYNAMIC_DISPATCH(drop)(dropout, row, x, residual, y, n, column);
 }
 
 }  // namespace pipewright::kernels::cpu

@@ -13,8 +13,10 @@ void activate(Activation kind, const float* x, const float* gate, float* y, int6
 void activate_backward(Activation kind, const float* x, const float* gate, const float* dy, float* dx, float* dgate,
                        int64_t n);
 
-// Computes y = dropout(x) + residual. The residual is optional. `y` may be `x`.
-void drop(const Dropout& dropout, int64_t row, const float* x, const float* residual, float* y, int64_t n);
+// Computes y = dropout(x) + residual. The residual is optional. `y` may be `x`. The arrays start at that column of the
+// row.
+void drop(const Dropout& dropout, int64_t row, const float* x, const float* residual, float* y, int64_t n,
+          int64_t column = 0);
 
 struct Moments {
   float mean;
@@ -47,6 +49,7 @@ void sum_channel_gradients(const Channels& channels, const float* x, const float
 void scale_channels_backward(const Channels& channels, const float* offset, const float* slope, const float* x,
                              const float* dy, int64_t rows, float* dx);
 
+float largest(const float* x, int64_t n);
 // Turns scores into softmax(scores * scale + mask). The mask is optional. A row that is all -inf turns into zeros.
 void softmax(float* scores, float scale, const float* mask, int64_t n);
 // Turns the gradient of a softmax into that of its scores.

@@ -11,7 +11,7 @@ HWY_BEFORE_NAMESPACE();
 namespace pipewright::kernels::cpu::HWY_NAMESPACE {  // NOLINT(readability-identifier-naming)
 namespace {
 
-HWY_INLINE float largest(const float* x, int64_t n) {
+HWY_FLATTEN float largest(const float* x, int64_t n) {
   Floats most = all(-INFINITY);
   for_each_place(n, [&](auto at) HWY_ATTR { most = hn::Max(most, at.pad(at.load(x), -INFINITY)); });
   return hn::ReduceMax(kFloats, most);
@@ -65,6 +65,9 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace pipewright::kernels::cpu {
+
+HWY_EXPORT(largest);
+float largest(const float* x, int64_t n) { return HWY_DYNAMIC_DISPATCH(largest)(x, n); }
 
 HWY_EXPORT(softmax);
 void softmax(float* scores, float scale, const float* mask, int64_t n) {
