@@ -61,7 +61,8 @@ std::optional<int64_t> axis_in_order(const RowQuery& query, int input, int64_t e
     return std::nullopt;
   const at::Tensor rows = index.reshape({query.rows, index.numel() / query.rows}).floor_divide(elements_per_row);
   if (!rows.eq(at::arange(query.rows).unsqueeze(1)).all().item<bool>()) return std::nullopt;
-  const auto* first_long = std::ranges::find_if(index.sizes(), [](int64_t size) { return size > 1; });
+  const at::IntArrayRef sizes = index.sizes();
+  const auto* first_long = std::ranges::find_if(sizes, [](int64_t size) { return size > 1; });
   return query.rows == 1 ? 0 : first_long - index.sizes().begin();
 }
 

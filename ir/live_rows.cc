@@ -88,7 +88,7 @@ class RowLiveness::Walk {
     if (!other.defined() || other.dim() == 0) return {};
     if (node.op->counts_labels()) {
       const bool has_classes = input == 0 && sizes.size() > 1 && !other.is_floating_point();
-      return has_classes ? other.ne(op.argument(4).toInt()).unsqueeze(1) : Need();
+      return has_classes ? other.to(at::kLong).ne(op.argument(4).toInt()).unsqueeze(1) : Need();
     }
     // A mask has one number for each token. A larger operand is not worth reading.
     const bool is_mask =

@@ -11,7 +11,13 @@ namespace {
 
 using torch::jit::Stack;
 
+thread_local const DeviceFront* current = nullptr;
+
 bool is_transfer(const OperatorInfo& op) { return op.builtin == "to" || op.builtin == "type_as"; }
+
+bool gives_alias(const OperatorInfo& op) {
+  return std::ranges::any_of(op.handle.schema().returns(), [](const auto& result) { return result.alias_info(); });
+}
 
 bool is_among(const Tensors& tensors, const at::Tensor& tensor) {
   return std::ranges::any_of(tensors, [&](const at::Tensor& other) { return other.is_same(tensor); });
@@ -29,10 +35,18 @@ struct DeviceFront::Whereabouts {
 };
 
 DeviceFront::DeviceFront(Back& back, at::Device device, bool module_is_on_gpu)
-    : back_(back),
+    : outer_(std::exchange(current, this)),
+      back_(back),
       device_(device),
       module_is_on_gpu_(module_is_on_gpu),
       first_autocast_(autocast_dtype(device.type())) {}
+
+DeviceFront::~DeviceFront() { current = outer_; }
+
+std::optional<at::DeviceType> DeviceFront::twin_of_cpu() {
+  if (current == nullptr || current->device_.is_cpu() || current->module_is_on_gpu_) return std::nullopt;
+  return current->device_.type();
+}
 
 void DeviceFront::intercept(const OperatorInfo& op, Stack& stack) {
   const Whereabouts where = device_.is_cpu() ? Whereabouts() : whereabouts_of(op, op.arguments_in(stack));
@@ -88,8 +102,8 @@ DeviceFront::Whereabouts DeviceFront::whereabouts_of(const OperatorInfo& op,
       where.takes_gpu_tensor |= !is_pattern;
       if (has_label(tensor) && !tensor.storage().device().is_cpu()) honour_label(tensor);
       if (has_label(tensor)) where.labelled.push_back(tensor);
-      // A single number comes to the host, so that what is computed from it may stay there.
-      const bool stays = is_on_gpu(tensor) && (tensor.dim() > 0 || op.builtin == "lift_fresh");
+      // A single number comes to the host, so that what is computed from it may stay there. A view of it cannot.
+      const bool stays = is_on_gpu(tensor) && (tensor.dim() > 0 || gives_alias(op));
       (has_label(tensor) ? where.needs_host : where.needs_gpu) |= is_written || stays;
     }
   }

@@ -32,6 +32,14 @@ class DeviceFront final : public Interceptor {
   // `device` runs the stages, and may be the CPU. Make the front under the modes that the step function starts in.
   DeviceFront(Back& back, at::Device device, bool module_is_on_gpu);
 
+  DeviceFront(const DeviceFront&) = delete;
+  DeviceFront& operator=(const DeviceFront&) = delete;
+  ~DeviceFront();
+
+  // Returns the GPU's type while this thread records a program that stays on the CPU and whose stages run there. Either
+  // device's autocast then means the same, and a front end should keep the two alike.
+  static std::optional<at::DeviceType> twin_of_cpu();
+
   void intercept(const OperatorInfo& op, torch::jit::Stack& stack) override;
   bool takes_labels() const override { return !device_.is_cpu(); }
 
@@ -48,6 +56,7 @@ class DeviceFront final : public Interceptor {
   void move(std::span<c10::IValue> arguments, at::Device device, absl::FunctionRef<bool(const at::Tensor&)> chosen);
   at::Tensor copy(const at::Tensor& tensor, at::Device device);
 
+  const DeviceFront* outer_;
   Back& back_;
   at::Device device_;
   bool module_is_on_gpu_;

@@ -12,7 +12,7 @@ double count_labels(const Graph& graph, const Node& node, absl::FunctionRef<at::
     const int64_t classes = std::max<int64_t>(input.sizes[input.sizes.size() == 1 ? 0 : 1], 1);
     return static_cast<double>(input.numel()) / static_cast<double>(classes);
   }
-  const at::Tensor target = contents(1);
+  const at::Tensor target = contents(1).to(at::kLong);
   const at::Tensor counts = target.ne(node.arguments[4].toInt());
   const std::optional<int> weights = node.input_for(2);
   if (!weights || !is_mean_over_labels(node)) return counts.sum().item<double>();

@@ -145,8 +145,12 @@ std::optional<Resumed> resume(ParameterStore& store, Stepper& stepper, Claim cla
   WeightMatch weights;
   std::vector<SavedOptimizer> saved;
   agree_after(store.mesh().job(), claim, [&] {
-    store.make_masters(store.tensors()->trainable());
     weights = match_weights(*store.tensors(), weights_among(found->tensors), {}, found->path.string());
+    // A parameter that has a master in the checkpoint may be frozen now, and not for long.
+    std::vector<bool> has_master = store.tensors()->trainable();
+    for (size_t i = 0; i < has_master.size(); ++i)
+      has_master[i] = has_master[i] || weights.parameters[i].value().type().dtype == at::kFloat;
+    store.make_masters(has_master);
     if (!optimizers.empty() && std::ssize(optimizers) != manifest.optimizers_size()) {
       throw Error(absl::StrCat(found->path.string(), " has the state of ", manifest.optimizers_size(),
                                " optimizers, but resume was given ", optimizers.size(),

@@ -3,6 +3,8 @@
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
 
+#include <ranges>
+
 #include "pipewright/error.h"
 
 namespace pipewright {
@@ -24,7 +26,12 @@ BatchResults Accumulator::add(const ReadyBatch& batch, const std::shared_ptr<Bat
   BatchResults results = closing ? sum.close(batch, loss, totals, will_clip, run) : sum.add(batch, loss, totals, run);
   if (!closing) std::move(end_sum).Cancel();
   if (closing && loss_scale_) review(*loss_scale_, results.squares.item<double>());
-  if (will_clip) norm_->remember(results.squares.item<double>());
+  // A parameter that is frozen now may still have a gradient, which the buckets know nothing of.
+  const auto is_measured = [&](int parameter) {
+    return buckets_->holds(parameter) || !store_.tensors()->parameters()[parameter].tensor.grad().defined();
+  };
+  if (will_clip && std::ranges::all_of(std::views::iota(0, static_cast<int>(totals.trained.size())), is_measured))
+    norm_->remember(results.squares.item<double>());
   return results;
 }
 

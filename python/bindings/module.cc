@@ -10,6 +10,7 @@
 #include "tensors/deferred.h"
 #include "tensors/device_label.h"
 #include "tensors/model_tensors.h"
+#include "tracer/device_front.h"
 #include "tracer/interception.h"
 
 namespace pipewright::python {
@@ -70,6 +71,18 @@ void bind_module(py::module_& module) {
   });
   module.def("lacks_contents", &lacks_contents);
   module.def("has_gpu", [] { return Accelerator::get() != nullptr && Accelerator::get()->count() > 0; });
+  module.def("twin_of_cpu", []() -> std::optional<std::string> {
+    const std::optional<at::DeviceType> gpu = DeviceFront::twin_of_cpu();
+    return gpu ? std::optional(c10::DeviceTypeName(*gpu, /*lower_case=*/true)) : std::nullopt;
+  });
+  // torch.tensor() reads the tensors in a list with the tracer's key turned off, and that of fake tensors too.
+  module.def("read_traced", [](const py::object& read, const py::object& tensor) {
+    c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+    if (keys.excluded_.has(c10::DispatchKey::Fake) && !lacks_contents(tensor.cast<at::Tensor>()))
+      keys.excluded_ = keys.excluded_.remove(kTracerKey);
+    const c10::impl::ForceDispatchKeyGuard traced(keys);
+    return read(tensor);
+  });
   module.def("has_label", &has_label);
   // Asking for a pointer to write through is what a WriteWatch notices.
   module.def("note_raw_read", [](const at::Tensor& tensor) {

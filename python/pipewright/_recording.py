@@ -25,6 +25,25 @@ def _reading(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _traced(read: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    return lambda tensor: _C.read_traced(read, tensor)
+
+
+def _on_both_devices(setter: Callable[..., None]) -> Callable[..., None]:
+    """A script may turn autocast on for the GPU, while its model turns it off for the device that it sees."""
+
+    @functools.wraps(setter)
+    def call(*args: Any) -> None:
+        gpu = _C.twin_of_cpu()
+        if gpu is None or args[0] not in ("cpu", gpu):
+            setter(*args)
+            return
+        for device in ("cpu", gpu):
+            setter(device, *args[1:])
+
+    return call
+
+
 def _on_plain_tensor(method: Callable[..., Any]) -> Callable[..., Any]:
     """For those that need only a dtype and a device, but would take the tracer's dispatch key for the device."""
 
@@ -85,13 +104,17 @@ def _without_scaler(scale: Callable[..., Any]) -> Callable[..., Any]:
 _STAND_INS = [
     *((Tensor, name, _reading(getattr(Tensor, name))) for name in ("tolist", "numpy", "__repr__")),
     *((Tensor, name, _on_plain_tensor(getattr(Tensor, name))) for name in ("new", "new_tensor")),
+    *((Tensor, name, _traced(getattr(Tensor, name))) for name in ("__float__", "__index__", "__int__", "__complex__")),
     (torch.amp.GradScaler, "scale", _without_scaler(torch.amp.GradScaler.scale)),
     # It would move the weights into one block of memory, which each rank's own weights have to be free to leave.
     (torch.nn.RNNBase, "flatten_parameters", lambda _: None),
     (CheckpointFunction, "apply", staticmethod(_without_checkpoint)),
     (torch.nn.SyncBatchNorm, "forward", _over_replicas(torch.nn.SyncBatchNorm.forward)),
 ]
-_GPU_STAND_INS = [(torch, name, _made_on_host(getattr(torch, name))) for name in ("tensor", "as_tensor")]
+_GPU_STAND_INS = [
+    *((torch, name, _made_on_host(getattr(torch, name))) for name in ("tensor", "as_tensor")),
+    *((torch, name, _on_both_devices(getattr(torch, name))) for name in ("set_autocast_enabled", "set_autocast_dtype")),
+]
 
 
 @contextlib.contextmanager

@@ -79,6 +79,19 @@ TEST_F(DeadRows, FollowFromLabelsMasksAndSlices) {
   EXPECT_THAT(through([](T h) { return h.roll(1, 1); }), ElementsAre(16, 4));
 }
 
+// As a byte, the ignored label -100 would be 156.
+TEST_F(DeadRows, LabelsInBytesAreAllLive) {
+  const ToyLoss loss = [](Toy& net, const Batch& b) {
+    return at::cross_entropy_loss(net.through(0, 4, b.at("x")).repeat({1, 30}), b.at("y"));
+  };
+  Batch batch = toy_batch(8);
+  batch["y"] = batch["y"].to(at::kByte).index_fill(0, at::arange(3), 156);
+  Twins twins(toy(loss), one_layer_each("microbatches=2"));
+  twins.model.train_step(batch, twins.spread.loss);
+  twins.plain.loss(batch).backward();
+  EXPECT_EQ(difference(twins.model.gather_gradients(), gradients_of(*twins.plain.module), 1e-5), "");
+}
+
 using Layer = at::Tensor (*)(Toy& net, const at::Tensor& h, const Batch& b);
 using T = const at::Tensor&;
 using B = const Batch&;

@@ -55,9 +55,8 @@ at::Tensor call(const std::string& name, const json& given, std::pair<at::Scalar
 
 #define NAME(name, ...) #name __VA_OPT__("." #__VA_ARGS__),
 #define SECOND(function, name, ...) name,
-const std::vector<std::string> kListed = {
-    AT_FORALL_LOWER_PRECISION_FP(NAME) AT_FORALL_FP32(NAME) AT_FORALL_FP32_SET_OPT_DTYPE(NAME)
-        AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE(SECOND) AT_FORALL_PROMOTE(NAME)};
+const std::vector<std::string> kListed = {AT_FORALL_LOWER_PRECISION_FP(NAME) AT_FORALL_FP32(
+    NAME) AT_FORALL_FP32_SET_OPT_DTYPE(NAME) AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE(SECOND) AT_FORALL_PROMOTE(NAME)};
 
 TEST_F(Gpu, EveryOperatorInCudasListsGivesWhatCudasAutocastGives) {
   const json calls = json::parse(std::ifstream(PIPEWRIGHT_CALLS));

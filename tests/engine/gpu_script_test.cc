@@ -201,6 +201,13 @@ TEST_F(Gpu, ClippingNoticesAnyChangeOfAGradientSinceTheStep) {
     EXPECT_NEAR(norm, factor * (first = first == 0 ? norm : first), 1e-5);
     twins.model.update(optimizer);
   }
+
+  twins.model.train_step(toy_batch(8), twins.spread.loss);
+  twins.model.clip_grad_norm(1e9);
+  twins.spread.module->as<Toy>()->layers[3]->weight.requires_grad_(false);
+  twins.model.train_step(toy_batch(8), twins.spread.loss);
+  const double with_frozen_gradient = twins.model.clip_grad_norm(1e9);
+  EXPECT_NEAR(with_frozen_gradient, twins.model.clip_grad_norm(1e9), 1e-5);
 }
 
 TEST_F(Gpu, AMaskThatEveryLayerTakesIsSentOnceUnlessItChanges) {

@@ -11,8 +11,8 @@
 #include "models/gpt2.h"
 #include "models/token_loss.h"
 #include "partitioner/expectations.h"
-#include "tests/engine/shared_folder.h"
 #include "tests/engine/gpu_fixture.h"
+#include "tests/engine/shared_folder.h"
 #include "tests/engine/toy.h"
 
 namespace pipewright::testing {

@@ -17,7 +17,8 @@ Subject small_toy() {
     return at::cross_entropy_loss(net.through(0, 4, b.at("x").to(at::kBFloat16)).to(at::kFloat), b.at("y"));
   })();
   subject.module->to(at::kBFloat16);
-  for (const at::Tensor& parameter : subject.module->as<Toy>()->layers[0]->parameters()) parameter.requires_grad_(false);
+  for (const at::Tensor& parameter : subject.module->as<Toy>()->layers[0]->parameters())
+    parameter.requires_grad_(false);
   return subject;
 }
 
@@ -53,13 +54,17 @@ TEST_F(Masters, AreInCheckpointsAndNotInWeightFiles) {
   first.model.save_weights(folder / "weights.safetensors");
   const NamedTensors state = first.model.gather_state();
   for (const auto& [name, stored] : open_weights(folder / "weights.safetensors"))
-    EXPECT_TRUE(stored.type().dtype == at::kBFloat16 && stored.read(stored.type()).equal(state.at(name).to(at::kBFloat16))) << name;
+    EXPECT_TRUE(stored.type().dtype == at::kBFloat16 &&
+                stored.read(stored.type()).equal(state.at(name).to(at::kBFloat16)))
+        << name;
   train(first, optimizer, 2);
 
   for (const std::string& config : {pipeline("microbatches=2,bf16=true"), one_layer_each("microbatches=2,bf16=true")}) {
     Twins second(small_toy, config);
     torch::optim::AdamW resumed(second.spread.module->parameters(), 1e-4);
+    const at::Tensor& frozen_for_now = second.spread.module->as<Toy>()->layers[1]->weight.requires_grad_(false);
     second.model.resume(folder / "run", {resumed});
+    frozen_for_now.requires_grad_(true);
     train(second, resumed, 2);
     EXPECT_EQ(difference(second.model.gather_state(), first.model.gather_state(), 0), "");
   }

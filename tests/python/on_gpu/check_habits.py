@@ -131,6 +131,40 @@ def test_autocast_leaves_out_the_rotary_embedding(is_inside):
     assert len(seen) == 2
 
 
+def test_a_module_on_the_cpu_turns_off_the_autocast_that_the_script_turned_on_for_the_gpu():
+    net, ids = llama(), torch.zeros(2, 600, dtype=torch.long)
+    expected = net.model.rotary_emb(torch.ones(1), torch.arange(600)[None])[0]
+    seen = []
+    net.model.rotary_emb.register_forward_hook(lambda _, __, angles: seen.append(angles[0]))
+
+    def loss(part):
+        with torch.autocast(GPU, torch.bfloat16):
+            output = net(part, labels=part)
+        assert output.logits.dtype == torch.bfloat16
+        assert not torch.is_autocast_enabled("cpu")
+        return output.loss
+
+    pw.DistributedModel(WORLD, net).train_step(ids, loss)
+    assert seen[0].equal(expected)
+
+
+@pytest.mark.parametrize("place", ["cpu", GPU])
+def test_a_tensor_made_from_a_list_of_tensors_is_each_microbatchs_own(place):
+    twins = Twins(lambda: nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).to(place), microbatches=4, static_mode=True)
+
+    def loss(net, x):
+        counts = torch.tensor([row.gt(0).sum() + 1 for row in x], device=x.device)
+        return net(x / counts[:, None] + x.new_tensor([row.sum() for row in x])[:, None]).square().mean()
+
+    assert_step_as_plain(twins, seeded(lambda: torch.randn(8, 4)).to(place), loss)
+
+
+def test_a_write_through_a_view_reaches_a_number_on_the_gpu():
+    net, count = nn.Linear(4, 4).to(GPU), torch.zeros((), device=GPU)
+    pw.DistributedModel(WORLD, net, ddp=True).run(lambda: net(count.view(1).add_(1).expand(4)))
+    assert count.item() == 1
+
+
 def test_a_teacher_outside_the_module_runs_there():
     teacher = seeded(lambda: llama(initializer_range=0.5)).to(GPU)
 
