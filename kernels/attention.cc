@@ -86,7 +86,7 @@ struct Layout : Attention {
     if (mask.defined()) prepare_mask();
     if (!live_queries.defined()) return;
     is_live.resize(query.size(0) * query.size(1) * blocks);
-    for (const int64_t row : std::span(live_queries.const_data_ptr<int64_t>(), live_queries.numel()))
+    for (const int64_t row : std::span(live_queries.data_ptr<int64_t>(), live_queries.numel()))
       is_live[row / query.size(2) * blocks + row % query.size(2) / kBlock] = true;
   }
 

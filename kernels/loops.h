@@ -11,7 +11,9 @@ namespace pipewright::kernels {
 // Returns null for an undefined tensor. Any thread may call it, also on an input that is copy-on-write, since kernels
 // write only to memory of their own.
 inline float* floats(const at::Tensor& tensor, int64_t offset = 0) {
-  return tensor.defined() ? const_cast<float*>(tensor.const_data_ptr<float>()) + offset : nullptr;
+  if (!tensor.defined()) return nullptr;
+  TORCH_INTERNAL_ASSERT(tensor.scalar_type() == at::kFloat);
+  return static_cast<float*>(const_cast<void*>(tensor.const_data_ptr())) + offset;
 }
 
 inline at::Tensor packed(const at::Tensor& tensor) { return tensor.defined() ? tensor.contiguous() : tensor; }

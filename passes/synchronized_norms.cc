@@ -18,8 +18,8 @@ struct Norm {
 // Returns the sums for each channel of the two tensors, and the number of elements in each sum, over all replicas.
 std::array<at::Tensor, 3> sums_of(const at::Tensor& first, const at::Tensor& second, const SumOverReplicas& sum) {
   const at::Tensor count = at::full({first.size(1)}, first.size(0) * first.size(2), at::kDouble);
-  const at::Tensor all =
-      at::stack({first.sum({0, 2}, false, at::kDouble).cpu(), second.sum({0, 2}, false, at::kDouble).cpu(), count});
+  const at::Tensor all = at::stack({first.sum(at::IntArrayRef{0, 2}, false, at::kDouble).cpu(),
+                                    second.sum(at::IntArrayRef{0, 2}, false, at::kDouble).cpu(), count});
   if (sum) sum(all);
   const at::Tensor columns = all.to(first.device()).unsqueeze(2);
   return {columns[0], columns[1], columns[2]};
@@ -55,8 +55,8 @@ Kernel::Result run_norm(const Norm& norm, const Kernel::Call& call) {
       const at::Tensor centred = dy - (of_dy / elements).to(dtype) - normalized * (of_product / elements).to(dtype);
       gradients[0] = (centred * (weight * inverse_deviation)).to(given[0].dtype()).view(given[0].sizes());
     }
-    if (norm.weight) gradients.emplace_back(product.sum({0, 2}).to(dtype_of_weights));
-    if (norm.bias) gradients.emplace_back(dy.sum({0, 2}).to(dtype_of_weights));
+    if (norm.weight) gradients.emplace_back(product.sum(at::IntArrayRef{0, 2}).to(dtype_of_weights));
+    if (norm.bias) gradients.emplace_back(dy.sum(at::IntArrayRef{0, 2}).to(dtype_of_weights));
     return gradients;
   };
   return {outputs, backward};

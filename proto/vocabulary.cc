@@ -34,7 +34,7 @@ constexpr struct {
 constexpr std::string_view kAnyValue = "*";
 constexpr std::string_view kNoTensorParallelism = "there is no tensor parallelism";
 constexpr std::string_view kNoSharding = "replicas shard only their optimizer state, with shard_optimizer_state=true";
-constexpr std::string_view kFp32Weights = "weights and gradients stay in fp32; set fp16=true for mixed precision";
+constexpr std::string_view kFp32Weights = "weights are updated in fp32; set fp16=true for mixed precision";
 constexpr std::string_view kNoOffloading = "activations are not offloaded";
 constexpr std::string_view kChosenForYou = "the launcher picks the port, and the device picks the back end";
 constexpr std::string_view kAlwaysRecorded = "every step is recorded afresh, and static_mode=true makes that cheap";

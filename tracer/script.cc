@@ -19,10 +19,6 @@ uint64_t key_of(const detail::BoundMicrobatch& microbatch, const StepContext& st
   return key.value();
 }
 
-at::Tensor copy_of(const at::Tensor& tensor) {
-  return without_repeats(tensor).clone().expand(tensor.sizes()).tensor_data();
-}
-
 }  // namespace
 
 class Script::Replay {
@@ -55,7 +51,7 @@ class Script::Replay {
     torch::jit::Stack stack = node.bind(inputs);
     for (const int argument : node.op->written(stack)) {
       for (const at::Tensor& tensor : flatten_tensors({&stack[argument], 1})) {
-        if (lasting_.contains(storage_of(tensor))) overwritten_.emplace_back(without_repeats(tensor), copy_of(tensor));
+        if (lasting_.contains(storage_of(tensor))) overwritten_.emplace_back(tensor, copy_of(tensor));
       }
     }
     known_.run(*node.op, node.draw, node.autocast, stack);
@@ -72,7 +68,8 @@ class Script::Replay {
   }
 
   void undo() const {
-    for (const auto& [tensor, before] : std::views::reverse(overwritten_)) tensor.copy_(without_repeats(before));
+    for (const auto& [tensor, before] : std::views::reverse(overwritten_))
+      without_repeats(tensor).copy_(without_repeats(before));
   }
 
  private:

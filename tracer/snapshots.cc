@@ -22,12 +22,12 @@ void add_contents(Digest& digest, const at::Tensor& tensor) {
   digest.add(std::string_view(static_cast<const char*>(block.const_data_ptr()), block.nbytes()));
 }
 
+}  // namespace
+
 at::Tensor copy_of(const at::Tensor& tensor) {
   if (tensor.layout() != at::kStrided || tensor.is_contiguous()) return tensor.clone();
-  return without_repeats(tensor).clone().expand(tensor.sizes());
+  return without_repeats(tensor).clone().expand(tensor.sizes()).tensor_data();
 }
-
-}  // namespace
 
 Snapshots::Snapshot Snapshots::take(const at::Tensor& tensor) {
   if (tensor.is_meta() || tensor.is_quantized() || tensor.is_nested()) {

@@ -22,4 +22,7 @@ class Snapshots {
   absl::flat_hash_map<uint64_t, at::Tensor> by_digest_;
 };
 
+// Works like clone, but an axis that is only repeated stays so.
+at::Tensor copy_of(const at::Tensor& tensor);
+
 }  // namespace pipewright

@@ -37,7 +37,7 @@ class Construction final : public Interceptor {
  public:
   void intercept(const OperatorInfo& op, torch::jit::Stack& stack) override {
     if (op.builtin == "_has_compatible_shallow_copy_type") return op.handle.callBoxed(stack);
-    const std::span<c10::IValue> arguments = std::span(stack).last(op.handle.schema().arguments().size());
+    const std::span<c10::IValue> arguments = op.arguments_in(stack);
     const Tensors given = flatten_tensors(arguments);
     const bool touches_deferred =
         std::ranges::any_of(given, [](const at::Tensor& t) { return source_of(t) != nullptr; });
@@ -59,7 +59,7 @@ class Construction final : public Interceptor {
     }
     op.handle.callBoxed(stack);
 
-    for (c10::IValue& value : std::span(stack).last(op.handle.schema().returns().size())) {
+    for (c10::IValue& value : op.results_in(stack)) {
       value =
           map_tensors(value, [&](const at::Tensor& result) { return hand_out(result, given, real, step, memories); });
     }

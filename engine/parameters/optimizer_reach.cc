@@ -30,7 +30,7 @@ class Watcher final : public Interceptor {
     const c10::FunctionSchema& schema = op.handle.schema();
     std::optional<int> source;
     bool has_several = false;
-    for (const at::Tensor& tensor : flatten_tensors(std::span(stack).last(schema.arguments().size()))) {
+    for (const at::Tensor& tensor : flatten_tensors(op.arguments_in(stack))) {
       if (lacks_contents(tensor)) refuse_stray(tensor, op.name + " was given");
       const auto found = sources_.find(tensor.unsafeGetTensorImpl());
       if (found == sources_.end()) continue;
@@ -38,7 +38,7 @@ class Watcher final : public Interceptor {
       source = found->second.parameter;
     }
     op.handle.callBoxed(stack);
-    const Tensors results = flatten_tensors(std::span(stack).last(schema.returns().size()));
+    const Tensors results = flatten_tensors(op.results_in(stack));
     if (op.builtin.starts_with("_foreach") || op.builtin.starts_with("_fused")) {
       // These take a list of parameters, and give a result for each.
       for (const at::Tensor& result : results) set_source(result, --unnamed_);

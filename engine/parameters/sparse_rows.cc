@@ -20,7 +20,7 @@ void add_sparse_rows(const Recording& recording, SparseRows& rows) {
     const c10::IValue* padding = op.argument_named("padding_idx");
     const int64_t skipped = padding != nullptr && padding->isInt() ? padding->toInt() : -1;
     const at::Tensor listed = indices.masked_select(indices.ne(skipped)).to(at::kLong);
-    own.insert(listed.const_data_ptr<int64_t>(), listed.const_data_ptr<int64_t>() + listed.numel());
+    own.insert(listed.data_ptr<int64_t>(), listed.data_ptr<int64_t>() + listed.numel());
   }
 }
 

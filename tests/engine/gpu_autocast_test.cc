@@ -3,6 +3,7 @@
 // autocast_calls.json has the first arguments of each. A tensor is given by its shape, and holds floating-point numbers
 // unless that shape is under "long".
 #include <ATen/autocast_mode.h>
+#include <absl/strings/match.h>
 
 #include <fstream>
 
@@ -65,6 +66,8 @@ TEST_F(Gpu, EveryOperatorInCudasListsGivesWhatCudasAutocastGives) {
   DistributedModel model(World::join(), net, parse_config("ddp=true"));
 
   for (const std::string& name : kListed) {
+    // Older versions of LibTorch also list overloads for named tensors, which a step cannot take.
+    if (absl::StrContainsIgnoreCase(name, "name")) continue;
     // These have no kernel for the CPU. Programs reach them through the cells and attention.
     if (name.starts_with("_thnn_fused") || name == "_scaled_dot_product_flash_attention") {
       EXPECT_EQ(operator_named(name).precision_on_gpu, Precision::kReduced);

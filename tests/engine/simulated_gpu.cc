@@ -187,7 +187,7 @@ at::Tensor histogram(const at::Tensor& numbers, int64_t bins, const at::Scalar& 
 
 // These are the oracle for the engine's own casts. The macros expect the library under this name.
 void register_autocast(torch::Library& m) {
-  using at::IntArrayRef, at::Scalar, at::ScalarType, at::Tensor;
+  using namespace at;  // NOLINT(google-build-using-namespace): they name its types bare.
 #define REDUCED(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, lower_precision_fp)
 #define FULL(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, fp32)
 #define FULL_RESULT(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, fp32_set_opt_dtype)

@@ -99,7 +99,7 @@ TEST(Axes, SplittingALabelGivesTheWholeResult) {
       {"a.b,ab->", {{2, 4, 4}}, [&](Operands t) { return at::cross_entropy_loss(t[0], ids, {}, at::Reduction::Sum); }},
       {"a.b,ab-> mean", {{2, 4, 4}}, [&](Operands t) { return at::cross_entropy_loss(t[0], ids); }},
       {"ab,ab-> mean", {{2, 4}, {2, 4}}, [](Operands t) { return at::mse_loss(t[0], t[1]); }},
-      {"abc->.b.", {{2, 4, 6}}, [](Operands t) { return t[0].sum({0, -1}, true); }},
+      {"abc->.b.", {{2, 4, 6}}, [](Operands t) { return t[0].sum(at::IntArrayRef{0, -1}, true); }},
       {"ab->b norm", {{2, 4}}, [](Operands t) { return at::linalg_vector_norm(t[0], 3, 0); }},
       {"ab->a logsumexp", {{2, 4}}, [](Operands t) { return t[0].logsumexp(1); }},
       {"ab-> max", {{2, 4}}, [](Operands t) { return t[0].max(); }},
