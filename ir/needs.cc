@@ -79,7 +79,7 @@ std::optional<Need> need_before_cut(const OperatorView& op, const Need& need) {
 
   at::DimVector sizes = need.defined() ? at::DimVector(need.sizes()) : at::DimVector(op.result().sizes.size(), 1);
   if (sizes.size() < input.sizes.size()) sizes.insert(sizes.begin() + axis, 1);
-  const Need marked = canvas(input, sizes, {&axis, 1});
+  Need marked = canvas(input, sizes, {&axis, 1});
   torch::jit::Stack stack = op.node.bind({&marked, 1});
   op.node.op->handle.callBoxed(stack);
   need.defined() ? stack.front().toTensor().copy_(need) : stack.front().toTensor().fill_(true);

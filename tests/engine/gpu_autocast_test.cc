@@ -54,10 +54,17 @@ at::Tensor call(const std::string& name, const json& given, std::pair<at::Scalar
   return stack.front().toTensor();
 }
 
-#define NAME(name, ...) #name __VA_OPT__("." #__VA_ARGS__),
-#define SECOND(function, name, ...) name,
-const std::vector<std::string> kListed = {AT_FORALL_LOWER_PRECISION_FP(NAME) AT_FORALL_FP32(
-    NAME) AT_FORALL_FP32_SET_OPT_DTYPE(NAME) AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE(SECOND) AT_FORALL_PROMOTE(NAME)};
+std::vector<std::string> listed_operators() {
+  std::vector<std::string> names;
+#define ADD(name, ...) names.emplace_back(#name __VA_OPT__("." #__VA_ARGS__));
+#define ADD_SECOND(function, name, ...) names.emplace_back(name);
+  AT_FORALL_LOWER_PRECISION_FP(ADD)
+  AT_FORALL_FP32(ADD)
+  AT_FORALL_FP32_SET_OPT_DTYPE(ADD)
+  AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE(ADD_SECOND)
+  AT_FORALL_PROMOTE(ADD)
+  return names;
+}
 
 TEST_F(Gpu, EveryOperatorInCudasListsGivesWhatCudasAutocastGives) {
   const json calls = json::parse(std::ifstream(PIPEWRIGHT_CALLS));
@@ -65,7 +72,7 @@ TEST_F(Gpu, EveryOperatorInCudasListsGivesWhatCudasAutocastGives) {
   const at::Tensor weight = net->register_parameter("one", at::ones({}, device_));
   DistributedModel model(World::join(), net, parse_config("ddp=true"));
 
-  for (const std::string& name : kListed) {
+  for (const std::string& name : listed_operators()) {
     // Older versions of LibTorch also list overloads for named tensors, which a step cannot take.
     if (absl::StrContainsIgnoreCase(name, "name")) continue;
     // These have no kernel for the CPU. Programs reach them through the cells and attention.
