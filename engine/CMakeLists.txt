@@ -11,7 +11,8 @@ pipewright_folder(PCH torch
 
 # Users link one shared library, so Protobuf and Abseil stay out of their builds.
 set(folders engine ${subfolders}
-  checkpoint ir kernels kernels/cpu kernels/gpu launcher partitioner passes proto report scheduler tensors tracer)
+  checkpoint ir kernels kernels/cpu kernels/gpu kernels/rows launcher partitioner passes proto report scheduler tensors
+  tracer)
 if(PIPEWRIGHT_CUDA)
   list(APPEND folders kernels/cuda)
 endif()
@@ -20,6 +21,9 @@ list(TRANSFORM folders REPLACE ".+" "$<TARGET_OBJECTS:pipewright_\\0>")
 add_library(pipewright SHARED ${folders})
 add_library(pipewright::pipewright ALIAS pipewright)
 target_link_libraries(pipewright PUBLIC torch PRIVATE pipewright_abseil absl::crc32c absl::synchronization protobuf::libprotobuf hwy::hwy DNNL::dnnl)
+if(PIPEWRIGHT_CUDA)
+  target_link_libraries(pipewright PRIVATE CUDA::nvrtc)
+endif()
 # Bound lazily, it gets far enough under the wrong LibTorch to say so.
 target_link_options(pipewright PRIVATE LINKER:-z,lazy)
 if(NOT PIPEWRIGHT_SANITIZED)

@@ -12,6 +12,7 @@ namespace {
 
 constexpr double kFlopsPerSecond = 60e9;
 constexpr double kBytesPerSecond = 12e9;
+constexpr double kCachedElementsPerSecond = 20e9;
 constexpr double kDispatchSeconds = 3e-6;
 
 double number(int64_t count) { return static_cast<double>(count); }
@@ -60,6 +61,20 @@ Times times_of(const Graph& graph, const Node& node, std::span<const ValueId> in
 
 Times computed_times(const Graph& graph, const Node& node, std::span<const ValueId> inputs) {
   return times_of(graph, node, inputs, true);
+}
+
+Times computed_times_of_rows(const Graph& graph, std::span<const ValueId> inputs, std::span<const ValueId> outputs,
+                             size_t forward, size_t backward) {
+  double bytes = 0;
+  for (const std::span<const ValueId> values : {inputs, outputs}) {
+    for (const ValueId value : values) bytes += number(graph.type(value).bytes());
+  }
+  const TensorType& result = graph.type(outputs.back());
+  const auto seconds = [&](size_t instructions) {
+    return kDispatchSeconds + bytes / kBytesPerSecond +
+           static_cast<double>(instructions) * number(result.numel()) / kCachedElementsPerSecond;
+  };
+  return {seconds(forward), result.requires_grad ? seconds(backward) : 0};
 }
 
 std::vector<Cost> computed_costs(const Graph& graph, std::span<const Node* const> nodes) {

@@ -23,14 +23,21 @@ using InputSet = std::bitset<8>;
 // Replaces a CPU tensor by its sum over all replicas. The call is collective.
 using SumOverReplicas = std::function<void(const at::Tensor&)>;
 
+// This says what a known attention mask comes to, for the queries that are live.
+enum class MaskForm : uint8_t { kGeneral, kShowsAll, kCausal };
+
 struct Kernel {
   struct Call {
     Tensors inputs;   // The inputs have no autograd history, and may have any strides.
     InputSet wanted;  // These inputs need a gradient.
     RandomKey random;
     SumOverReplicas sum_over_replicas;  // This is empty unless every replica runs this kernel now.
-    // If this is defined, the kernel need compute only these rows of `live_rows_of`. It is on the inputs' device.
-    at::Tensor live_rows;
+    // For each value of `live_rows_of`, this lists the rows that must be computed, or is undefined if all must. The
+    // lists are on the inputs' device, and equal ones are one tensor.
+    Tensors live_rows;
+    // If this is defined, it has a flag for each row of the outputs, which is false where all of them are dead.
+    at::Tensor is_live;
+    MaskForm mask_form = MaskForm::kGeneral;
 
     at::Tensor optional_input(size_t index) const { return index < inputs.size() ? inputs[index] : at::Tensor(); }
   };
@@ -45,11 +52,15 @@ struct Kernel {
 
   std::function<Result(const Call&)> run;
   Times seconds;  // These are computed, not measured; see computed_times.
-  // A kernel that can skip dead rows names the value whose rows it means; see live_rows.h.
-  ValueId live_rows_of = kNoValue;
+  // A kernel that can skip dead rows names the values whose rows it means; see live_rows.h.
+  ValueIds live_rows_of;
   // The fusion pass fills in these two: "fused::linear", and "aten::addmm" for the last operator that it replaces.
   std::string name;
   std::string replaces;
+  // A kernel whose outputs all have the same rows sets this, to learn which are live without a list.
+  bool takes_row_flags = false;
+  // An attention kernel sets this if it has cheaper ways than reading its mask.
+  bool takes_mask_form = false;
 };
 
 }  // namespace pipewright

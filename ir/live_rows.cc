@@ -6,23 +6,61 @@
 #include <bit>
 
 #include "ir/domains.h"
-#include "ir/kernel.h"
 #include "ir/needs.h"
 #include "ir/operators.h"
 
 namespace pipewright {
 namespace {
 
-at::Tensor rows_to_compute(const Need& need, at::IntArrayRef sizes) {
-  at::DimVector rows(sizes);
-  rows.back() = 1;
-  const at::Tensor is_live = need.any(-1, /*keepdim=*/true).expand(rows).flatten();
+at::Tensor flags_of(const Need& need, at::DimVector sizes) {
+  sizes.back() = 1;
+  return need.any(-1, /*keepdim=*/true).expand(sizes).contiguous().flatten();
+}
+
+bool is_worth_skipping(int64_t computed, int64_t all, double least_share) {
+  return static_cast<double>(all - computed) >= least_share * static_cast<double>(all);
+}
+
+at::Tensor flags_to_pass(const at::Tensor& is_live, double least_share) {
+  return is_worth_skipping(is_live.sum().item<int64_t>(), is_live.numel(), least_share) ? is_live : at::Tensor();
+}
+
+at::Tensor rows_to_compute(const at::Tensor& is_live, double least_share) {
   const auto live = is_live.sum().item<int64_t>();
   const auto granule = std::max<int64_t>(static_cast<int64_t>(std::bit_floor<uint64_t>(is_live.numel())) / 64, 1);
   const int64_t count = at::divup(std::max<int64_t>(live, 1), granule) * granule;
-  if (count > is_live.numel() - at::divup(is_live.numel(), 16)) return {};
+  if (!is_worth_skipping(count, is_live.numel(), least_share)) return {};
   return (is_live | is_live.logical_not().cumsum(0).le(count - live)).nonzero().flatten();
 }
+
+// Most values have the rows of another, and then share one tensor.
+class SharedRows {
+ public:
+  using FromFlags = at::Tensor(const at::Tensor& is_live, double least_share);
+  SharedRows(FromFlags* from_flags, double least_share) : from_flags_(from_flags), least_share_(least_share) {}
+
+  void add(absl::flat_hash_map<ValueId, at::Tensor>& to, ValueId value, const Need& need, const at::DimVector& sizes) {
+    if (!need.defined()) return;
+    const at::DimVector leading(sizes.begin(), sizes.end() - 1);
+    auto found = std::ranges::find_if(made_, [&](const Made& one) {
+      return one.leading == leading && (one.need.is_same(need) || one.need.equal(need));
+    });
+    if (found == made_.end())
+      found = made_.insert(found, {need, leading, from_flags_(flags_of(need, sizes), least_share_)});
+    if (found->rows.defined()) to[value] = found->rows;
+  }
+
+ private:
+  struct Made {
+    Need need;
+    at::DimVector leading;
+    at::Tensor rows;
+  };
+
+  FromFlags* from_flags_;
+  double least_share_;
+  std::vector<Made> made_;
+};
 
 }  // namespace
 
@@ -40,6 +78,14 @@ class RowLiveness::Walk {
   }
 
   Need need_of(ValueId value) const { return needs_[value].value_or(Need()); }
+
+  MaskForm mask_form_of(ValueId result) {
+    const auto found = attention_of_.find(result);
+    if (found == attention_of_.end()) return MaskForm::kGeneral;
+    Attention& attention = attentions_[found->second];
+    if (!attention.form) attention.form = form_of(attention.mask, attention.queries, attention.lengths);
+    return *attention.form;
+  }
 
  private:
   at::Tensor known(const Node& node, size_t input) const {
@@ -120,15 +166,18 @@ class RowLiveness::Walk {
 
     // Most layers have the mask and the live queries of the layer above.
     const int64_t keys = op.input(1).sizes[2];
+    const std::array lengths{op.input(0).sizes[2], keys};
     const bool is_causal = op.argument(5).toBool();
     const auto is_alike = [&](const Attention& seen) {
-      return seen.mask.is_same(mask) && seen.is_causal == is_causal && seen.count == keys &&
+      return seen.mask.is_same(mask) && seen.is_causal == is_causal && seen.lengths == lengths &&
              (queries.defined() && seen.queries.defined() ? queries.equal(seen.queries)
                                                           : queries.is_same(seen.queries));
     };
     auto seen = std::ranges::find_if(attentions_, is_alike);
     if (seen == attentions_.end())
-      seen = attentions_.insert(seen, {mask, is_causal, keys, queries, need_of_keys(queries, mask, is_causal, keys)});
+      seen =
+          attentions_.insert(seen, {mask, is_causal, lengths, queries, need_of_keys(queries, mask, is_causal, keys)});
+    attention_of_[node.result()] = seen - attentions_.begin();
     add(node.inputs[1], seen->keys);
     add(node.inputs[2], seen->keys);
     return true;
@@ -137,37 +186,43 @@ class RowLiveness::Walk {
   struct Attention {
     at::Tensor mask;
     bool is_causal;
-    int64_t count;
+    std::array<int64_t, 2> lengths;
     Need queries;
     Need keys;
+    std::optional<MaskForm> form;
   };
 
   const Graph& graph_;
   std::span<const at::Tensor> known_;
   std::vector<std::optional<Need>> needs_;  // The vector is indexed by value, and empty for one without users so far.
   std::vector<Attention> attentions_;
+  absl::flat_hash_map<ValueId, size_t> attention_of_;
 };
 
-RowLiveness::RowLiveness(Graph graph) : graph_(std::move(graph)), is_total_(find_total_nodes(graph_)) {
+RowLiveness::RowLiveness(Graph graph, double least_share)
+    : graph_(std::move(graph)), least_share_(least_share), is_total_(find_total_nodes(graph_)) {
   for (size_t index = 0; const Node& node : graph_.nodes)
     axes_.push_back(is_total_[index++] ? axes_of(graph_, node) : std::nullopt);
 }
 
 LiveRows RowLiveness::find(const Graph& fused, std::span<const at::Tensor> known) const {
-  const Walk walk(*this, known);
-  // Most values have the rows of another, and then share the list.
-  std::vector<std::tuple<Need, at::DimVector, at::Tensor>> lists;
+  Walk walk(*this, known);
+  SharedRows lists(rows_to_compute, least_share_);
+  SharedRows flags(flags_to_pass, least_share_);
   LiveRows rows;
   for (const Node& node : fused.nodes) {
-    const ValueId value = node.kernel ? node.kernel->live_rows_of : kNoValue;
-    const Need need = value != kNoValue ? walk.need_of(value) : Need();
-    if (!need.defined()) continue;
-    const at::DimVector leading(graph_.type(value).sizes.begin(), graph_.type(value).sizes.end() - 1);
-    auto list = std::ranges::find_if(
-        lists, [&](const auto& one) { return std::get<1>(one) == leading && std::get<0>(one).equal(need); });
-    if (list == lists.end())
-      list = lists.insert(list, {need, leading, rows_to_compute(need, graph_.type(value).sizes)});
-    if (std::get<2>(*list).defined()) rows[value] = std::get<2>(*list);
+    if (!node.kernel) continue;
+    for (const ValueId value : node.kernel->live_rows_of)
+      lists.add(rows.lists, value, walk.need_of(value), graph_.type(value).sizes);
+    if (node.kernel->takes_mask_form) rows.mask_forms[node.result()] = walk.mask_form_of(node.result());
+    if (!node.kernel->takes_row_flags) continue;
+    // The outputs may differ in width.
+    const auto by_row = [](const Need& need) {
+      return need.defined() && need.size(-1) > 1 ? need.any(-1, true) : need;
+    };
+    Need need = by_row(walk.need_of(node.result()));
+    for (const ValueId output : std::span(node.outputs).subspan(1)) need = either(need, by_row(walk.need_of(output)));
+    flags.add(rows.flags, node.result(), need, graph_.type(node.result()).sizes);
   }
   return rows;
 }

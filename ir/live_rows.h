@@ -12,26 +12,33 @@
 #include <vector>
 
 #include "ir/axes.h"
-#include "ir/graph.h"
+#include "ir/kernel.h"
 
 namespace pipewright {
 
-// For a value of which enough is dead to pay for gathering the rest, this has the rising numbers of the rows to
-// compute. They include a few dead ones, so that their count takes few different values, and is never zero.
-using LiveRows = absl::flat_hash_map<ValueId, at::Tensor>;
+struct LiveRows {
+  // For a value of which enough is dead to pay for gathering the rest, this has the rising numbers of the rows to
+  // compute. They include a few dead ones, so that their count takes few different values, and is never zero.
+  absl::flat_hash_map<ValueId, at::Tensor> lists;
+  // The key is the first result of a kernel that takes flags; see Kernel::Call.
+  absl::flat_hash_map<ValueId, at::Tensor> flags;
+  // The key is the result of an attention. A mask with padding on the right, for one, is causal for all live queries.
+  absl::flat_hash_map<ValueId, MaskForm> mask_forms;
+};
 
 class RowLiveness {
  public:
-  // The graph has operators only, and no dead nodes.
-  explicit RowLiveness(Graph graph);
+  // The graph has operators only, and no dead nodes. Rows are skipped only if at least that share of them is dead.
+  RowLiveness(Graph graph, double least_share);
 
-  // Returns the rows of the values that the kernels of `fused` ask for. That is a later form of the same graph.
+  // Returns what the kernels of `fused` ask for. That is a later form of the same graph.
   LiveRows find(const Graph& fused, std::span<const at::Tensor> known) const;
 
  private:
   class Walk;
 
   Graph graph_;
+  double least_share_;
   // These are indexed by node. A node without axes needs all of its inputs, unless the walk has a rule for it.
   std::vector<bool> is_total_;
   std::vector<std::optional<Axes>> axes_;

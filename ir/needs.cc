@@ -119,4 +119,16 @@ Need need_of_keys(const Need& queries, const at::Tensor& mask, bool is_causal, i
   return at::arange(keys).unsqueeze(1).lt(last);
 }
 
+MaskForm form_of(const at::Tensor& mask, const Need& queries, std::array<int64_t, 2> lengths) {
+  const at::Tensor given = with_rank(without_repeats(mask), 4);
+  const at::Tensor visible = visible_by(given);
+  const auto never = [&](const at::Tensor& flags) {
+    return both(flags, queries).view(at::kByte).max().item<int>() == 0;
+  };
+  if (given.is_floating_point() && !(never(visible & given.ne(0)) && never(given.isnan()))) return MaskForm::kGeneral;
+  if (never(visible.logical_not())) return MaskForm::kShowsAll;
+  const bool is_causal = lengths[0] == lengths[1] && never(visible ^ at::ones(lengths, at::kBool).tril_());
+  return is_causal ? MaskForm::kCausal : MaskForm::kGeneral;
+}
+
 }  // namespace pipewright

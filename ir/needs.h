@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "ir/axes.h"
+#include "ir/kernel.h"
 #include "ir/operators.h"
 
 namespace pipewright {
@@ -24,5 +25,7 @@ std::optional<Need> need_before_index(const OperatorView& op, std::span<const at
 
 // Returns the keys that attention's queries see, as [batch, 1, keys, 1]. The mask may be undefined.
 Need need_of_keys(const Need& queries, const at::Tensor& mask, bool is_causal, int64_t keys);
+// Returns what a mask comes to for the queries that are needed. The lengths are those of queries and keys.
+MaskForm form_of(const at::Tensor& mask, const Need& queries, std::array<int64_t, 2> lengths);
 
 }  // namespace pipewright

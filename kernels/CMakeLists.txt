@@ -1,3 +1,4 @@
+add_subdirectory(rows)
 add_subdirectory(cpu)
 add_subdirectory(gpu)
 if(PIPEWRIGHT_CUDA)
@@ -5,6 +6,8 @@ if(PIPEWRIGHT_CUDA)
 endif()
 
 pipewright_folder(PCH torch
-  SOURCES attention.cc batch_norm.cc convolution.cc cross_entropy.cc elementwise.cc norm.cc matmul.cc
-  USES kernels/cpu kernels/gpu
+  SOURCES
+    attention.cc batch_norm.cc convolution.cc cross_entropy.cc gpu_attention.cc gpu_checks.cc matmul.cc row_function.cc
+    unfused_rows.cc
+  USES kernels/cpu kernels/gpu kernels/rows tensors
   LINKS DNNL::dnnl)

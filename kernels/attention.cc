@@ -217,8 +217,7 @@ class Head {
 
   void drop(const Block& block, Matrix matrix) const {
     for (int64_t row = 0; attention_.dropout.probability > 0 && row < block.queries; ++row) {
-      cpu::drop(attention_.dropout, block.first_row + row, matrix.row(row), nullptr, matrix.row(row), block.keys,
-                block.first_key);
+      cpu::drop(attention_.dropout, block.first_row + row, block.first_key, matrix.row(row), block.keys);
     }
   }
 

@@ -9,7 +9,7 @@
 
 #include <array>
 
-#include "kernels/cpu/settings.h"
+#include "kernels/cpu/dropout.h"
 
 namespace pipewright::kernels {
 

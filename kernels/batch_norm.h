@@ -2,10 +2,16 @@
 // channels-last layout, and its results have that layout.
 #pragma once
 
-#include "kernels/cpu/rows.h"
-#include "kernels/norm.h"
+#include <ATen/core/Tensor.h>
 
+#include "kernels/cpu/rows.h"
 namespace pipewright::kernels {
+
+struct NormGradients {
+  at::Tensor x;
+  at::Tensor weight;
+  at::Tensor bias;
+};
 
 class BatchNorm {
  public:

@@ -8,21 +8,31 @@
 namespace pipewright::kernels {
 
 LinearCrossEntropy::LinearCrossEntropy(at::Tensor x, at::Tensor w, at::Tensor bias, const at::Tensor& labels,
-                                       int64_t ignored_label, int64_t most_bytes)
+                                       int64_t ignored_label, const RowFunction* adjustment, int64_t most_bytes)
     : x_(std::move(x)),
       w_(std::move(w)),
       bias_(std::move(bias)),
       labels_(packed(labels)),
       ignored_label_(ignored_label),
+      adjustment_(adjustment),
       chunk_rows_(at::divup(x_.size(0), at::divup(x_.size(0) * w_.size(1) * x_.element_size(), most_bytes))),
       losses_(at::empty({x_.size(0)}, x_.options().dtype(at::kFloat))) {}
 
 void LinearCrossEntropy::take_losses(int64_t first, const at::Tensor& logits) {
-  if (!logits.is_cpu() || logits.scalar_type() != at::kFloat) {
+  if (!logits.is_cpu()) {
     return gpu::cross_entropy(logits, labels_.narrow(0, first, logits.size(0)), ignored_label_,
-                              losses_.narrow(0, first, logits.size(0)));
+                              losses_.narrow(0, first, logits.size(0)), gain_);
   }
   const int64_t classes = w_.size(1);
+  if (logits.scalar_type() != at::kFloat) {
+    constexpr int64_t kRowsAtOnce = 16;
+    for (int64_t row = 0; row < logits.size(0); row += kRowsAtOnce) {
+      const at::Tensor wide = logits.slice(0, row, row + kRowsAtOnce).to(at::kFloat);
+      take_losses(first + row, wide);
+      logits.slice(0, row, row + kRowsAtOnce).copy_(wide);
+    }
+    return;
+  }
   for_rows(logits.size(0), classes, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       const int64_t label = labels_.data_ptr<int64_t>()[first + row];
@@ -37,15 +47,26 @@ void LinearCrossEntropy::take_losses(int64_t first, const at::Tensor& logits) {
       loss = cpu::cross_entropy(floats(logits, row * classes), label, classes);
     }
   });
+  if (gain_ != 1) logits.mul_(gain_);
+}
+
+at::Tensor LinearCrossEntropy::gradient_of_logits(int64_t first) {
+  at::Tensor logits = matmul(x_.slice(0, first, first + chunk_rows_), w_, bias_);
+  if (adjustment_ == nullptr) return take_losses(first, logits), logits;
+  RowCall call(*adjustment_, {logits.sizes(), logits.strides()});
+  logits = call.forward({&logits, 1}).front();
+  const bool is_kept = adjustment_->derivative.program.reads(1);
+  if (is_kept) logits = logits.clone();
+  take_losses(first, logits);
+  return call.backward({&logits, 1}).front();
 }
 
 void LinearCrossEntropy::for_each_chunk(absl::FunctionRef<void(int64_t, const at::Tensor&)> visit) {
   if (dlogits_.defined()) return visit(0, dlogits_);
   for (int64_t first = 0; first < x_.size(0); first += chunk_rows_) {
-    const at::Tensor logits = matmul(x_.slice(0, first, first + chunk_rows_), w_, bias_);
-    take_losses(first, logits);
-    visit(first, logits);
-    if (chunk_rows_ == x_.size(0)) dlogits_ = logits;
+    const at::Tensor dlogits = gradient_of_logits(first);
+    visit(first, dlogits);
+    if (chunk_rows_ == x_.size(0)) dlogits_ = dlogits;
   }
 }
 
@@ -57,19 +78,21 @@ at::Tensor LinearCrossEntropy::forward(bool x_needs_gradient) {
   return losses_.clone();
 }
 
-at::Tensor LinearCrossEntropy::x_gradient(const at::Tensor& dy) { return std::exchange(dx_, {}).mul_(dy.unsqueeze(1)); }
+at::Tensor LinearCrossEntropy::x_gradient(const at::Tensor& dy) {
+  return std::exchange(dx_, {}).mul_(dy.unsqueeze(1) / gain_);
+}
 
 void LinearCrossEntropy::add_w_gradient(const at::Tensor& sum, bool empty, const at::Tensor& dy) {
   const at::Tensor scaled = (x_ * dy.unsqueeze(1)).to(x_.dtype());
   for_each_chunk([&](int64_t first, const at::Tensor& dlogits) {
-    add_matmul(sum, empty && first == 0, scaled.narrow(0, first, dlogits.size(0)).t(), dlogits);
+    add_matmul(sum, empty && first == 0, scaled.narrow(0, first, dlogits.size(0)).t(), dlogits, 1 / gain_);
   });
 }
 
 void LinearCrossEntropy::add_bias_gradient(const at::Tensor& sum, bool empty, const at::Tensor& dy) {
   for_each_chunk([&](int64_t first, const at::Tensor& dlogits) {
     add_matmul(sum.unsqueeze(0), empty && first == 0,
-               dy.narrow(0, first, dlogits.size(0)).to(x_.dtype()).contiguous().unsqueeze(0), dlogits);
+               dy.narrow(0, first, dlogits.size(0)).to(x_.dtype()).contiguous().unsqueeze(0), dlogits, 1 / gain_);
   });
 }
 

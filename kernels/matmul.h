@@ -12,9 +12,9 @@ namespace pipewright::kernels {
 // Returns a b + bias. The bias has an element for each column or is undefined.
 at::Tensor matmul(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias = {});
 
-// `add_matmul` adds a b to `sum`, and `add_rows` adds the sum of a's rows. Both overwrite `sum` if it is `empty`. `sum`
-// may have a wider dtype.
-void add_matmul(const at::Tensor& sum, bool empty, const at::Tensor& a, const at::Tensor& b);
+// `add_matmul` adds a b times `factor` to `sum`, and `add_rows` adds the sum of a's rows. Both overwrite `sum` if it is
+// `empty`. `sum` may have a wider dtype, and a GPU's product then adds to it directly.
+void add_matmul(const at::Tensor& sum, bool empty, const at::Tensor& a, const at::Tensor& b, double factor = 1);
 void add_rows(const at::Tensor& sum, bool empty, const at::Tensor& a);
 
 }  // namespace pipewright::kernels

@@ -187,6 +187,14 @@ class Planner {
 
 }  // namespace
 
+bool can_cut_as_asked(const proto::Trace& trace, const Config& resolved) try {
+  check_model_fills(static_cast<int>(anchors_of(trace).size()), resolved, resolved.partitions());
+  Pins(trace, resolved).earliest(std::vector<int>(trace.operators_size()));
+  return true;
+} catch (const Error&) {
+  return false;
+}
+
 proto::Plan make_plan(const proto::Trace& trace, const Config& resolved, const Cluster& cluster) {
   // The divisor leaves room for virtual stages and links.
   if (int64_t{resolved.partitions()} * resolved.microbatches() > proto::kLargestStep / 16) {

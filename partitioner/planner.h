@@ -20,6 +20,9 @@ struct Cluster {
   bool training = true;
 };
 
+// Returns false if the trace has too few operators with parameters for the config's stages, or if they defy its pins.
+bool can_cut_as_asked(const proto::Trace& trace, const proto::Config& resolved);
+
 // Searches cuts, schedule, virtual stages and recomputation together, or reads the config's `plan_file`. The same
 // arguments give the same plan. Throws an Error if the model cannot fill the stages, a pin cannot hold, or nothing fits
 // in memory.

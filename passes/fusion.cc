@@ -15,34 +15,25 @@
 namespace pipewright {
 namespace {
 
+// A rewrite without rules is made by another pass.
 struct KnownRule {
   std::string_view name;
-  Rule* on_cpu;
+  Rule* on_cpu = nullptr;
   Rule* on_gpu = nullptr;
   std::string_view alias;  // A config may also use this name.
 };
-constexpr KnownRule kRules[] = {{"linear", match_linear, match_linear, "product"},
-                                {"cross_entropy", match_cross_entropy, match_gpu_cross_entropy},
+constexpr KnownRule kRules[] = {{.name = kLinear, .alias = "product"},
+                                {kProjections},
+                                {"cross_entropy", match_cross_entropy, match_cross_entropy},
                                 {"embedding", match_embedding, match_embedding},
                                 {"convolution", match_convolution},
                                 {"batch_norm", match_batch_norm},
-                                {"attention", match_attention},
-                                {"norm", match_norm, match_gpu_norm},
-                                {"dropout", match_dropout, match_gpu_dropout},
-                                {"activation", match_activation, match_gpu_activation},
-                                {kDeadRows, nullptr}};
-
-// Type promotion may have given the recorded operators another dtype than their first input has.
-bool keeps_dtype(const Graph& graph, const Node& last, const Rewrite& rewrite) {
-  return graph.type(result_of(last)).dtype == graph.type(rewrite.inputs[0]).dtype;
-}
-
-// A gradient passes through a write that autograd does not see, but it would stop at a kernel.
-bool hides_write(const Graph& graph, const Node& node) {
-  return !node.grad_mode && std::ranges::any_of(node.writes, [&](const Node::Write& write) {
-    return graph.type(node.outputs[write.output]).requires_grad;
-  });
-}
+                                {"attention", match_attention, match_gpu_attention},
+                                {"norm"},
+                                {"dropout"},
+                                {"activation"},
+                                {kRowPrograms},
+                                {kDeadRows}};
 
 void apply(Graph& graph, const Node& last, Rewrite rewrite, std::string_view rule) {
   const Node& place = rewrite.place != nullptr ? *rewrite.place : last;
@@ -62,10 +53,8 @@ void apply(Graph& graph, const Node& last, Rewrite rewrite, std::string_view rul
 
 std::vector<NamedRule> rules_of(const proto::Config& config) {
   std::vector<NamedRule> rules;
-  for (const auto& [name, on_cpu, on_gpu, alias] : kRules) {
-    Rule* match = config.device() == proto::Config::GPU ? on_gpu : on_cpu;
-    if (match != nullptr || name == kDeadRows) rules.push_back({name, match});
-  }
+  for (const KnownRule& rule : kRules)
+    rules.push_back({rule.name, config.device() == proto::Config::GPU ? rule.on_gpu : rule.on_cpu});
   for (const std::string_view word :
        absl::StrSplit(config.skip_rewrites(), absl::ByAnyChar(" +,"), absl::SkipEmpty())) {
     const KnownRule* named = std::ranges::find_if(kRules, [&](const KnownRule& rule) {
@@ -90,8 +79,7 @@ void fuse(Graph& graph, std::span<const NamedRule> rules, bool may_draw) {
     if (node.op == nullptr || node.autocast || hides_write(graph, node)) return;
     for (const auto& [name, match] : rules) {
       std::optional<Rewrite> found = match != nullptr ? match(matcher, node) : std::nullopt;
-      if (found && (found->casts || keeps_dtype(graph, node, *found)))
-        return apply(graph, node, *std::move(found), name);
+      if (found) return apply(graph, node, *std::move(found), name);
     }
   });
   eliminate_dead_code(graph);

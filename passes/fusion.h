@@ -10,11 +10,15 @@
 
 namespace pipewright {
 
+// These rewrites have passes of their own.
+inline constexpr std::string_view kLinear = "linear";
+inline constexpr std::string_view kProjections = "projections";
+inline constexpr std::string_view kRowPrograms = "row_programs";
 inline constexpr std::string_view kDeadRows = "dead_rows";
 
 struct NamedRule {
   std::string_view name;
-  Rule* match;  // This is null for kDeadRows, which matches no pattern.
+  Rule* match;  // This is null for a rewrite that another pass makes, or that the device lacks.
 };
 
 // Returns the rules that the config enables for its device. Throws an Error if it skips a rule that does not exist.

@@ -42,6 +42,7 @@ void eliminate_dead_code(Graph& graph) {
 }
 
 void mark_gradients(Graph& graph) {
+  for (Value& value : graph.values) value.has_gradient = false;
   for (const ValueId root : graph.roots) graph.values[root].has_gradient = true;
   const auto reach = [&](ValueId value) { graph.values[value].has_gradient = graph.type(value).requires_grad; };
   for (const Node& node : std::views::reverse(graph.nodes)) {

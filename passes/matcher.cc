@@ -21,13 +21,6 @@ const Node* Matcher::only_for(const Node& user, ValueId value) const {
   return uses_[value] == 1 ? before(user, value) : nullptr;
 }
 
-ValueId Matcher::before_widening(const Node& user, ValueId value) const {
-  const Node* node = only_for(user, value);
-  const bool widens = node != nullptr && is_cast(graph_, *node) && type(value).dtype == at::kFloat &&
-                      is_16_bit(type(node->inputs[0]).dtype);
-  return widens ? node->inputs[0] : value;
-}
-
 bool Matcher::all_are(std::span<const ValueId> values, at::ScalarType dtype) const {
   return std::ranges::all_of(values, [&](ValueId value) {
     const TensorType& own = type(value);
@@ -46,6 +39,12 @@ bool applies(const Node* node, std::string_view builtin) {
   const Node::Write& write = node->writes.front();
   return name.ends_with('_') && name.substr(0, name.size() - 1) == builtin && node->writes.size() == 1 &&
          write.input == 0 && !write.view && !write.detached;
+}
+
+bool hides_write(const Graph& graph, const Node& node) {
+  return !node.grad_mode && std::ranges::any_of(node.writes, [&](const Node::Write& write) {
+    return graph.type(node.outputs[write.output]).requires_grad;
+  });
 }
 
 }  // namespace pipewright

@@ -7,7 +7,6 @@
 
 #include "ir/graph.h"
 #include "ir/kernel.h"
-#include "kernels/cpu/settings.h"
 
 namespace pipewright {
 
@@ -25,9 +24,6 @@ class Matcher {
   // Works like `before`, but only if nothing else uses the value, so that a kernel for both nodes need not keep it.
   const Node* only_for(const Node& user, ValueId value) const;
 
-  // Returns what `value` is a cast of, if that cast is from 16 bits to fp32 and only for `user`, and otherwise `value`.
-  ValueId before_widening(const Node& user, ValueId value) const;
-
   // Returns whether all the values are strided, not empty, and of this dtype.
   bool all_are(std::span<const ValueId> values, at::ScalarType dtype) const;
   // Returns whether the node is a + b, or a += b, of two tensors of any dtypes.
@@ -41,6 +37,8 @@ class Matcher {
 
 // Returns whether `node` is this operator, or its in-place form on the whole of its first input. `node` may be null.
 bool applies(const Node* node, std::string_view builtin);
+// A gradient passes through a write that autograd does not see, but it would stop at a kernel.
+bool hides_write(const Graph& graph, const Node& node);
 // Returns the result of a node that `applies` an operator.
 inline ValueId result_of(const Node& node) { return node.outputs.back(); }
 
@@ -51,52 +49,19 @@ struct Rewrite {
   // A kernel may also give outputs of an earlier node. It then runs in that node's place, and lists all that it gives.
   const Node* place = nullptr;
   ValueIds outputs;
-  // Unless this is set, the kernel's result has the dtype of its first input.
-  bool casts = false;
 };
 
 // A rule looks back from the last node of its pattern. What it passes over is dropped, unless something else needs it.
 using Rule = std::optional<Rewrite>(const Matcher& matcher, const Node& node);
 
-// These rules are in linear_rules.cc.
-Rule match_linear;
+// These rules are in vocabulary_rules.cc.
 Rule match_cross_entropy;
-Rule match_gpu_cross_entropy;
 Rule match_embedding;
 // These rules are in image_rules.cc.
 Rule match_convolution;
 Rule match_batch_norm;
-// These rules are in row_rules.cc.
+// These rules are in attention_rules.cc.
 Rule match_attention;
-Rule match_norm;
-Rule match_dropout;
-// This rule is in activation_rules.cc.
-Rule match_activation;
-// These rules are in gpu_rules.cc.
-Rule match_gpu_activation;
-Rule match_gpu_dropout;
-Rule match_gpu_norm;
-
-// The rules of both devices look for the patterns below. In each, `node` is the pattern's last node.
-
-// This pattern is activation(x), or that times a gate.
-struct GatedActivation {
-  kernels::Activation kind;
-  ValueIds inputs;
-};
-std::optional<GatedActivation> gated_activation_at(const Matcher& matcher, const Node& node);
-
-// This pattern is dropout(x), or that plus a residual. A plain x plus a residual counts as a probability of 0.
-struct DroppedSum {
-  ValueIds inputs;
-  double probability = 0;
-  int draw = 0;
-
-  kernels::Dropout settings(const Kernel::Call& call) const { return {probability, call.random.child(draw).value}; }
-};
-std::optional<DroppedSum> dropped_sum_at(const Matcher& matcher, const Node& node);
-
-// Matches a layer or RMS norm that has a weight.
-std::optional<kernels::Norm> norm_at(const Node& node);
+Rule match_gpu_attention;
 
 }  // namespace pipewright

@@ -6,6 +6,8 @@
 #include "ir/verifier.h"
 #include "passes/liveness.h"
 #include "passes/parameter_casts.h"
+#include "passes/projections.h"
+#include "passes/row_programs.h"
 #include "passes/synchronized_norms.h"
 #include "pipewright/error.h"
 
@@ -15,25 +17,36 @@ namespace {
 struct Pass {
   std::string_view name;
   void (*run)(Graph& graph, const PassOptions& options);
+  std::string_view rewrite;  // If this is set, the pass runs only if the options have that rewrite.
 };
 
+template <void (*kRun)(Graph&)>
+void plain(Graph& graph, const PassOptions& /*options*/) {
+  kRun(graph);
+}
+
+// Gathering rows costs launches and passes over memory, which weigh more beside a GPU's matrix products.
+void analyze_dead_rows(Graph& graph, const PassOptions& options) {
+  graph.liveness = std::make_shared<const RowLiveness>(graph, options.on_gpu ? 1.0 / 4 : 1.0 / 16);
+}
+
 constexpr Pass kPasses[] = {
-    {"eliminate_dead_code", [](Graph& graph, const PassOptions&) { eliminate_dead_code(graph); }},
-    {"fold_parameter_casts", [](Graph& graph, const PassOptions&) { fold_parameter_casts(graph); }},
-    {"analyze_dead_rows",
-     [](Graph& graph, const PassOptions& options) {
-       if (std::ranges::count(options.rules, kDeadRows, &NamedRule::name) > 0)
-         graph.liveness = std::make_shared<const RowLiveness>(graph);
-     }},
-    {"synchronize_norms", [](Graph& graph, const PassOptions&) { synchronize_norms(graph); }},
+    {"eliminate_dead_code", plain<eliminate_dead_code>},
+    {"fold_parameter_casts", plain<fold_parameter_casts>},
+    {"analyze_dead_rows", analyze_dead_rows, kDeadRows},
+    {"synchronize_norms", plain<synchronize_norms>},
     {"fuse", [](Graph& graph, const PassOptions& options) { fuse(graph, options.rules, options.may_draw); }},
-    {"mark_gradients", [](Graph& graph, const PassOptions&) { mark_gradients(graph); }},
+    {"mark_gradients", plain<mark_gradients>},
+    {"fuse_projections", fuse_projections, kLinear},
+    {"fuse_row_programs", fuse_row_programs, kRowPrograms},
+    {"mark_gradients", plain<mark_gradients>},
 };
 
 }  // namespace
 
 Graph run_passes(Graph graph, const PassOptions& options) {
-  for (const auto& [name, run] : kPasses) {
+  for (const auto& [name, run, rewrite] : kPasses) {
+    if (!rewrite.empty() && !options.has(rewrite)) continue;
     run(graph, options);
     if (const std::optional<std::string> defect = find_defect(graph)) {
       throw Error(absl::StrCat("the pass ", name, " left a malformed graph: ", *defect,

@@ -75,7 +75,7 @@ void synchronize_norms(Graph& graph) {
                     node.arguments[6].toDouble(),
                     node.arguments[7].toDouble()};
     Node kernel{.kernel = std::make_shared<const Kernel>(std::bind_front(run_norm, norm),
-                                                         computed_times(graph, node, node.inputs), kNoValue,
+                                                         computed_times(graph, node, node.inputs), ValueIds(),
                                                          "synchronized::batch_norm", node.name()),
                 .inputs = node.inputs,
                 .outputs = node.outputs,

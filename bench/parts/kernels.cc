@@ -5,9 +5,8 @@
 #include "kernels/batch_norm.h"
 #include "kernels/convolution.h"
 #include "kernels/cross_entropy.h"
-#include "kernels/elementwise.h"
 #include "kernels/matmul.h"
-#include "kernels/norm.h"
+#include "kernels/rows/builder.h"
 
 namespace pipewright::kernels {
 namespace {
@@ -38,19 +37,29 @@ void run(benchmark::State& state, const Pair& pair, bool fused) {
 
 at::Tensor labels_for(const at::Tensor& x) { return at::arange(x.size(0)); }
 
-template <Activation kKind>
-void activation(const Inputs& in, const at::Tensor& dy, const Inputs& /*sums*/) {
-  const at::Tensor gate = in.size() > 1 ? in[1] : at::Tensor();
-  activate(kKind, in[0], gate);
-  activate_backward(kKind, in[0], gate, dy);
+// `kWrite` gives the program. Its inputs are matrices or weights.
+template <rows::Row (*kWrite)(std::span<const rows::Row>)>
+void row_program(const Inputs& in, const at::Tensor& dy, const Inputs& /*sums*/) {
+  const RowSpace space(dy.sizes(), dy.strides());
+  static const RowFunction function = [&] {
+    rows::Builder builder;
+    std::vector<rows::Row> loaded;
+    for (const at::Tensor& input : in) loaded.push_back(builder.load(space.port_for(TensorType::of(input))));
+    builder.store(space.port_for(TensorType::of(dy)), kWrite(loaded));
+    const rows::Program forward = builder.finish();
+    return RowFunction{forward, rows::derive(forward, std::vector(in.size(), true), {true})};
+  }();
+  RowCall call(function, space, {0});
+  call.forward(in);
+  call.backward({&dy, 1});
 }
 
-template <bool kCentered>
-void row_norm(const Inputs& in, const at::Tensor& dy, const Inputs& /*sums*/) {
-  RowNorm norm({1e-5F, kCentered}, in[0], in[1]);
-  norm.forward(kCentered ? in[2] : at::Tensor());
-  norm.backward(dy);
-}
+using Rows = std::span<const rows::Row>;
+rows::Row gelu(Rows x) { return x[0] * ((x[0] * 0.70710678).apply(rows::Op::kErf) * 0.5 + 0.5); }
+rows::Row swiglu(Rows x) { return x[0] * x[0].apply(rows::Op::kSigmoid) * x[1]; }
+rows::Row dropped_sum(Rows x) { return x[0] * x[0].builder->mask(0, 0.1, x[0].width()) + x[1]; }
+rows::Row rms_norm(Rows x) { return x[0] * ((x[0] * x[0]).mean() + 1e-5).apply(rows::Op::kRsqrt) * x[1]; }
+rows::Row layer_norm(Rows x) { return rms_norm(std::array{x[0] - x[0].mean(), x[1]}) + x[2]; }
 
 const Pair kPairs[] = {
     {"linear",
@@ -81,30 +90,20 @@ const Pair kPairs[] = {
        attention.forward();
        attention.backward(dy);
      }},
-    {"gelu", {{256, 512}}, [](const Inputs& in) { return at::gelu(in[0]); }, activation<Activation::kGelu>},
-    {"gelu_tanh",
-     {{256, 512}},
-     [](const Inputs& in) { return at::gelu(in[0], "tanh"); },
-     activation<Activation::kGeluTanh>},
-    {"swiglu",
-     {{256, 512}, {256, 512}},
-     [](const Inputs& in) { return at::silu(in[0]) * in[1]; },
-     activation<Activation::kSilu>},
+    {"gelu", {{256, 512}}, [](const Inputs& in) { return at::gelu(in[0]); }, row_program<gelu>},
+    {"swiglu", {{256, 512}, {256, 512}}, [](const Inputs& in) { return at::silu(in[0]) * in[1]; }, row_program<swiglu>},
     {"dropout",
      {{256, 768}, {256, 768}},
      [](const Inputs& in) { return at::dropout(in[0], 0.1, true) + in[1].detach(); },
-     [](const Inputs& in, const at::Tensor& dy, const Inputs&) {
-       drop({0.1}, in[0], in[1]);
-       drop({0.1}, dy);
-     }},
+     row_program<dropped_sum>},
     {"layer_norm",
      {{256, 768}, {768}, {768}},
      [](const Inputs& in) { return at::layer_norm(in[0], {768}, in[1], in[2]); },
-     row_norm<true>},
+     row_program<layer_norm>},
     {"rms_norm",
      {{256, 768}, {768}},
      [](const Inputs& in) { return at::rms_norm(in[0], {768}, in[1]); },
-     row_norm<false>},
+     row_program<rms_norm>},
     // The images are drawn as [batch, height, width, channels], so both sides have them channels-last.
     {"batch_norm",
      {{2, 64, 64, 32}, {32}, {32}},

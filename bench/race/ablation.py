@@ -14,10 +14,12 @@ from bench.race.heat import run_heat
 from bench.race.report import describe_machine, markdown_table
 from bench.race.workload import Workload, load_cpp_workloads
 
-REWRITES = ["linear", "cross_entropy", "embedding", "attention", "activation", "dropout", "norm", "dead_rows"]
+REWRITES = ["linear", "cross_entropy", "embedding", "attention", "dead_rows"]
+ROW_PROGRAMS = "row_programs+norm+activation+dropout"
 IMAGE_REWRITES = ["convolution", "batch_norm"]
 CHANGES = {
     **{name: {"skip_rewrites": name} for name in REWRITES + IMAGE_REWRITES},
+    "row programs": {"skip_rewrites": ROW_PROGRAMS},
     "all rewrites": {"rewrites": "false"},
     "the allocator": {"PIPEWRIGHT_KEEP_ALLOCATOR": "1"},
     "the choice of schedule (1F1B)": {"pipeline": "interleaved"},

@@ -2,7 +2,7 @@ pipewright_folder(PCH torch
   SOURCES
     accelerator.cc gpu_choice.cc mesh.cc meters.cc nccl_settings.cc rank_device.cc
     $<IF:$<BOOL:${PIPEWRIGHT_CUDA}>,cuda.cc,no_cuda.cc>
-  USES engine/memory engine/transport kernels/gpu launcher partitioner proto tensors)
+  USES engine/memory engine/transport kernels kernels/gpu launcher partitioner proto tensors)
 if(PIPEWRIGHT_CUDA)
   # It must be LibTorch's own NCCL, which comes with a wheel as another package.
   find_path(NCCL_INCLUDE_DIR nccl.h REQUIRED NO_DEFAULT_PATH

@@ -258,7 +258,7 @@ class Cuda final : public Accelerator {
     const at::Device device(at::kCUDA, static_cast<c10::DeviceIndex>(index));
     at::globalContext().lazyInitDevice(at::kCUDA);
     c10::cuda::set_device(device.index());
-    kernels::gpu::set_launcher(at::kCUDA, kernels::gpu::launch_on_cuda);
+    kernels::gpu::set_launcher(at::kCUDA, {kernels::gpu::launch_on_cuda, kernels::gpu::launch_program_on_cuda});
     return device;
   }
 

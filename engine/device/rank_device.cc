@@ -10,7 +10,7 @@
 #include "engine/device/nccl_settings.h"
 #include "engine/memory/device_memory.h"
 #include "engine/transport/collectives.h"
-#include "kernels/gpu/checks.h"
+#include "kernels/gpu_checks.h"
 #include "tensors/tensor_type.h"
 
 namespace pipewright {
@@ -41,7 +41,7 @@ RankDevice::RankDevice(Job& job, const proto::Config& config)
   Accelerator& accelerator = *Accelerator::get();
   const int index = choose_gpu(job).value();
   device_ = accelerator.open(index);
-  static const std::map<std::string, std::string> own_faults = kernels::gpu::check_fusions(device_);
+  static const std::map<std::string, std::string> own_faults = kernels::check_gpu_kernels(device_);
   const Accelerator::Gpu own = accelerator.describe(index);
   const std::string gpu = absl::StrCat(own.name, " (", own.identity, ")");
 

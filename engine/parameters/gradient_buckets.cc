@@ -135,8 +135,8 @@ void GradientBuckets::reduce(int bucket) {
 at::Tensor GradientBuckets::close(std::optional<double> loss_scale, bool measures) {
   ABSL_CHECK_EQ(reduced_, count());
   for (const Wait& wait : std::exchange(reductions_, {})) wait();
-  at::Tensor squares =
-      loss_scale || measures ? at::zeros({1}, at::device(device_.get()).dtype(at::kDouble)) : at::Tensor();
+  measures |= loss_scale.has_value();
+  std::vector<at::Tensor> squares;
   for (size_t parameter = 0; parameter < slots_.size(); ++parameter) {
     Slot& slot = slots_[parameter];
     if (!slot.sum.defined()) continue;
@@ -149,14 +149,14 @@ at::Tensor GradientBuckets::close(std::optional<double> loss_scale, bool measure
 
     const at::Tensor& tensor = model_.parameters()[parameter].tensor;
     tensor.mutable_grad() = gradient.to(tensor.scalar_type());
-    if (squares.defined() && buckets_[slot.bucket].is_measured) {
-      squares += scale_and_square(device_, tensor.grad(), factor);
+    if (measures && buckets_[slot.bucket].is_measured) {
+      squares.push_back(scale_and_square(device_, tensor.grad(), factor));
     } else if (factor != 1) {
       tensor.grad().mul_(factor);
     }
   }
   closing_ = false;
-  return squares;
+  return measures ? total_of_squares(device_, squares) : at::Tensor();
 }
 
 }  // namespace pipewright

@@ -1,5 +1,7 @@
 #include "engine/parameters/gradient_norm.h"
 
+#include <ATen/ATen.h>
+
 #include <cmath>
 
 #include "engine/parameters/scale_and_square.h"
@@ -26,9 +28,11 @@ double GradientNorm::clip(double max_norm) {
   const double norm = std::sqrt(total.item<double>());
 
   const double factor = max_norm / (norm + 1e-6);
+  std::vector<at::Tensor> gradients;
   for (const ModelTensors::Entry& parameter : store_.tensors()->parameters()) {
-    if (factor < 1 && parameter.tensor.grad().defined()) parameter.tensor.grad().mul_(factor);
+    if (factor < 1 && parameter.tensor.grad().defined()) gradients.push_back(parameter.tensor.grad());
   }
+  if (!gradients.empty()) at::_foreach_mul_(gradients, factor);
   return norm;
 }
 
@@ -41,13 +45,13 @@ double GradientNorm::own_squares() const {
   if (squares_ && std::ranges::equal(parameters, seen_, is_as_seen)) return *squares_;
 
   const RankDevice& device = store_.mesh().device();
-  const at::Tensor total = at::zeros({1}, at::device(device.get()).dtype(at::kDouble));
+  std::vector<at::Tensor> squares;
   for (int parameter = 0; parameter < std::ssize(parameters); ++parameter) {
     const at::Tensor& gradient = parameters[parameter].tensor.grad();
     if (gradient.defined() && store_.placement().holders(parameter).front() == store_.mesh().partition())
-      total.add_(scale_and_square(device, gradient, 1));
+      squares.push_back(scale_and_square(device, gradient, 1));
   }
-  return total.item<double>();
+  return total_of_squares(device, squares).item<double>();
 }
 
 }  // namespace pipewright

@@ -18,7 +18,12 @@ at::Tensor scale_and_square(const RankDevice& device, const at::Tensor& gradient
   const int64_t whole = flat.numel() / kBlock * kBlock;
   at::Tensor sum = flat.slice(0, whole).norm().to(at::kDouble).square();
   if (whole > 0) sum += flat.slice(0, 0, whole).view({-1, kBlock}).norm(2, {1}).to(at::kDouble).square().sum();
-  return sum;
+  return sum.view({1});
+}
+
+at::Tensor total_of_squares(const RankDevice& device, const std::vector<at::Tensor>& sums) {
+  if (sums.empty()) return at::zeros({1}, at::device(device.get()).dtype(at::kDouble));
+  return at::cat(sums).sum(0, /*keepdim=*/true, at::kDouble);
 }
 
 }  // namespace pipewright

@@ -1,3 +1,3 @@
 pipewright_folder(PCH torch
   SOURCES calibration.cc planning.cc report_dir.cc trace.cc
-  USES engine/device engine/parameters engine/runtime engine/transport ir partitioner proto report tensors)
+  USES engine/device engine/parameters engine/runtime engine/transport ir partitioner passes proto report tensors)

@@ -13,6 +13,7 @@
 #include "engine/transport/collectives.h"
 #include "ir/printer.h"
 #include "partitioner/planner.h"
+#include "passes/pipeline.h"
 
 namespace pipewright {
 namespace {
@@ -71,19 +72,22 @@ void add_update_costs(const ParameterStore& store, const Optimizers& optimizers,
 
 // Times follow the share of live rows, on average over the microbatches with this graph. Memory does not, since a later
 // batch may have no dead rows.
-void discount_dead_rows(const Graph& graph, std::span<const Microbatch> microbatches, proto::Trace& trace) {
+void discount_dead_rows(const Graph& graph, const Graph* as_run, std::span<const Microbatch> microbatches,
+                        proto::Trace& trace) {
   for (int index = 0; const Node& node : graph.nodes) {
     proto::Trace::Operator& op = *trace.mutable_operators(index++);
-    if (!node.kernel || node.kernel->live_rows_of == kNoValue) continue;
-    const TensorType& type = graph.type(node.kernel->live_rows_of);
+    if (!node.kernel || node.kernel->live_rows_of.empty()) continue;
     double live = 0;
     double all = 0;
     for (const Microbatch& microbatch : microbatches) {
-      if (microbatch.graph.get() != &graph) continue;
-      const auto rows = microbatch.live_rows.find(node.kernel->live_rows_of);
-      live += static_cast<double>(rows != microbatch.live_rows.end() ? rows->second.numel() * type.sizes.back()
-                                                                     : type.numel());
-      all += static_cast<double>(type.numel());
+      if (microbatch.graph.get() != as_run) continue;
+      for (const ValueId value : node.kernel->live_rows_of) {
+        const TensorType& type = graph.type(value);
+        const auto rows = microbatch.live_rows.lists.find(value);
+        live += static_cast<double>(rows != microbatch.live_rows.lists.end() ? rows->second.numel() * type.sizes.back()
+                                                                             : type.numel());
+        all += static_cast<double>(type.numel());
+      }
     }
     op.set_forward_seconds(op.forward_seconds() * live / all);
     op.set_backward_input_seconds(op.backward_input_seconds() * live / all);
@@ -95,11 +99,25 @@ const Microbatch& largest_of(const PlanRequest& request) {
   return *std::ranges::max_element(request.microbatches, {}, size_of);
 }
 
+// A kernel may use the parameters of several layers, which the config's pins or stages would keep apart. The plan is
+// then made for a graph without such kernels. It serves the fused one too, in which the parameters travel to their
+// kernel.
+std::optional<Graph> with_room_to_cut(const ParameterStore& store, const Graph& fused, const Graph& recorded) {
+  const proto::Config& config = store.mesh().config();
+  const auto no_costs = [](std::span<const Node* const> distinct) { return std::vector<Cost>(distinct.size()); };
+  if (can_cut_as_asked(make_trace(fused, *store.tensors(), no_costs), config)) return std::nullopt;
+  std::vector<NamedRule> rules = rules_of(config);
+  std::erase_if(rules, [](const NamedRule& rule) { return rule.name == kProjections || rule.name == kRowPrograms; });
+  return run_passes(recorded, {rules});
+}
+
 proto::Trace trace_of(const ParameterStore& store, const PlanRequest& request, bool timed) {
   const Microbatch& microbatch = largest_of(request);
   const Graph& recorded = request.as_recorded.at(microbatch.graph.get());
   // If every label of the first batch is masked, little may be live; later batches will need it all.
-  const Graph& graph = microbatch.lacks_term || recorded.results().empty() ? recorded : *microbatch.graph;
+  const bool is_partial = microbatch.lacks_term || recorded.results().empty();
+  const std::optional<Graph> finer = is_partial ? std::nullopt : with_room_to_cut(store, *microbatch.graph, recorded);
+  const Graph& graph = is_partial ? recorded : finer ? *finer : *microbatch.graph;
   const TrialSubject subject{graph, microbatch.known, microbatch.random, *store.tensors(),
                              store.mesh().device().for_trials()};
   const GeneratorGuard generator;
@@ -107,7 +125,7 @@ proto::Trace trace_of(const ParameterStore& store, const PlanRequest& request, b
   proto::Trace trace = make_trace(graph, *store.tensors(), [&](std::span<const Node* const> distinct) {
     return costs_matter ? try_nodes(subject, distinct, timed) : std::vector<Cost>(distinct.size());
   });
-  discount_dead_rows(graph, request.microbatches, trace);
+  discount_dead_rows(graph, microbatch.graph.get(), request.microbatches, trace);
   add_precision_costs(store, graph, trace);
   add_update_costs(store, request.optimizers, timed, trace);
   trace.set_known_bytes(known_bytes(request.microbatches) / std::ssize(request.microbatches));

@@ -30,7 +30,7 @@ bool uses_buffers(const Graph& graph) {
 
 }  // namespace
 
-Compiler::Compiler(Mesh& mesh) : rules_(rules_of(mesh.config())) {
+Compiler::Compiler(Mesh& mesh) : rules_(rules_of(mesh.config())), on_gpu_(!mesh.device().get().is_cpu()) {
   for (const auto& [name, fault] : mesh.device().faulty_fusions()) {
     std::erase_if(rules_, [&](const NamedRule& rule) { return rule.name == name; });
     mesh.warn_once(name, absl::StrCat("the GPU kernel for ", name,
@@ -41,7 +41,7 @@ Compiler::Compiler(Mesh& mesh) : rules_(rules_of(mesh.config())) {
 std::shared_ptr<const Graph> Compiler::optimize(const Graph& recorded, bool may_draw) {
   const std::pair key(recorded.structure.value(), may_draw);
   if (const auto* cached = graphs_.find(key)) return *cached;
-  auto graph = std::make_shared<const Graph>(run_passes(recorded, {rules_, may_draw}));
+  auto graph = std::make_shared<const Graph>(run_passes(recorded, {rules_, may_draw, on_gpu_}));
   if (is_cacheable(recorded.nodes)) graphs_.insert(key, graph, recorded.nodes.size());
   return graph;
 }

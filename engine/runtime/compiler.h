@@ -35,6 +35,7 @@ class Compiler {
   const Executables& executables_of(const Graphs& graphs, const Placement& placement);
 
   std::vector<NamedRule> rules_;
+  bool on_gpu_ = false;
   LruCache<std::pair<uint64_t, bool>, std::shared_ptr<const Graph>> graphs_{kMostGraphs, kMostNodes};
   LruCache<Graphs, Executables> executables_{kMostGraphs, kMostNodes};
 };

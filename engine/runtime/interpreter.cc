@@ -48,11 +48,26 @@ void Interpreter::run(const Instruction& instruction) {
   }
 }
 
+void Interpreter::add_live_rows(const Node& node, const LiveRows& live, Kernel::Call& call) {
+  const auto on_device = [&](const absl::flat_hash_map<ValueId, at::Tensor>& from, ValueId value) {
+    const auto found = from.find(value);
+    if (found == from.end()) return at::Tensor();
+    at::Tensor& rows = uploaded_rows_[found->second.unsafeGetTensorImpl()];
+    return rows.defined() ? rows : rows = upload(found->second, device_);
+  };
+  for (size_t i = 0; const ValueId value : node.kernel->live_rows_of)
+    call.live_rows[i++] = on_device(live.lists, value);
+  if (node.kernel->takes_row_flags) call.is_live = on_device(live.flags, node.result());
+  if (node.kernel->takes_mask_form && live.mask_forms.contains(node.result()))
+    call.mask_form = live.mask_forms.at(node.result());
+}
+
 Tensors Interpreter::call(const Node& node, Tensors inputs, InputSet direct) try {
   if (!node.kernel) return replay(graph_, node, std::move(inputs), random_);
   Kernel::Call call{.random = random_,
-                    .sum_over_replicas = node.spans_replicas ? environment_.sum_over_replicas() : nullptr,
-                    .live_rows = environment_.live_rows(node.kernel->live_rows_of)};
+                    .sum_over_replicas = node.spans_replicas ? environment_.sum_over_replicas() : nullptr};
+  call.live_rows.resize(node.kernel->live_rows_of.size());
+  if (const LiveRows* live = environment_.live_rows()) add_live_rows(node, *live, call);
   return run_kernel(graph_, node, std::move(inputs), std::move(call), direct,
                     [this, &node](int input, Gradient gradient) {
                       environment_.take_gradient(node.inputs[input], std::move(gradient));

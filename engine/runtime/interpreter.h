@@ -9,7 +9,7 @@
 #include <span>
 #include <vector>
 
-#include "ir/kernel.h"
+#include "ir/live_rows.h"
 #include "tensors/model_tensors.h"
 
 namespace pipewright {
@@ -36,8 +36,7 @@ class Interpreter {
     virtual at::Tensor load_direct(ValueId value) { return load(value); }
     virtual void take_gradient(ValueId /*value*/, Gradient&& /*gradient*/) {}
     virtual SumOverReplicas sum_over_replicas() const { return nullptr; }
-    // See Kernel::Call.
-    virtual at::Tensor live_rows(ValueId /*value*/) { return {}; }
+    virtual const LiveRows* live_rows() const { return nullptr; }
 
    protected:
     ~Environment() = default;
@@ -60,6 +59,7 @@ class Interpreter {
 
  private:
   Tensors call(const Node& node, Tensors inputs, InputSet direct);
+  void add_live_rows(const Node& node, const LiveRows& live, Kernel::Call& call);
 
   const Graph& graph_;
   const std::vector<at::Tensor>& known_;
@@ -68,6 +68,7 @@ class Interpreter {
   at::Device device_;
   Environment& environment_;
   absl::flat_hash_map<ValueId, at::Tensor> values_;
+  absl::flat_hash_map<const c10::TensorImpl*, at::Tensor> uploaded_rows_;
 };
 
 }  // namespace pipewright

@@ -150,14 +150,6 @@ at::Tensor StageRun::load_direct(ValueId value) {
   return weight(graph_.values[value]);
 }
 
-at::Tensor StageRun::live_rows(ValueId value) {
-  const auto found = microbatch_.live_rows.find(value);
-  if (found == microbatch_.live_rows.end()) return {};
-  at::Tensor& rows = uploaded_rows_[found->second.unsafeGetTensorImpl()];
-  if (!rows.defined()) rows = upload(found->second, rank_.device);
-  return rows;
-}
-
 void StageRun::take_gradient(ValueId value, Gradient&& gradient) {
   const int parameter = graph_.values[value].index;
   if (!deferred_ || std::holds_alternative<at::Tensor>(gradient)) return add_gradient(parameter, gradient);

@@ -43,7 +43,7 @@ class StageRun final : Interpreter::Environment {
   at::Tensor load_direct(ValueId value) override;
   void take_gradient(ValueId value, Gradient&& gradient) override;
   SumOverReplicas sum_over_replicas() const override { return microbatch_.sum_over_replicas; }
-  at::Tensor live_rows(ValueId value) override;
+  const LiveRows* live_rows() const override { return &microbatch_.live_rows; }
 
   // Leaves the stage's results in the interpreter.
   void compute(Messages received, bool tracked);
@@ -65,7 +65,6 @@ class StageRun final : Interpreter::Environment {
   std::function<void()> on_bucket_complete_;
   Interpreter interpreter_;
 
-  absl::flat_hash_map<const c10::TensorImpl*, at::Tensor> uploaded_rows_;
   bool tracked_ = false;
   Messages inputs_;  // They are kept only for recomputation.
   std::map<int, at::Tensor> states_;

@@ -4,29 +4,12 @@
 
 #include <cstdint>
 
-#include "kernels/cpu/settings.h"
+#include "kernels/cpu/dropout.h"
 
 namespace pipewright::kernels::cpu {
 
-// Computes y = activation(x) * gate. The gate and its gradient are optional.
-void activate(Activation kind, const float* x, const float* gate, float* y, int64_t n);
-void activate_backward(Activation kind, const float* x, const float* gate, const float* dy, float* dx, float* dgate,
-                       int64_t n);
-
-// Computes y = dropout(x) + residual. The residual is optional. `y` may be `x`. The arrays start at that column of the
-// row.
-void drop(const Dropout& dropout, int64_t row, const float* x, const float* residual, float* y, int64_t n,
-          int64_t column = 0);
-
-struct Moments {
-  float mean;
-  float inverse_deviation;
-};
-// Computes y = (x - mean) / deviation * weight + bias. The bias is optional.
-Moments normalize(const Norm& norm, const float* x, const float* weight, const float* bias, float* y, int64_t n);
-// Sets `dx`, and adds to `dweight` and `dbias`.
-void normalize_backward(const Norm& norm, Moments moments, const float* x, const float* weight, const float* dy,
-                        float* dx, float* dweight, float* dbias, int64_t n);
+// Applies dropout to `x`, which starts at that column of that row.
+void drop(const Dropout& dropout, int64_t row, int64_t column, float* x, int64_t n);
 
 // Channels describes a batch norm, y = (x - mean) * scale + shift and perhaps a ReLU, of rows that each hold one number
 // for every channel.

@@ -11,11 +11,7 @@ HWY_BEFORE_NAMESPACE();
 namespace pipewright::kernels::cpu::HWY_NAMESPACE {  // NOLINT(readability-identifier-naming)
 namespace {
 
-HWY_FLATTEN float largest(const float* x, int64_t n) {
-  Floats most = all(-INFINITY);
-  for_each_place(n, [&](auto at) HWY_ATTR { most = hn::Max(most, at.pad(at.load(x), -INFINITY)); });
-  return hn::ReduceMax(kFloats, most);
-}
+HWY_FLATTEN float largest(const float* x, int64_t n) { return largest_of(x, n); }
 
 // Turns x into e^(x - shift), and returns the sum.
 HWY_INLINE float exponentiate(float* x, float shift, int64_t n) {

@@ -1,1 +1,3 @@
-pipewright_folder(PCH torch SOURCES checks.cc fusions.cc launcher.cc USES kernels/cpu)
+pipewright_folder(PCH torch
+  SOURCES cuda_source.cc fusions.cc kernel_cache.cc launcher.cc
+  USES kernels/cpu kernels/rows tensors)

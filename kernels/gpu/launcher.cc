@@ -1,9 +1,12 @@
 #include "kernels/gpu/launcher.h"
 
+#include <ATen/Parallel.h>
 #include <absl/log/absl_check.h>
 
 #include <array>
 #include <utility>
+
+#include "kernels/cpu/row_interpreter.h"
 
 namespace pipewright::kernels::gpu {
 namespace {
@@ -16,7 +19,13 @@ struct Alone {
 };
 
 static_assert(static_cast<int>(c10::kCPU) == 0);
-std::array<Launcher, c10::COMPILE_TIME_MAX_DEVICE_TYPES> launchers{launch_on_cpu};
+std::array<Launcher, c10::COMPILE_TIME_MAX_DEVICE_TYPES> launchers{Launcher{launch_on_cpu, launch_program_on_cpu}};
+
+const Launcher& launcher_of(c10::Device device) {
+  const Launcher& launcher = launchers[static_cast<int>(device.type())];
+  ABSL_CHECK(launcher.kernel != nullptr);
+  return launcher;
+}
 
 }  // namespace
 
@@ -28,14 +37,22 @@ void launch_on_cpu(const RowKernel& kernel, c10::Device /*device*/) {
       kernel);
 }
 
+std::optional<std::string> launch_program_on_cpu(const rows::Launch& launch, c10::Device /*device*/) {
+  at::parallel_for(0, launch.parts, 1, [&](int64_t begin, int64_t end) { cpu::interpret(launch, begin, end); });
+  return std::nullopt;
+}
+
 Launcher set_launcher(c10::DeviceType type, Launcher launcher) {
   return std::exchange(launchers[static_cast<int>(type)], launcher);
 }
 
 void launch(const RowKernel& kernel, c10::Device device) {
-  const Launcher launcher = launchers[static_cast<int>(device.type())];
-  ABSL_CHECK(launcher != nullptr);
-  if (std::visit([](const auto& work) { return work.rows.count > 0; }, kernel)) launcher(kernel, device);
+  if (std::visit([](const auto& work) { return work.rows.count > 0; }, kernel))
+    launcher_of(device).kernel(kernel, device);
+}
+
+std::optional<std::string> launch(const rows::Launch& launch, c10::Device device) {
+  return launcher_of(device).program(launch, device);
 }
 
 }  // namespace pipewright::kernels::gpu

@@ -41,9 +41,6 @@ struct Pack {
   }
 
   C10_HOST_DEVICE float operator[](int lane) const { return lanes[lane]; }
-  C10_HOST_DEVICE friend Pack operator+(const Pack& a, const Pack& b) {
-    return of([&](int lane) { return a[lane] + b[lane]; });
-  }
   C10_HOST_DEVICE friend Pack operator-(const Pack& a, const Pack& b) {
     return of([&](int lane) { return a[lane] - b[lane]; });
   }
@@ -89,7 +86,7 @@ C10_HOST_DEVICE void store(Number* numbers, Span span, const Pack& pack) {
   });
 }
 
-// Floats views contiguous numbers of any of three types as floats. Its pointer may be null.
+// Floats views contiguous numbers of any of three types as floats.
 struct Floats {
   enum class Type : uint8_t { kFloat, kBFloat16, kHalf };
   void* data = nullptr;
@@ -103,14 +100,12 @@ struct Floats {
     return use(static_cast<c10::Half*>(data));
   }
 
-  C10_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
   C10_HOST_DEVICE Pack operator[](Span span) const {
     return typed([&](auto* numbers) { return load(numbers, span); });
   }
   C10_HOST_DEVICE void set(Span span, const Pack& pack) const {
     typed([&](auto* numbers) { store(numbers, span, pack); });
   }
-  C10_HOST_DEVICE float operator[](int64_t i) const { return (*this)[Span{i, 1}][0]; }
   C10_HOST_DEVICE void set(int64_t i, float value) const { set(Span{i, 1}, value); }
 
   // Returns how many elements the first one lies past the start of an aligned pack.

@@ -1,5 +1,6 @@
-// The GPU's row kernels are plain C++ that also runs on a CPU. All their arithmetic and indexing is here; a back end
-// only spreads the work. A kernel is called once for each row, by a team of threads that share the row's packs:
+// These two GPU kernels work in place, on rows of any length, so they are no row programs. They are plain C++ that also
+// runs on a CPU; a back end only spreads the work.
+// A kernel is called once for each row, by a team of threads that share the row's packs:
 //
 //   team.first(), team.step()    give this thread's packs.
 //   team.sum(x), team.max(x)     reduce over the team. Every thread must call them, and gets the result.
@@ -11,7 +12,6 @@
 #include <cstdint>
 #include <variant>
 
-#include "kernels/cpu/settings.h"
 #include "kernels/gpu/packs.h"
 
 namespace pipewright::kernels::gpu {
@@ -62,130 +62,13 @@ C10_HOST_DEVICE inline Pack exponentials(const Pack& x) {
   return Pack::of([&](int lane) { return expf(x[lane]); });
 }
 
-struct ValueAndSlope {
-  float value;
-  float slope;
-};
-
-C10_HOST_DEVICE inline ValueAndSlope activation(Activation kind, float x) {
-  if (kind == Activation::kSilu) {
-    const float gate = 1 / (1 + expf(-x));
-    return {x * gate, gate * (1 + x * (1 - gate))};
-  }
-  if (kind == Activation::kGelu) {
-    const float below = 0.5F * (1 + erff(x * 0.70710678F));
-    return {x * below, below + x * 0.39894228F * expf(-0.5F * x * x)};
-  }
-  const float bent = tanhf(0.79788456F * x * (1 + 0.044715F * x * x));
-  return {0.5F * x * (1 + bent),
-          0.5F * (1 + bent) + 0.5F * x * (1 - bent * bent) * 0.79788456F * (1 + 3 * 0.044715F * x * x)};
-}
-
-// A Mask gives the factors by which dropout multiplies elements. It draws from SplitMix64, so that no mask is stored.
-struct Mask {
-  uint64_t seed = 0;
-  float probability = 0;
-
-  C10_HOST_DEVICE Pack operator[](Span i) const {
-    if (probability == 0) return 1;
-    const float kept = 1 / (1 - probability);
-    return Pack::of([&](int lane) {
-      const float uniform = static_cast<float>(split_mix(seed, i.first + lane) >> 40) / (1 << 24);
-      return uniform < probability ? 0 : kept;
-    });
-  }
-};
-
-// Computes y = activation(x + bias) * gate. With `dy`, it gives the gradients instead: y is that of x, and dgate the
-// gate's.
-struct Activate {
-  Rows rows;
-  Activation kind;
-  Floats x, bias, gate, y, dy, dgate;
-
-  template <class Team>
-  C10_HOST_DEVICE void operator()(int64_t row, const Team& team) const {
-    rows.each(row, team, [&](Span i, Span columns) {
-      const Pack input = x[i] + (bias ? bias[columns] : 0);
-      Pack value, slope;
-      each_lane([&](int lane) {
-        const ValueAndSlope result = activation(kind, input[lane]);
-        value.lanes[lane] = result.value;
-        slope.lanes[lane] = result.slope;
-      });
-      const Pack gradient = dy ? dy[i] : 0;
-      if (dgate) dgate.set(i, gradient * value);
-      y.set(i, (dy ? gradient * slope : value) * (gate ? gate[i] : 1));
-    });
-  }
-};
-
-// Computes y = dropout(x) + residual.
-struct Drop {
-  Rows rows;
-  Mask mask;
-  Floats x, residual, y;
-
-  template <class Team>
-  C10_HOST_DEVICE void operator()(int64_t row, const Team& team) const {
-    rows.each(row, team, [&](Span i, Span) { y.set(i, x[i] * mask[i] + (residual ? residual[i] : 0)); });
-  }
-};
-
-// Computes y = norm(dropout(x) + residual) * weight + bias. It keeps the norm's own result, and one over each row's
-// deviation.
-struct AddNorm {
-  Rows rows;
-  Mask mask;
-  Norm norm;
-  Floats x, residual, weight, bias, y, normed, inverses;
-
-  template <class Team>
-  C10_HOST_DEVICE void operator()(int64_t row, const Team& team) const {
-    const auto width = static_cast<float>(rows.width);
-    const auto input = [&](Span i, Span) { return x[i] * mask[i] + residual[i]; };
-    const float mean = norm.centered ? rows.sum(row, team, input) / width : 0;
-    const float squares = rows.sum(row, team, [&](Span i, Span columns) {
-      const Pack deviation = input(i, columns) - mean;
-      return deviation * deviation;
-    });
-    const float inverse = 1 / sqrtf(squares / width + norm.epsilon);
-    if (team.first() == 0) inverses.set(row, inverse);
-    rows.each(row, team, [&](Span i, Span columns) {
-      const Pack value = (input(i, columns) - mean) * inverse;
-      normed.set(i, value);
-      y.set(i, value * weight[columns] + (bias ? bias[columns] : 0));
-    });
-  }
-};
-
-struct AddNormBackward {
-  Rows rows;
-  Mask mask;
-  Norm norm;
-  Floats dy, weight, normed, inverses, dx, dresidual;
-
-  template <class Team>
-  C10_HOST_DEVICE void operator()(int64_t row, const Team& team) const {
-    const auto width = static_cast<float>(rows.width);
-    const auto gradient = [&](Span i, Span columns) { return dy[i] * weight[columns]; };
-    const float mean = norm.centered ? rows.sum(row, team, gradient) / width : 0;
-    const float along =
-        rows.sum(row, team, [&](Span i, Span columns) { return gradient(i, columns) * normed[i]; }) / width;
-    rows.each(row, team, [&](Span i, Span columns) {
-      const Pack value = (gradient(i, columns) - mean - normed[i] * along) * inverses[row];
-      dresidual.set(i, value);
-      dx.set(i, value * mask[i]);
-    });
-  }
-};
-
-// Gives each row's loss, and turns its logits into their gradient. A label that is no class gives NaN.
+// Gives each row's loss, and turns its logits into their gradient times `gain`. A label that is no class gives NaN.
 struct CrossEntropy {
   Rows rows;
   Floats logits, losses;
   const int64_t* labels;
   int64_t ignored_label;
+  float gain;
 
   template <class Team>
   C10_HOST_DEVICE void operator()(int64_t row, const Team& team) const {
@@ -206,7 +89,7 @@ struct CrossEntropy {
           gradient.lanes[lane] -= 1;
         });
       }
-      logits.set(i, gradient);
+      logits.set(i, gradient * gain);
     });
   }
 };
@@ -228,6 +111,6 @@ struct ScaleAndSquare {
   }
 };
 
-using RowKernel = std::variant<Activate, Drop, AddNorm, AddNormBackward, CrossEntropy, ScaleAndSquare>;
+using RowKernel = std::variant<CrossEntropy, ScaleAndSquare>;
 
 }  // namespace pipewright::kernels::gpu

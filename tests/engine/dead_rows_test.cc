@@ -34,11 +34,10 @@ std::vector<int64_t> rows_computed(const std::function<at::Tensor(Toy&, const at
   const Recording recording = Tracer(net).record([&] { return loss(net, at::ones({2, 8, kWidth})); });
   const Graph graph = run_passes(
       recording.graph, {rules_of(parse_config("rewrites=true,skip_rewrites=attention+activation").message())});
-  const LiveRows live = graph.liveness->find(graph, recording.known);
+  const auto live = graph.liveness->find(graph, recording.known).lists;
   std::vector<int64_t> counts;
   for (const Node& node : graph.nodes) {
-    const ValueId value = node.kernel ? node.kernel->live_rows_of : kNoValue;
-    if (value != kNoValue)
+    for (const ValueId value : node.kernel ? node.kernel->live_rows_of : ValueIds())
       counts.push_back(live.contains(value) ? live.at(value).numel() : graph.type(value).numel() / kWidth);
   }
   return counts;
@@ -79,6 +78,35 @@ TEST_F(DeadRows, FollowFromLabelsMasksAndSlices) {
   EXPECT_THAT(through([](T h) { return h.roll(1, 1); }), ElementsAre(16, 4));
 }
 
+TEST_F(DeadRows, AMaskIsCausalOrNothingIfItIsSoForTheLiveQueries) {
+  const at::Tensor position = at::arange(8, at::kLong);
+  const at::Tensor causal = position.unsqueeze(1).ge(position);
+  const at::Tensor real = position.lt(at::tensor({5, 3}, at::kLong).unsqueeze(1));
+  const auto form_of = [&](const at::Tensor& mask, const at::Tensor& labelled) {
+    Toy net;
+    const Recording recording = Tracer(net).record([&] {
+      const at::Tensor x = net.layer(0, at::ones({2, 8, kWidth}));
+      return token_loss(attend(x, x, mask, false), at::where(labelled, 1, -100));
+    });
+    const Graph graph = run_passes(recording.graph, {rules_of(parse_config("rewrites=true,device=gpu").message())});
+    const auto forms = graph.liveness->find(graph, recording.known).mask_forms;
+    EXPECT_EQ(forms.size(), 1);
+    return forms.begin()->second;
+  };
+  const at::Tensor padded = causal & real.view({2, 1, 1, 8});
+  const at::Tensor all = at::ones_like(real);
+  EXPECT_EQ(form_of(padded, real), MaskForm::kCausal);
+  EXPECT_EQ(form_of(at::where(padded, 0, -1e30), real), MaskForm::kCausal);
+  EXPECT_EQ(form_of(causal, all), MaskForm::kCausal);
+  EXPECT_EQ(form_of(at::zeros({2, 1, 1, 8}), all), MaskForm::kShowsAll);
+
+  EXPECT_EQ(form_of(padded, all), MaskForm::kGeneral);
+  EXPECT_EQ(form_of(at::where(padded, 0, -100.0), real), MaskForm::kGeneral);
+  EXPECT_EQ(form_of(at::where(padded, position * 0.1, -1e30), real), MaskForm::kGeneral);
+  EXPECT_EQ(form_of(causal & real.flip(1).view({2, 1, 1, 8}), real.flip(1)), MaskForm::kGeneral);
+  EXPECT_EQ(form_of(real.view({2, 1, 1, 8}), real), MaskForm::kGeneral);
+}
+
 // As a byte, the ignored label -100 would be 156.
 TEST_F(DeadRows, LabelsInBytesAreAllLive) {
   const ToyLoss loss = [](Toy& net, const Batch& b) {
@@ -117,6 +145,12 @@ constexpr Layer kLayers[] = {
     [](Toy& net, T h, B b) {
       const at::Tensor document = b.at("real").cumsum(1).div(20, "floor");
       return attend(net.layer(1, h), h, document.unsqueeze(2).eq(document.unsqueeze(1)).unsqueeze(1), false);
+    },
+    [](Toy& net, T h, B b) {
+      const at::Tensor keys = net.layer(1, h).slice(2, 0, 3).unsqueeze(1).repeat_interleave(2, 1);
+      const at::Tensor mask = or_self(padding_of(b) & distances(h).ge(0), h);
+      const at::Tensor queries = h.unflatten(2, {2, 3}).transpose(1, 2);
+      return at::scaled_dot_product_attention(queries, keys, keys, mask).transpose(1, 2).flatten(2);
     },
     [](Toy& net, T h, B) { return net.layer(1, h.transpose(0, 1)).transpose(0, 1); },
     [](Toy& net, T h, B) { return net.layer(2, h.flatten(0, 1)).view(h.sizes()); },

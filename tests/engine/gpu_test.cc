@@ -6,8 +6,9 @@
 #include "engine/runtime/executor.h"
 #include "engine/step/agreed_model.h"
 #include "engine/step/recorded_step.h"
-#include "kernels/gpu/checks.h"
 #include "kernels/gpu/launcher.h"
+#include "kernels/gpu_checks.h"
+#include "kernels/rows/launch.h"
 #include "models/gpt2.h"
 #include "models/token_loss.h"
 #include "partitioner/expectations.h"
@@ -22,26 +23,31 @@ using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 namespace gpu = kernels::gpu;
 
-// Notes which kernels run, or spoils one kind.
+// Counts the row programs that run, and can spoil their masks or refuse to compile them.
 struct Spy {
-  explicit Spy(at::Device device) : device(device) { real = gpu::set_launcher(device.type(), launch); }
-  ~Spy() {
-    gpu::set_launcher(device.type(), real);
-    seen.clear();
-    spoils_dropout = false;
-  }
+  enum class Fault : uint8_t { kNone, kWrongSeed, kNoCompiler };
 
-  static void launch(const gpu::RowKernel& kernel, c10::Device device) {
-    seen.insert(kernel.index());
-    gpu::RowKernel changed = kernel;
-    if (auto* drop = std::get_if<gpu::Drop>(&changed); drop != nullptr && spoils_dropout) drop->residual = {};
-    real(changed, device);
+  explicit Spy(at::Device device, Fault given = Fault::kNone) : device(device) {
+    real = gpu::set_launcher(device.type(), {});
+    gpu::set_launcher(device.type(), {real.kernel, launch});
+    fault = given;
+    programs = 0;
+  }
+  ~Spy() { gpu::set_launcher(device.type(), real); }
+
+  static std::optional<std::string> launch(const kernels::rows::Launch& launch, c10::Device device) {
+    ++programs;
+    if (fault == Fault::kNoCompiler) return "no compiler";
+    kernels::rows::Launch changed = launch;
+    const std::vector<uint64_t> zeros(launch.seeds.size());
+    if (fault == Fault::kWrongSeed) changed.seeds = zeros;
+    return real.program(changed, device);
   }
 
   at::Device device;
-  static inline gpu::Launcher real = nullptr;
-  static inline std::set<size_t> seen;
-  static inline bool spoils_dropout = false;
+  static inline gpu::Launcher real;
+  static inline Fault fault = Fault::kNone;
+  static inline int programs = 0;
 };
 
 // A post-norm block with a gate, a bias of its own and a head.
@@ -54,10 +60,24 @@ at::Tensor fusable_loss(Toy& net, const Batch& b, double dropout) {
 }
 
 TEST_F(Gpu, KernelsEqualTheUnfusedOperatorsAndTheCheckCanFail) {
-  EXPECT_THAT(gpu::check_fusions(device_), IsEmpty());
-  const Spy spy(device_);
-  Spy::spoils_dropout = true;
-  EXPECT_THAT(gpu::check_fusions(device_), ::testing::ElementsAre(::testing::Pair("dropout", HasSubstr("is off by"))));
+  EXPECT_THAT(kernels::check_gpu_kernels(device_), IsEmpty());
+  const Spy spy(device_, Spy::Fault::kWrongSeed);
+  EXPECT_THAT(kernels::check_gpu_kernels(device_),
+              ::testing::ElementsAre(::testing::Pair("row_programs", HasSubstr("is off by"))));
+}
+
+TEST_F(Gpu, AProgramThatFailsToCompileRunsUnfusedWithTheSameMasksAndSaysSoOnce) {
+  const Warnings warnings;
+  std::vector<NamedTensors> gradients;
+  for (const Spy::Fault fault : {Spy::Fault::kNone, Spy::Fault::kNoCompiler}) {
+    Twins twins(toy([](Toy& net, const Batch& b) { return fusable_loss(net, b, 0.3); }),
+                pipeline("microbatches=2,seed=1"));
+    const Spy spy(device_, fault);
+    twins.model.train_step(toy_batch(8), twins.spread.loss);
+    gradients.push_back(twins.model.gather_gradients());
+  }
+  EXPECT_EQ(difference(gradients[0], gradients[1], 1e-5), "");
+  EXPECT_EQ(warnings.count("failed to compile, so its operators run one by one, which is slower: no compiler"), 1);
 }
 
 TEST_F(Gpu, RewritesGiveThePlainGradientsAndTheSameMasksInEveryLayout) {
@@ -78,7 +98,7 @@ TEST_F(Gpu, RewritesGiveThePlainGradientsAndTheSameMasksInEveryLayout) {
     gradients.push_back(twins.model.gather_gradients());
     // Rank 0 has tried them all.
     if (World::join().rank() == 0) {
-      EXPECT_EQ(Spy::seen.size(), std::variant_size_v<gpu::RowKernel>);
+      EXPECT_GE(Spy::programs, 4);
     }
   }
   EXPECT_EQ(difference(gradients[0], gradients[1], 1e-6), "");

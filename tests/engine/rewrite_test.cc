@@ -53,31 +53,22 @@ std::string operators_of(const Middle& middle, const std::string& more = "") {
   return absl::StrJoin(names.begin() + 2, names.end() - 2, " ");
 }
 
-TEST_F(Rewrites, GeluIsFoundHoweverItIsSpelt) {
-  constexpr double kRoot = 0.7978845608;
-  EXPECT_EQ(operators_of([](Toy&, const at::Tensor& x) {
-              return 0.5 * x * (1.0 + at::tanh(kRoot * (x + 0.044715 * x.pow(3.0))));
-            }),
-            "mul");
-  EXPECT_EQ(operators_of([](Toy&, const at::Tensor& x) {
-              return x * ((x * kRoot * (1 + 0.044715 * x * x)).tanh_() * 0.5 + 0.5);
-            }),
-            "mul");
-  EXPECT_THAT(operators_of([](Toy&, const at::Tensor& x) {
-                return 0.5 * x * (1.0 + at::tanh(kRoot * (x + 0.05 * x.pow(3.0))));
-              }),
-              HasSubstr("tanh"));
+TEST_F(Rewrites, ARunOfOperatorsOnRowsIsOneKernelUnlessTheConfigSkipsThem) {
+  const Middle swiglu = [](Toy&, const at::Tensor& x) { return x.cos() * at::silu(x); };
+  EXPECT_EQ(operators_of(swiglu), "mul");
+  EXPECT_EQ(operators_of(swiglu, ",skip_rewrites=activation+norm"), "silu mul");
+  EXPECT_THAT(operators_of(swiglu, ",skip_rewrites=row_programs"), AllOf(HasSubstr("silu"), HasSubstr("cos")));
 }
 
-TEST_F(Rewrites, AGateJoinsItsActivationUnlessThatHasAnotherUse) {
-  const Middle swiglu = [](Toy&, const at::Tensor& x) { return x.cos() * at::silu(x); };
-  EXPECT_EQ(operators_of(swiglu), "cos mul");
-  EXPECT_THAT(operators_of(swiglu, ",skip_rewrites=activation+norm"), HasSubstr("silu"));
-  EXPECT_EQ(operators_of([](Toy&, const at::Tensor& x) {
-              const at::Tensor y = at::gelu(x);
-              return y * x + y;
-            }),
-            "gelu mul add");
+TEST_F(Rewrites, LayersOfOneInputShareAKernelUnlessPinsOrStagesKeepThemApart) {
+  const ToyLoss loss = [](Toy& net, const Batch& b) {
+    const at::Tensor h = net.layer(0, b.at("x"));
+    return (net.layer(1, h).tanh() * net.layer(2, h) + net.layer(3, h)).square().mean();
+  };
+  for (const std::string& config : {pipeline("microbatches=2"), one_layer_each("microbatches=2")}) {
+    Twins twins(toy(loss), config);
+    expect_near_step(twins, toy_batch(8));
+  }
 }
 
 TEST_F(Rewrites, AGradientPassesThroughAnActivationThatIsAppliedInPlaceWithoutOne) {
@@ -99,7 +90,7 @@ TEST_F(Rewrites, AProductTakesAnyWeightAndOnlyATrueBias) {
   EXPECT_EQ(operators_of([](Toy& net, const at::Tensor& x) {
               return at::layer_norm(x, {kWidth}, net.layers[1]->bias.exp(), net.layers[0]->bias);
             }),
-            "exp layer_norm");
+            "layer_norm");
 }
 
 TEST_F(Rewrites, TheLinearRuleIsSkippedUnderEitherOfItsNames) {
@@ -121,6 +112,9 @@ TEST_F(Rewrites, CrossEntropyInEveryFormAndWithItsLogitsInUse) {
       [](auto& logits, auto& y) { return at::cross_entropy_loss(logits, y, {}, at::Reduction::Sum) / y.size(0); },
       [](auto& logits, auto& y) { return at::cross_entropy_loss(logits, y, {}, at::Reduction::Mean, -100, 0.1); },
       [](auto& logits, auto& y) { return at::cross_entropy_loss(logits, y, at::arange(kWidth) + 1.0); },
+      [](auto& logits, auto& y) { return at::cross_entropy_loss((logits / 0.3).tanh_() * 0.3, y); },
+      [](auto& logits, auto& y) { return at::cross_entropy_loss(logits.tanh(), y); },
+      [](auto& logits, auto& y) { return at::cross_entropy_loss(logits.log_softmax(-1) * 2, y); },
       [](auto& logits, auto& y) { return at::cross_entropy_loss(logits, y) + logits.square().mean(); }};
   for (const auto& loss : losses) {
     Twins twins(

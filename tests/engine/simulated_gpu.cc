@@ -1,8 +1,10 @@
 #include "tests/engine/simulated_gpu.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/SDPBackend.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <ATen/native/transformers/attention.h>
 #include <absl/cleanup/cleanup.h>
 #include <unistd.h>
 
@@ -10,6 +12,7 @@
 #include "engine/memory/allocator.h"
 #include "ir/graph.h"
 #include "kernels/gpu/launcher.h"
+#include "kernels/rows/launch.h"
 #include "tests/engine/strict_group.h"
 
 namespace pipewright::testing {
@@ -22,6 +25,12 @@ bool installed = false;
 int64_t waits = 0;
 int64_t bytes_sent = 0;
 std::map<const void*, int64_t> casts;
+
+struct Work {
+  bool is_counted = false;
+  int64_t launches = 0;
+  int64_t bytes = 0;
+} work;
 
 class DeviceAllocator final : public c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
@@ -85,6 +94,31 @@ at::Tensor seen_from(c10::DispatchKey key, const at::Tensor& tensor) {
   return result;
 }
 
+// Views and allocations start nothing, and the vendors' kernels for products and attention are left out.
+void count_work(const c10::FunctionSchema& schema, const Tensors& read, const Tensors& returned) {
+  const std::string& name = schema.name();
+  const auto is_view = [](const c10::Argument& result) {
+    return result.alias_info() && !result.alias_info()->isWrite();
+  };
+  if (std::ranges::any_of(schema.returns(), is_view) || name.ends_with("mm") || name.find("attention") != name.npos ||
+      name == "aten::_local_scalar_dense" || name == "aten::resize_") {
+    return;
+  }
+  ++work.launches;
+  // An `out` argument is only written, and so is what is copied to or filled.
+  const bool overwrites = name == "aten::copy_" || name == "aten::fill_" || name == "aten::zero_" ||
+                          std::ranges::any_of(schema.arguments(), &c10::Argument::is_out);
+  // An index reaches as much of a table as the other tensors hold.
+  const bool has_table = name.find("index") != name.npos;
+  for (const Tensors* tensors : {&read, &returned}) {
+    for (const at::Tensor& tensor : *tensors) {
+      const bool is_skipped =
+          !tensor.defined() || (has_table && tensor.is_same(read.front())) || (overwrites && tensors == &returned);
+      if (!is_skipped) work.bytes += static_cast<int64_t>(without_repeats(tensor).nbytes());
+    }
+  }
+}
+
 void count(const std::string& name, std::span<const c10::IValue> arguments) {
   if (name == "aten::_local_scalar_dense" || name == "aten::nonzero" || name == "aten::equal") ++waits;
   if (name != "aten::copy_") return;
@@ -102,6 +136,7 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::span<c10::IValue> arguments = std::span(*stack).last(schema.arguments().size());
   const bool is_copy = name == "aten::copy_";
   count(name, arguments);
+  const Tensors read = flatten_tensors(arguments);
 
   std::vector<std::pair<at::Tensor, at::Tensor>> stand_ins;
   for (c10::IValue& argument : arguments) {
@@ -141,6 +176,7 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       return seen_from(c10::DispatchKey::PrivateUse1, result);
     });
   }
+  if (work.is_counted) count_work(schema, read, flatten_tensors(std::span(*stack).last(schema.returns().size())));
 }
 
 at::Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype, std::optional<at::Layout> /*layout*/,
@@ -177,6 +213,46 @@ std::tuple<at::Tensor, at::Tensor> gru_cell(const at::Tensor& input_gates, const
   const std::vector<at::Tensor> h = (biased ? hidden_gates + *hidden_bias : hidden_gates).chunk(3, 1);
   const at::Tensor candidate = (x[2] + (x[0] + h[0]).sigmoid() * h[2]).tanh();
   return {candidate + (x[1] + h[1]).sigmoid() * (state - candidate), at::Tensor()};
+}
+
+at::Tensor& wide_product(const at::Tensor& addend, const at::Tensor& a, const at::Tensor& b, at::ScalarType dtype,
+                         const at::Scalar& beta, const at::Scalar& alpha, at::Tensor& out) {
+  TORCH_CHECK(is_16_bit(a.scalar_type()) && a.dtype() == b.dtype() && dtype == at::kFloat && out.dtype() == dtype);
+  const Work before = work;
+  at::addmm_out(out, addend, a.to(dtype), b.to(dtype), beta, alpha);
+  work = before;
+  return out;
+}
+
+int64_t choose_attention(const at::Tensor& query, const at::Tensor& /*key*/, const at::Tensor& value,
+                         const std::optional<at::Tensor>& mask, double dropout, bool /*is_causal*/,
+                         std::optional<double> /*scale*/, bool /*is_grouped*/) {
+  const bool is_fused = work.is_counted && query.dim() == 4 && query.size(3) == value.size(3) && !mask && dropout == 0;
+  return static_cast<int64_t>(is_fused ? at::SDPBackend::flash_attention : at::SDPBackend::math);
+}
+
+void launch_kernel(const kernels::gpu::RowKernel& kernel, c10::Device device) {
+  namespace gpu = kernels::gpu;
+  const auto bytes = [](gpu::Floats floats) { return floats.type == gpu::Floats::Type::kFloat ? 4 : 2; };
+  ++work.launches;
+  if (const auto* loss = std::get_if<gpu::CrossEntropy>(&kernel))
+    work.bytes += 2 * loss->rows.count * bytes(loss->logits);
+  if (const auto* pass = std::get_if<gpu::ScaleAndSquare>(&kernel))
+    work.bytes += (pass->factor != 1 ? 2 : 1) * pass->rows.count * bytes(pass->gradients);
+  gpu::launch_on_cpu(kernel, device);
+}
+
+std::optional<std::string> launch_program(const kernels::rows::Launch& launch, c10::Device device) {
+  namespace rows = kernels::rows;
+  const auto add = [&](const rows::Port& port, const rows::Array& array, int64_t count) {
+    for (int axis = 0; axis < rows::kMostAxes; ++axis) count *= array.strides[axis] != 0 ? launch.sizes[axis] : 1;
+    if (array.data != nullptr) work.bytes += count * port.width * rows::bytes_of(port.dtype);
+  };
+  ++work.launches;
+  for (size_t i = 0; i < launch.inputs.size(); ++i) add(launch.program.inputs[i], launch.inputs[i], 1);
+  for (size_t i = 0; const rows::Port& port : launch.program.outputs)
+    add(port, launch.outputs[i++], port.rows == rows::Port::Rows::kOne ? launch.parts : 1);
+  return kernels::gpu::launch_program_on_cpu(launch, device);
 }
 
 // CUDA's takes integers, and the CPU's does not.
@@ -241,9 +317,15 @@ void install_simulated_gpu(bool share) {
                                 __LINE__);
   all.fallback(on_cpu());
   aten.impl("empty.memory_format", empty).impl("empty_strided", empty_strided).impl("histc", histogram);
+  aten.impl("addmm.dtype_out", wide_product);
   // Their versions for any device would look for kernels that a real back end has.
   for (const char* name : {"copy_", "_convolution", "convolution", "convolution_backward", "logsumexp"})
     aten.impl(name, on_cpu());
+  // CUDA has one kernel for each of these, and for attention without a mask.
+  for (const char* name : {"_foreach_mul_.Scalar", "_foreach_mul_.Tensor", "_foreach_add_.Scalar",
+                           "_foreach_norm.Scalar", "_foreach_zero_"})
+    aten.impl(name, on_cpu());
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choose_attention);
   // As with CUDA, moving a module gives its parameters new contents, and keeps the parameters.
   for (torch::Library* library : {&aten, &tracked})
     library->impl("_has_compatible_shallow_copy_type", [](const at::Tensor&, const at::Tensor&) { return true; });
@@ -253,7 +335,7 @@ void install_simulated_gpu(bool share) {
   uncast.fallback(torch::CppFunction::makeFallthrough());
   register_autocast(cast);
 
-  kernels::gpu::set_launcher(kType, kernels::gpu::launch_on_cpu);
+  kernels::gpu::set_launcher(kType, {launch_kernel, launch_program});
   static SimulatedGpu gpu(share);
   Accelerator::install(&gpu);
   installed = true;
@@ -262,6 +344,9 @@ void install_simulated_gpu(bool share) {
 bool gpu_is_simulated() { return installed; }
 int64_t waits_for_simulated_gpu() { return waits; }
 int64_t bytes_sent_to_simulated_gpu() { return bytes_sent; }
+void count_work_on_simulated_gpu(bool is_counted) { work = {is_counted}; }
+int64_t launches_on_simulated_gpu() { return work.launches; }
+int64_t bytes_moved_on_simulated_gpu() { return work.bytes; }
 int64_t casts_on_simulated_gpu(const void* memory) { return casts[memory]; }
 
 }  // namespace pipewright::testing

@@ -19,6 +19,10 @@ int64_t waits_for_simulated_gpu();
 int64_t bytes_sent_to_simulated_gpu();
 // How often the memory at that address has been cast to 16 bits.
 int64_t casts_on_simulated_gpu(const void* memory);
+// The first starts or stops a count of the kernels other than matrix products and attention, and of their bytes.
+void count_work_on_simulated_gpu(bool is_counted);
+int64_t launches_on_simulated_gpu();
+int64_t bytes_moved_on_simulated_gpu();
 
 }  // extern "C"
 

@@ -7,9 +7,9 @@
 #include <thread>
 #include <vector>
 
-#include "kernels/gpu/checks.h"
 #include "kernels/gpu/fusions.h"
 #include "kernels/gpu/launcher.h"
+#include "kernels/gpu_checks.h"
 
 namespace pipewright::kernels::gpu {
 namespace {
@@ -56,18 +56,11 @@ class GpuKernels : public testing::Test {
   ~GpuKernels() override { set_launcher(c10::kCPU, usual_); }
 
  private:
-  Launcher usual_ = set_launcher(c10::kCPU, launch_on_threads);
+  Launcher usual_ = set_launcher(c10::kCPU, {launch_on_threads, launch_program_on_cpu});
 };
 
 TEST_F(GpuKernels, EqualTheUnfusedOperatorsWhenThreadsShareARow) {
-  EXPECT_THAT(check_fusions(c10::kCPU), testing::IsEmpty());
-}
-
-TEST_F(GpuKernels, DropoutKeepsTheMeanAndEachSeedDrawsAnew) {
-  const auto mask = [](uint64_t seed) { return drop({0.25, seed}, at::ones({100'000}), {}, at::kFloat); };
-  EXPECT_NEAR(mask(1).eq(0).to(at::kFloat).mean().item<double>(), 0.25, 0.005);
-  EXPECT_NEAR(mask(1).mean().item<double>(), 1, 0.007);
-  EXPECT_NEAR((mask(1) * mask(2)).mean().item<double>(), 1, 0.01);
+  EXPECT_THAT(check_gpu_kernels(c10::kCPU), testing::IsEmpty());
 }
 
 TEST_F(GpuKernels, PacksCoverEachElementOnceAndOnlyARowsEndsAreShort) {
@@ -123,17 +116,6 @@ class GpuKernelsInLayout : public GpuKernels,
   const at::Tensor x_ = storage_.narrow(0, kLanes + offset_, 3 * width_).view({3, width_});
 };
 
-TEST_P(GpuKernelsInLayout, DropoutDrawsByAnElementsIndexAndMixesDtypes) {
-  // At a probability of one half, the top bit of the draw decides.
-  std::vector<double> mask(x_.numel());
-  for (size_t i = 0; i < mask.size(); ++i) mask[i] = split_mix(7, i) >> 63 ? 2 : 0;
-  for (const at::ScalarType other : {at::kFloat, at::kBFloat16, at::kHalf}) {
-    const at::Tensor residual = exact_.flip(1).to(other);
-    const at::Tensor expected = exact_ * at::tensor(mask).view_as(x_) + residual;
-    EXPECT_TRUE(drop({0.5, 7}, x_, residual, other).equal(expected.to(at::kFloat).to(other))) << other;
-  }
-}
-
 TEST_P(GpuKernelsInLayout, CrossEntropyIsRightInEveryElement) {
   // The logits are far below zero, so that an unused lane would spoil their maximum and their sum.
   const at::Tensor logits = x_.sub_(120).to(at::kDouble).requires_grad_();
@@ -147,7 +129,7 @@ TEST_P(GpuKernelsInLayout, CrossEntropyIsRightInEveryElement) {
 }
 
 TEST_P(GpuKernelsInLayout, ScalingReachesEachElementOnce) {
-  EXPECT_TRUE(scale_and_square(x_, 2).allclose((2 * exact_).square().sum()));
+  EXPECT_TRUE(scale_and_square(x_, 2).sum(at::kDouble).allclose((2 * exact_).square().sum()));
   EXPECT_TRUE(x_.to(at::kDouble).equal(2 * exact_));
 }
 

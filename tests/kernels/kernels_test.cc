@@ -6,9 +6,8 @@
 #include "kernels/batch_norm.h"
 #include "kernels/convolution.h"
 #include "kernels/cross_entropy.h"
-#include "kernels/elementwise.h"
 #include "kernels/matmul.h"
-#include "kernels/norm.h"
+#include "kernels/rows/builder.h"
 
 namespace pipewright::kernels {
 namespace {
@@ -58,28 +57,52 @@ testing::AssertionResult near(const at::Tensor& actual, const at::Tensor& expect
                                      << actual.sizes();
 }
 
-at::Tensor plain_activation(Activation kind, const at::Tensor& x) {
-  return kind == Activation::kSilu ? at::silu(x) : at::gelu(x, kind == Activation::kGelu ? "none" : "tanh");
+// Runs a program of one input and one output.
+at::Tensor map_rows(const at::Tensor& x, at::ScalarType dtype, const std::function<rows::Row(rows::Row)>& function,
+                    uint64_t seed = 0) {
+  const int width = static_cast<int>(x.size(-1));
+  rows::Builder builder;
+  const rows::Row input = builder.load({row_dtype(x.scalar_type()).value(), width});
+  builder.store({row_dtype(dtype).value(), width}, function(input));
+  return run_rows(builder.finish(), {x.sizes(), x.strides()}, {&x, 1}, {&seed, 1}, at::kCPU).front();
 }
 
-TEST_P(Kernels, ActivationsWithAndWithoutAGate) {
-  for (const Activation kind : {Activation::kGelu, Activation::kGeluTanh, Activation::kSilu}) {
-    for (int layout = 0; const int64_t width : {1, 17, 8001}) {
-      const at::Tensor x = random({5, width}, layout).mul_(4);
-      const at::Tensor gate = random({5, width}, layout);
-      const at::Tensor dy = random({5, width}, layout++);
-      const at::Tensor plain_x = exact(x);
-      const at::Tensor plain_gate = exact(gate);
-      const at::Tensor y = plain_activation(kind, plain_x) * plain_gate;
-      y.backward(dy);
-      EXPECT_TRUE(near(activate(kind, x, gate), y));
-      EXPECT_TRUE(near(activate(kind, x, {}), plain_activation(kind, plain_x)));
-      EXPECT_TRUE(near(activate_backward(kind, x, gate, dy).first, plain_x.grad()));
-      EXPECT_TRUE(near(activate_backward(kind, x, gate, dy).second, plain_gate.grad()));
-      EXPECT_TRUE(near(activate_backward(kind, x, {}, dy * gate).first, plain_x.grad()));
-    }
-    const at::Tensor extremes = at::tensor({kInfinity, -kInfinity, NAN, 200.F, -200.F, 0.F});
-    EXPECT_TRUE(near(activate(kind, extremes, {}), plain_activation(kind, exact(extremes))));
+at::Tensor drop(const Dropout& dropout, const at::Tensor& x) {
+  const auto masked = [&](const rows::Row& row) {
+    return row * row.builder->mask(0, dropout.probability, row.width());
+  };
+  return map_rows(x, at::kFloat, masked, dropout.seed);
+}
+
+TEST_P(Kernels, EachFunctionOfARowProgramIsRightForAllMagnitudes) {
+  using rows::Op;
+  const at::Tensor sizes =
+      at::cat({at::logspace(-44, 38.5, 4001), at::linspace(0, 110, 4001), at::tensor({kInfinity, NAN})});
+  const at::Tensor x = at::cat({sizes, -sizes});
+  const std::pair<Op, at::Tensor (*)(const at::Tensor&)> functions[] = {
+      {Op::kSqrt, at::sqrt}, {Op::kRsqrt, at::rsqrt}, {Op::kExp, at::exp},
+      {Op::kLog, at::log},   {Op::kTanh, at::tanh},   {Op::kSigmoid, at::sigmoid},
+      {Op::kErf, at::erf},   {Op::kSin, at::sin},     {Op::kCos, at::cos}};
+  for (const auto& [op, plain] : functions) {
+    const at::Tensor found = map_rows(x, at::kFloat, [&](const rows::Row& row) { return row.apply(op); });
+    const double absolute = op == Op::kSin || op == Op::kCos || op == Op::kLog ? 2e-7 : 1e-37;
+    const at::Tensor is_right = at::isclose(found, plain(x.to(at::kDouble)).to(at::kFloat), 2e-6, absolute, true);
+    EXPECT_TRUE(is_right.all().item<bool>()) << rows::name_of(op) << " of " << x.index({~is_right}).slice(0, 0, 5);
+  }
+}
+
+TEST_P(Kernels, RowProgramsLoadAndRoundSixteenBitsAsLibTorchDoes) {
+  const auto same = [](const rows::Row& row) { return row; };
+  const auto equal = [](const at::Tensor& a, const at::Tensor& b) { return at::allclose(a, b, 0, 0, true); };
+  for (const at::ScalarType dtype : {at::kBFloat16, at::kHalf}) {
+    const at::Tensor all = at::arange(-32768, 32768, at::kShort).view(dtype);
+    EXPECT_TRUE(equal(map_rows(all, at::kFloat, same), all.to(at::kFloat))) << dtype;
+    const at::Tensor ties = (all.slice(0, 1).to(at::kDouble) + all.slice(0, 0, -1)).div(2).to(at::kFloat);
+    const at::Tensor x =
+        at::cat({all.to(at::kFloat), ties, ties * 1.000001, ties * 0.999999, at::logspace(4.8, 6, 999)});
+    EXPECT_TRUE(equal(map_rows(x, dtype, same), x.to(dtype))) << dtype;
+    const auto round = [&](const rows::Row& row) { return row.rounded(row_dtype(dtype).value()); };
+    EXPECT_TRUE(equal(map_rows(x, at::kFloat, round), x.to(dtype).to(at::kFloat))) << dtype;
   }
 }
 
@@ -105,35 +128,9 @@ TEST_P(Kernels, DropoutHasOneMaskForAnyStridesAndInstructions) {
   EXPECT_TRUE(near(mask, mask.ne(0) / 0.75));
   for (int layout = 0; layout < 3; ++layout) {
     const at::Tensor x = random({33, 259}, layout);
-    const at::Tensor residual = random({33, 259}, 2 - layout);
     x[3].fill_(kInfinity);
-    EXPECT_TRUE(near(drop(dropout, x, residual), x * mask + residual));
+    EXPECT_TRUE(near(drop(dropout, x), x * mask));
   }
-}
-
-TEST_P(Kernels, LayerNormAndRmsNorm) {
-  for (const bool centered : {true, false}) {
-    for (int layout = 0; const std::vector<int64_t>& sizes : {std::vector<int64_t>{3, 3}, {700, 37}, {2, 5, 16}}) {
-      const at::IntArrayRef shape = at::IntArrayRef(sizes).slice(1);
-      const at::Tensor x = random(sizes, layout).add_(2);
-      const at::Tensor weight = random(shape, layout);
-      const at::Tensor bias = centered ? random(shape, layout) : at::Tensor();
-      const at::Tensor dy = random(sizes, layout++);
-      const at::Tensor plain_x = exact(x);
-      const at::Tensor plain_weight = exact(weight);
-      const at::Tensor y = centered ? at::layer_norm(plain_x, shape, plain_weight, exact(bias), 1e-3)
-                                    : at::rms_norm(plain_x, shape, plain_weight, 1e-3);
-      y.backward(dy);
-      RowNorm norm({1e-3F, centered}, x, weight);
-      EXPECT_TRUE(near(norm.forward(bias), y));
-      const NormGradients gradients = norm.backward(dy);
-      EXPECT_TRUE(near(gradients.x, plain_x.grad()));
-      EXPECT_TRUE(near(gradients.weight, plain_weight.grad()));
-      EXPECT_TRUE(near(gradients.bias, dy.sum(0)));
-    }
-  }
-  const at::Tensor rows = at::tensor({1.F, kInfinity, 5.F, 5.F}).view({2, 2});
-  EXPECT_TRUE(near(RowNorm({1e-5F, true}, rows, at::ones({2})).forward({}), at::layer_norm(exact(rows), {2})));
 }
 
 TEST_P(Kernels, BatchNormWithAndWithoutRelu) {
@@ -216,7 +213,7 @@ TEST_P(Kernels, ConvolutionsPlainAndTransposed) {
 
 TEST_P(Kernels, CrossEntropyWholeAndInChunks) {
   for (const int64_t most_bytes : {1, 40000, 1 << 30}) {
-    for (int layout = 0; const int64_t classes : {2, 19, 1001}) {
+    for (int layout = 0; const int64_t classes : {2, 19, 3101}) {
       const at::Tensor x = random({37, 23}, layout);
       const at::Tensor w = random({23, classes}, layout);
       const at::Tensor bias = random({classes}, layout);
@@ -229,7 +226,7 @@ TEST_P(Kernels, CrossEntropyWholeAndInChunks) {
           at::cross_entropy_loss(plain[0].mm(plain[1]) + plain[2], labels, {}, at::Reduction::None);
       losses.backward(dy);
 
-      LinearCrossEntropy head(x, w, bias, labels, -100, most_bytes);
+      LinearCrossEntropy head(x, w, bias, labels, -100, nullptr, most_bytes);
       EXPECT_TRUE(near(head.forward(true), losses));
       EXPECT_TRUE(near(head.x_gradient(dy), plain[0].grad()));
       const at::Tensor dw = at::full_like(w, NAN);
@@ -242,6 +239,22 @@ TEST_P(Kernels, CrossEntropyWholeAndInChunks) {
       }
     }
   }
+}
+
+// Most of the probabilities are below the least normal number of fp16.
+TEST_P(Kernels, CrossEntropyInFp16KeepsSmallProbabilities) {
+  const at::Tensor x = random({4, 8}).to(at::kHalf);
+  const at::Tensor w = random({8, 20000}).to(at::kHalf);
+  const at::Tensor labels = at::arange(4);
+  const at::Tensor logits = exact(x.mm(w));
+  at::cross_entropy_loss(logits, labels, {}, at::Reduction::Sum).backward();
+  const at::Tensor expected = x.t().to(at::kDouble).mm(logits.grad());
+
+  LinearCrossEntropy head(x, w, {}, labels, -100);
+  head.forward(false);
+  const at::Tensor dw = at::empty(w.sizes());
+  head.add_w_gradient(dw, true, at::ones({4}));
+  EXPECT_LT(((dw - expected) / expected).abs().median().item<double>(), 1e-3);
 }
 
 TEST_P(Kernels, CrossEntropyRefusesALabelThatIsNoClass) {

@@ -18,9 +18,9 @@ from tests.python.on_ranks.twins import PIPELINE, REPLICAS, WORLD, Twins, assert
 CALLS = json.loads((ROOT / "tests/engine/autocast_calls.json").read_text())
 
 
-def llama(**more):
+def llama(layers=2, **more):
     config = transformers.LlamaConfig(
-        vocab_size=50, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, **more
+        vocab_size=50, hidden_size=32, intermediate_size=64, num_hidden_layers=layers, num_attention_heads=4, **more
     )
     return transformers.LlamaForCausalLM(config)
 
@@ -227,3 +227,26 @@ def test_a_llama_step_casts_each_weight_once_waits_once_and_starts_after_one_rec
     for name, count in casts().items():
         assert count - earlier[name] == 1 or (count == earlier[name] and dtype == torch.float32 and "proj" not in name)
     assert all(state["step"].device.type == GPU for state in optimizer.state.values())
+
+
+@pytest.mark.skipif(not SIMULATED, reason="only the simulated GPU counts")
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_a_llama_layer_takes_few_launches_beside_its_products(is_padded):
+    def launches(layers, microbatches):
+        net = seeded(lambda: llama(layers, num_key_value_heads=2, use_cache=False)).to(GPU)
+        model = pw.DistributedModel(WORLD, net, ddp=True, partitions=1, microbatches=microbatches, bf16=True)
+        ids = torch.ones(2 * microbatches, 16, dtype=torch.long)
+        real = torch.ones_like(ids)
+        real[::2, 15:] = not is_padded
+        batch = {"input_ids": ids, "attention_mask": real, "labels": ids.masked_fill(real == 0, -100)}
+        for _ in range(2):
+            net.zero_grad()
+            SIMULATED.count_work_on_simulated_gpu(True)
+            model.train_step(batch, lambda part: net(**moved(part)).loss)
+        count = SIMULATED.launches_on_simulated_gpu()
+        SIMULATED.count_work_on_simulated_gpu(False)
+        return count
+
+    # There are two norms, two rotations and a gate each way, and two launches for each norm's weight. Beside a mask,
+    # the keys are cast after they are repeated, and so not as part of their rotation, and one more tensor is copied.
+    assert launches(3, 2) - launches(3, 1) - launches(2, 2) + launches(2, 1) <= (17 if is_padded else 14)

@@ -11,6 +11,7 @@ SIMULATED = None
 if not torch.cuda.is_available():
     SIMULATED = ctypes.CDLL(str(BUILD / "tests/engine/libsimulated_gpu.so"))
     SIMULATED.casts_on_simulated_gpu.argtypes = [ctypes.c_void_p]
+    SIMULATED.bytes_moved_on_simulated_gpu.restype = ctypes.c_int64
     SIMULATED.install_simulated_gpu(False)
     torch._register_device_module(
         "simulated",

@@ -1,11 +1,14 @@
-#include "kernels/gpu/checks.h"
+#include "kernels/gpu_checks.h"
 
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/autograd.h>
 
+#include "kernels/cpu/rows.h"
 #include "kernels/gpu/fusions.h"
+#include "kernels/row_function.h"
+#include "kernels/rows/builder.h"
 
-namespace pipewright::kernels::gpu {
+namespace pipewright::kernels {
 namespace {
 
 constexpr int64_t kRows = 5;
@@ -24,34 +27,24 @@ class Check {
   Check(c10::Device device, at::ScalarType dtype, Layout layout)
       : device_(device), dtype_(dtype), width_(layout.width), offset_(layout.offset) {}
 
-  void activation() {
-    for (const Activation kind : {Activation::kGelu, Activation::kGeluTanh, Activation::kSilu}) {
-      const at::Tensor x = matrix(), bias = draw({width_}), gate = matrix(), dy = matrix();
-      const at::Tensor y =
-          (kind == Activation::kSilu ? at::silu(x + bias)
-                                     : at::gelu(x + bias, kind == Activation::kGelu ? "none" : "tanh")) *
-          gate;
-      const BiasActivation fused{kind, there(x), there(bias), there(gate)};
-      expect_near(fused.forward(dtype_), y);
-      expect_gradients(fused.backward(there(dy)), y, dy, {x, bias, gate});
-    }
-  }
+  // A residual sum with dropout, and its RMS norm, has every kind of instruction and port.
+  void row_program() {
+    const at::Tensor x = matrix(), residual = matrix(), weight = draw({width_}), dy = matrix();
+    const rows::Port port{row_dtype(dtype_).value(), static_cast<int>(width_)};
+    rows::Builder builder;
+    const rows::Row dropped = builder.load(port) * builder.mask(0, 0.5, port.width);
+    const rows::Row sum = dropped + builder.load(port);
+    const rows::Row normed = sum * ((sum * sum).mean() + 1e-5).apply(rows::Op::kRsqrt);
+    builder.store(port, normed * builder.load({port.dtype, port.width, rows::Port::Rows::kOne}));
+    const rows::Program forward = builder.finish();
+    const RowFunction function{forward, rows::derive(forward, {true, true, true}, {true})};
 
-  void dropout() {
-    const at::Tensor x = matrix(), residual = matrix();
-    expect_near(drop(kDropout, there(x), there(residual), dtype_), x * mask() + residual);
-  }
-
-  void norm() {
-    for (const bool centered : {true, false}) {
-      const at::Tensor x = matrix(), residual = matrix(), weight = draw({width_}), bias = draw({width_}), dy = matrix();
-      const at::Tensor sum = x * mask() + residual;
-      const at::Tensor y = centered ? at::layer_norm(sum, {width_}, weight, bias, 1e-5)
-                                    : at::rms_norm(sum, {width_}, weight, 1e-5) + bias;
-      ResidualNorm fused(kDropout, {1e-5, centered}, there(weight));
-      expect_near(fused.forward(there(x), there(residual), there(bias), dtype_), y);
-      expect_gradients(fused.backward(there(dy)), y, dy, {x, residual, weight, bias});
-    }
+    at::Tensor mask = at::ones({kRows, width_}, at::kFloat);
+    for (int64_t row = 0; row < kRows; ++row) cpu::drop({0.5, kSeed}, row, 0, mask[row].data_ptr<float>(), width_);
+    const at::Tensor y = at::rms_norm(x * mask + residual, {width_}, weight, 1e-5);
+    RowCall call(function, {mask.sizes(), mask.strides()}, {kSeed});
+    expect_near(call.forward(Tensors{there(x), there(residual), there(weight)}).front(), y);
+    expect_gradients(call.backward(Tensors{there(dy)}), y, dy, {x, residual, weight});
   }
 
   void loss() {
@@ -61,7 +54,7 @@ class Check {
     const at::Tensor y = at::cross_entropy_loss(x, labels, {}, at::Reduction::None);
     const at::Tensor logits = there(x).contiguous();
     const at::Tensor losses = at::empty({kRows}, at::device(device_).dtype(at::kFloat));
-    cross_entropy(logits, labels.to(device_), -100, losses);
+    gpu::cross_entropy(logits, labels.to(device_), -100, losses);
     expect_near(losses, y);
     expect_gradients(std::array{logits}, y, at::ones_like(y), {x});
   }
@@ -69,12 +62,12 @@ class Check {
   void gradient_pass() {
     const at::Tensor x = matrix();
     const at::Tensor scaled = there(x);
-    expect_near(scale_and_square(scaled, 0.25), (x / 4).square().sum());
+    expect_near(gpu::scale_and_square(scaled, 0.25).sum(), (x / 4).square().sum());
     expect_near(scaled, x / 4);
   }
 
  private:
-  static constexpr Dropout kDropout{0.5, 7};
+  static constexpr uint64_t kSeed = 7;
 
   // Returns random doubles that the dtype holds exactly.
   at::Tensor draw(at::IntArrayRef sizes) {
@@ -86,7 +79,6 @@ class Check {
     const at::Tensor padded = at::constant_pad_nd(tensor.detach().flatten(), {offset_, 0}).to(device_, dtype_);
     return padded.slice(0, offset_).view(tensor.sizes());
   }
-  at::Tensor mask() const { return drop(kDropout, at::ones({kRows, width_}, at::kFloat), {}, at::kFloat); }
 
   void expect_near(const at::Tensor& found, const at::Tensor& expected) const {
     const double error = ((found.cpu().to(at::kDouble) - expected).abs().max() / expected.abs().max()).item<double>();
@@ -109,12 +101,12 @@ class Check {
 
 }  // namespace
 
-std::map<std::string, std::string> check_fusions(c10::Device device) {
+std::map<std::string, std::string> check_gpu_kernels(c10::Device device) {
   const at::AutoGradMode tracked(true);
   std::map<std::string, std::string> faults;
-  for (const auto& [name, run] : {std::pair("activation", &Check::activation), std::pair("dropout", &Check::dropout),
-                                  std::pair("norm", &Check::norm), std::pair("cross_entropy", &Check::loss),
-                                  std::pair("gradient_pass", &Check::gradient_pass)}) {
+  for (const auto& [name, run] :
+       {std::pair("row_programs", &Check::row_program), std::pair("cross_entropy", &Check::loss),
+        std::pair("gradient_pass", &Check::gradient_pass)}) {
     try {
       for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
         for (const Layout layout : kLayouts) (Check(device, dtype, layout).*run)();
@@ -126,4 +118,4 @@ std::map<std::string, std::string> check_fusions(c10::Device device) {
   return faults;
 }
 
-}  // namespace pipewright::kernels::gpu
+}  // namespace pipewright::kernels

@@ -1,16 +1,9 @@
-// The kernels take these settings beside their tensors.
+// The kernels' dropout draws from a counter-based generator.
 #pragma once
 
 #include <cstdint>
 
 namespace pipewright::kernels {
-
-enum class Activation : uint8_t { kGelu, kGeluTanh, kSilu };
-
-struct Norm {
-  float epsilon;
-  bool centered;  // The flag is true for layer norm and false for RMS norm.
-};
 
 // Returns number `index` of SplitMix64's sequence.
 constexpr uint64_t split_mix(uint64_t seed, int64_t index) {
@@ -27,6 +20,9 @@ struct Dropout {
   uint64_t seed = 0;
 
   uint64_t key_of(int64_t row) const { return split_mix(seed, row); }
+  // An element is dropped if its 32-bit hash is below the threshold, and scaled otherwise.
+  uint32_t threshold() const { return static_cast<uint32_t>(probability * 0x1p32); }
+  float scale() const { return static_cast<float>(1 / (1 - probability)); }
 };
 
 }  // namespace pipewright::kernels

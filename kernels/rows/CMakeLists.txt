@@ -1,0 +1,1 @@
+pipewright_folder(PCH base SOURCES builder.cc derivative.cc program.cc)
