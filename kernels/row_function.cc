@@ -103,7 +103,7 @@ Tensors run_rows(const rows::Program& program, const RowSpace& space, std::span<
   rows::Launch launch{.program = program,
                       .seeds = seeds,
                       .parts = count_parts(space.count(), program.widest(), device),
-                      .is_live = space.is_live.defined() ? space.is_live.const_data_ptr<bool>() : nullptr,
+                      .is_live = space.is_live.defined() ? space.is_live.data_ptr<bool>() : nullptr,
                       .filler = filler};
   Tensors outputs;
   for (const auto& [dtype, width, rows] : program.outputs) {
