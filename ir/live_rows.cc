@@ -78,6 +78,12 @@ class RowLiveness::Walk {
   }
 
   Need need_of(ValueId value) const { return needs_[value].value_or(Need()); }
+  // A later pass may let one cast serve the users of an equal one, so a cast has all the rows that its input has.
+  Need rows_to_make(ValueId value) const {
+    const Node* node = graph_.producer(value);
+    const Need need = need_of(node != nullptr && is_cast(graph_, *node) ? node->inputs[0] : value);
+    return need.defined() && need.size(-1) > 1 ? need.any(-1, /*keepdim=*/true) : need;
+  }
 
   MaskForm mask_form_of(ValueId result) {
     const auto found = attention_of_.find(result);
@@ -216,12 +222,8 @@ LiveRows RowLiveness::find(const Graph& fused, std::span<const at::Tensor> known
       lists.add(rows.lists, value, walk.need_of(value), graph_.type(value).sizes);
     if (node.kernel->takes_mask_form) rows.mask_forms[node.result()] = walk.mask_form_of(node.result());
     if (!node.kernel->takes_row_flags) continue;
-    // The outputs may differ in width.
-    const auto by_row = [](const Need& need) {
-      return need.defined() && need.size(-1) > 1 ? need.any(-1, true) : need;
-    };
-    Need need = by_row(walk.need_of(node.result()));
-    for (const ValueId output : std::span(node.outputs).subspan(1)) need = either(need, by_row(walk.need_of(output)));
+    Need need = walk.rows_to_make(node.result());
+    for (const ValueId output : std::span(node.outputs).subspan(1)) need = either(need, walk.rows_to_make(output));
     flags.add(rows.flags, node.result(), need, graph_.type(node.result()).sizes);
   }
   return rows;

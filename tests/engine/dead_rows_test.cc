@@ -120,6 +120,23 @@ TEST_F(DeadRows, LabelsInBytesAreAllLive) {
   EXPECT_EQ(difference(twins.model.gather_gradients(), gradients_of(*twins.plain.module), 1e-5), "");
 }
 
+TEST_F(DeadRows, ProjectionsThatShareOneOfTheirCastsGetTheRowsOfAll) {
+  const ToyLoss loss = [](Toy& net, const Batch& b) {
+    const at::Tensor h = net.layer(0, b.at("x")).tanh() - 2;
+    const auto project = [&](int layer) {
+      return at::linear(h.to(at::kBFloat16), net.layers[layer]->weight.to(at::kBFloat16));
+    };
+    const at::Tensor queries = project(1);
+    const at::Tensor keys = project(2);
+    return queries.select(1, 0).to(at::kFloat).mean() + keys.to(at::kFloat).mean();
+  };
+  const Batch batch{{"x", at::ones({2, 8, kWidth})}};
+  Twins twins(toy(loss), "ddp=true");
+  twins.model.train_step(batch, twins.spread.loss);
+  twins.plain.loss(batch).backward();
+  EXPECT_EQ(difference(twins.model.gather_gradients(), gradients_of(*twins.plain.module), 1e-2), "");
+}
+
 using Layer = at::Tensor (*)(Toy& net, const at::Tensor& h, const Batch& b);
 using T = const at::Tensor&;
 using B = const Batch&;
