@@ -11,7 +11,7 @@ export CTEST_PARALLEL_LEVEL := 2
 .PHONY: all demo python test test-bench test-hub test-root test-spark test-sanitized fuzz lint lint-all
 .PHONY: install package test-packages test-gcc
 .PHONY: cuda cuda-sources test-gpu bench bench-ablation bench-host bench-large bench-planner bench-parts bench-saving
-.PHONY: bench-negatives
+.PHONY: bench-negatives bench-recomputing
 .NOTPARALLEL:
 
 all: $(BUILD)/build.ninja
@@ -54,13 +54,16 @@ bench-planner: race-programs
 	python -m bench.race.planner $(ARGS)
 
 bench-large: .deps/environment-dev.done all
-	python -m bench.large
+	python -m bench.large $(ARGS)
 
 bench-host: python
 	python -m bench.host
 
 bench-negatives: python
 	python -m bench.negatives
+
+bench-recomputing: python
+	python -m bench.recomputing
 
 bench-saving: python
 	python -m bench.saving $(ARGS)

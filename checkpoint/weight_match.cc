@@ -45,12 +45,12 @@ class Matcher {
 
   const std::vector<std::string>& unexpected() const { return unexpected_; }
 
-  std::optional<FileTensor> find(const ModelTensors::Entry& entry) const {
+  std::optional<FileTensor> find(const ModelTensors::Entry& entry, const TensorType& whole) const {
     const Named* first = nullptr;
     for (const std::string& name : entry.names) {
       for (auto [next, end] = taken_.equal_range(name); next != end; ++next) {
         check_not_scaled(*next->second, entry.tensor);
-        check_fits(next->second->second, name, entry.tensor);
+        check_fits(next->second->second, name, whole);
         if (first != nullptr) check_equal(*first, *next->second);
         if (first == nullptr) first = next->second;
       }
@@ -93,9 +93,8 @@ class Matcher {
     }
   }
 
-  static void check_fits(const FileTensor& stored, const std::string& name, const at::Tensor& tensor) {
+  static void check_fits(const FileTensor& stored, const std::string& name, const TensorType& ours) {
     const TensorType theirs = stored.type();
-    const TensorType ours = TensorType::of(tensor);
     const auto kind = [](at::ScalarType type) { return std::pair(at::isFloatingType(type), at::isComplexType(type)); };
     if (theirs.sizes == ours.sizes && kind(theirs.dtype) == kind(ours.dtype)) return;
     const char* remedy = kind(theirs.dtype) != kind(ours.dtype)
@@ -141,13 +140,15 @@ WeightMatch match_weights(const ModelTensors& model, const FileTensors& tensors,
                           std::string_view where) {
   const Matcher matcher(model, tensors, options, where);
   WeightMatch match{.report = {.unexpected = matcher.unexpected()}};
-  const auto take = [&](const ModelTensors::Entry& entry) {
-    std::optional<FileTensor> found = matcher.find(entry);
+  const auto take = [&](const ModelTensors::Entry& entry, const TensorType& whole) {
+    std::optional<FileTensor> found = matcher.find(entry, whole);
     if (!found && !model.is_transient(entry)) match.report.missing.push_back(entry.name());
     return found;
   };
-  std::ranges::transform(model.parameters(), std::back_inserter(match.parameters), take);
-  std::ranges::transform(model.buffers(), std::back_inserter(match.buffers), take);
+  for (int index = 0; const ModelTensors::Entry& parameter : model.parameters())
+    match.parameters.push_back(take(parameter, model.whole_type(index++)));
+  for (const ModelTensors::Entry& buffer : model.buffers())
+    match.buffers.push_back(take(buffer, TensorType::of(buffer.tensor)));
   if (options.strict && !(match.report.missing.empty() && match.report.unexpected.empty()))
     refuse_names(match.report, where);
   return match;

@@ -30,7 +30,9 @@ Cluster cluster_for(const proto::Config& config) {
   if (!absl::GetFlag(FLAGS_n) && !config.has_partitions()) {
     throw Error("plan needs the size of the cluster. Give -n RANKS, or set partitions in --config.");
   }
-  const int ranks = within("-n", absl::GetFlag(FLAGS_n).value_or(config.partitions()), proto::kLargestJob);
+  const int64_t needed = int64_t{config.partitions()} * std::max(config.tensor_parallel_degree(), 1);
+  const int ranks =
+      within("-n", absl::GetFlag(FLAGS_n).value_or(std::min<int64_t>(needed, INT32_MAX)), proto::kLargestJob);
   const int per_machine =
       within("--ranks-per-machine", absl::GetFlag(FLAGS_ranks_per_machine).value_or(ranks), proto::kLargestJob);
   Cluster cluster{.ranks = ranks};
@@ -41,7 +43,7 @@ Cluster cluster_for(const proto::Config& config) {
 // Counts microbatches over all replicas. Here, ranks beyond the config's partitions are replicas even without ddp=true.
 int64_t microbatches_in_step(const proto::Trace& trace, proto::Config config, int ranks) {
   if (config.has_partitions()) config.set_ddp(true);
-  const int replicas = ranks / proto::resolve(config, ranks).partitions();
+  const int replicas = proto::replicas_of(proto::resolve(config, ranks), ranks);
   return config.has_microbatches() ? int64_t{config.microbatches()} * replicas : std::max(trace.microbatches(), 1);
 }
 
@@ -112,6 +114,8 @@ int run_plan(const Arguments& arguments) {
   const proto::Trace trace = proto::load_trace(arguments.operands[0]);
   proto::Config config = read_config();
   config.clear_plan_file();
+  if (!config.has_tensor_parallel_degree() && trace.tensor_parallel_degree() > 1)
+    config.set_tensor_parallel_degree(trace.tensor_parallel_degree());
   const Cluster cluster = cluster_for(config);
   const std::vector<Split> splits =
       rank_splits(trace, config, cluster, microbatches_in_step(trace, config, cluster.ranks));

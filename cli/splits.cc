@@ -32,9 +32,10 @@ void try_to_plan(Split& split, const proto::Trace& trace, proto::Config config, 
 std::vector<Split> rank_splits(const proto::Trace& trace, const proto::Config& config, const Cluster& cluster,
                                int64_t microbatches) {
   std::vector<Split> splits;
-  for (int partitions = 1; partitions <= cluster.ranks; ++partitions) {
-    if (cluster.ranks % partitions != 0) continue;
-    const int replicas = cluster.ranks / partitions;
+  const int groups = cluster.ranks / std::max(config.tensor_parallel_degree(), 1);
+  for (int partitions = 1; partitions <= groups; ++partitions) {
+    if (groups % partitions != 0) continue;
+    const int replicas = groups / partitions;
     const int64_t each = std::min<int64_t>((microbatches + replicas - 1) / replicas, INT32_MAX);
     splits.push_back({partitions, replicas, static_cast<int>(each)});
   }

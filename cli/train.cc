@@ -64,9 +64,10 @@ Config choose_config(int ranks, int64_t batch_size) {
   }
   proto::Config config = read_config();
   choose_devices(config);
-  const int partitions = proto::resolve(config, ranks).partitions();
+  const proto::Config resolved = proto::resolve(config, ranks);
+  const int partitions = resolved.partitions();
   if (!config.has_microbatches() && partitions > 1) {
-    const int64_t rows = batch_size / (ranks / partitions);
+    const int64_t rows = batch_size / proto::replicas_of(resolved, ranks);
     config.set_microbatches(static_cast<int>(std::clamp<int64_t>(rows, 1, int64_t{4} * partitions)));
   }
   if (!config.has_stop_on_signal()) config.set_stop_on_signal(!absl::GetFlag(FLAGS_checkpoint_dir).empty());

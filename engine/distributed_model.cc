@@ -9,6 +9,7 @@
 #include "engine/parameters/optimizer_state.h"
 #include "engine/parameters/optimizer_step.h"
 #include "engine/parameters/parameter_store.h"
+#include "engine/parameters/relocation.h"
 #include "engine/saving/checkpoints.h"
 #include "engine/saving/weights.h"
 #include "engine/step/agreed_model.h"
@@ -96,8 +97,7 @@ bool DistributedModel::update(torch::optim::Optimizer& optimizer) {
   Claim claim = impl_->claim_outside_sum(Call::kUpdate);
   agree_after(impl_->mesh.job(), claim, [&] {
     impl_->store.tensors()->check_not_resized();
-    check_optimizer(optimizer);
-    if (impl_->store.shards()) OptimizerShards::check(optimizer);
+    check_fits_layout(impl_->store, optimizer);
     impl_->check_follows_plan(optimizer);
     claim.arguments = digest_of(optimizer);
     claim.arguments_are = "optimizers or learning rates";

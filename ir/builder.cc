@@ -14,7 +14,7 @@ ValueId GraphBuilder::add_source(Value::Source source, int index, TensorType typ
 
 const Node& GraphBuilder::add_node(Node node, std::span<const std::optional<TensorType>> output_types) {
   const int anchor = graph_.anchor(node);
-  graph_.structure.add(node.signature).add_all(node.inputs).add(node.draw.value_or(-1));
+  graph_.structure.add(node.signature).add_all(node.inputs).add(node.draw.value_or(-1)).add(node.region);
   for (const Node::Write& write : node.writes)
     graph_.structure.add(write.view ? write.view->offset : -1).add(write.detached);
   for (const std::optional<TensorType>& type : output_types) {
@@ -40,6 +40,7 @@ void GraphBuilder::append(Node node) {
 }
 
 void GraphBuilder::replace(int index, Node node) {
+  node.region = graph_.nodes[index].region;
   set_producer(graph_.nodes[index], kNoNode);
   for (const ValueId output : node.outputs) {
     if (output == kNoValue || graph_.values[output].index == kNoNode) continue;

@@ -25,7 +25,8 @@ class GraphBuilder {
   std::vector<Node> take_nodes(size_t first = 0);
   // Appends a node whose outputs are values of the graph already.
   void append(Node node);
-  // Puts `node` in the place of the node at `index`. Whichever nodes made its outputs so far no longer do.
+  // Puts `node` in the place and the region of the node at `index`. Whichever nodes made its outputs so far no longer
+  // do.
   void replace(int index, Node node);
 
  private:

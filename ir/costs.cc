@@ -12,6 +12,7 @@ namespace {
 
 constexpr double kFlopsPerSecond = 60e9;
 constexpr double kBytesPerSecond = 12e9;
+constexpr double kLinkBytesPerSecond = 3e9;
 constexpr double kCachedElementsPerSecond = 20e9;
 constexpr double kDispatchSeconds = 3e-6;
 
@@ -62,6 +63,8 @@ Times times_of(const Graph& graph, const Node& node, std::span<const ValueId> in
 Times computed_times(const Graph& graph, const Node& node, std::span<const ValueId> inputs) {
   return times_of(graph, node, inputs, true);
 }
+
+double computed_transfer_seconds(int64_t bytes) { return kDispatchSeconds + number(bytes) / kLinkBytesPerSecond; }
 
 Times computed_times_of_rows(const Graph& graph, std::span<const ValueId> inputs, std::span<const ValueId> outputs,
                              size_t forward, size_t backward) {

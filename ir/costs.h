@@ -42,6 +42,8 @@ Cost computed_cost(const Graph& graph, const Node& node);
 std::vector<Cost> computed_costs(const Graph& graph, std::span<const Node* const> nodes);
 // Computes the times of a kernel that does the node's arithmetic, on these inputs, in one pass over memory.
 Times computed_times(const Graph& graph, const Node& node, std::span<const ValueId> inputs);
+// Computes the time in which ranks on one machine exchange these bytes.
+double computed_transfer_seconds(int64_t bytes);
 // Computes the times of a row program with these counts of instructions in its forward and its backward.
 Times computed_times_of_rows(const Graph& graph, std::span<const ValueId> inputs, std::span<const ValueId> outputs,
                              size_t forward, size_t backward);

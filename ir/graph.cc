@@ -61,12 +61,13 @@ std::vector<ValueId> Graph::results() const {
 }
 
 int Graph::anchor(const Node& node) const {
-  // A parameter's value is made just before its use, so it is among the latest inputs.
-  ValueId latest = kNoValue;
+  // A parameter comes before an activation, and a later value before an earlier one.
+  std::pair latest(false, kNoValue);
   for (const ValueId input : node.inputs) {
-    if (values[input].anchor >= 0) latest = std::max(latest, input);
+    if (values[input].anchor >= 0)
+      latest = std::max(latest, {values[input].source == Value::Source::kParameter, input});
   }
-  return latest == kNoValue ? -1 : values[latest].anchor;
+  return latest.second == kNoValue ? -1 : values[latest.second].anchor;
 }
 
 bool is_cast(const Graph& graph, const Node& node) {

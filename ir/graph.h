@@ -7,6 +7,7 @@
 
 #include <ATen/core/ivalue.h>
 #include <ATen/core/stack.h>
+#include <absl/container/flat_hash_map.h>
 #include <absl/container/inlined_vector.h>
 #include <absl/functional/function_ref.h>
 
@@ -20,7 +21,7 @@
 #include <vector>
 
 #include "ir/operator_info.h"
-#include "tensors/tensor_type.h"
+#include "tensors/split.h"
 
 namespace pipewright {
 
@@ -28,6 +29,7 @@ using ValueId = int32_t;
 using ValueIds = absl::InlinedVector<ValueId, 4>;
 inline constexpr ValueId kNoValue = -1;
 inline constexpr int32_t kNoNode = -1;
+inline constexpr int32_t kNoRegion = -1;
 
 struct Value {
   enum class Source : uint8_t {
@@ -92,6 +94,8 @@ struct Node {
   bool spans_replicas = false;
   // The signature is equal for nodes that do the same work on inputs of the same types.
   uint64_t signature = 0;
+  // The program has asked for the nodes of each region to be recomputed together, as with torch.utils.checkpoint.
+  int32_t region = kNoRegion;
 
   bool is(std::string_view builtin) const { return op != nullptr && op->builtin == builtin; }
   // Returns whether the node exists only to fail, as does an assertion or the check that two tensors do differ.
@@ -145,8 +149,14 @@ struct Graph {
   Digest structure;
   // A pass sets this, unless kernels are to compute their dead rows too; see live_rows.h.
   std::shared_ptr<const RowLiveness> liveness;
+  // Under tensor parallelism, the graph is this rank's share. The values in `splits` are parts; see
+  // passes/tensor_parallel.h.
+  Share share;
+  absl::flat_hash_map<ValueId, Split> splits;
 
   const TensorType& type(ValueId value) const { return values[value].type; }
+  // Returns null unless the value is a part.
+  const Split* split_of(ValueId value) const { return splits.contains(value) ? &splits.at(value) : nullptr; }
   // Returns the loss terms, the outputs and the states.
   std::vector<ValueId> results() const;
   int anchor(const Node& node) const;

@@ -23,6 +23,18 @@ using InputSet = std::bitset<8>;
 // Replaces a CPU tensor by its sum over all replicas. The call is collective.
 using SumOverReplicas = std::function<void(const at::Tensor&)>;
 
+// TensorPeers are the tensor-parallel ranks that run a graph together. Each call is collective, and gives a new tensor.
+class TensorPeers {
+ public:
+  virtual Share share() const = 0;
+  virtual at::Tensor gather(const at::Tensor& part, const Split& split) = 0;
+  virtual at::Tensor reduce_scatter(const at::Tensor& term, const Split& split) = 0;
+  virtual at::Tensor all_reduce(const at::Tensor& term) = 0;
+
+ protected:
+  ~TensorPeers() = default;
+};
+
 // This says what a known attention mask comes to, for the queries that are live.
 enum class MaskForm : uint8_t { kGeneral, kShowsAll, kCausal };
 
@@ -32,6 +44,7 @@ struct Kernel {
     InputSet wanted;  // These inputs need a gradient.
     RandomKey random;
     SumOverReplicas sum_over_replicas;  // This is empty unless every replica runs this kernel now.
+    TensorPeers* peers = nullptr;       // They outlive the backward.
     // For each value of `live_rows_of`, this lists the rows that must be computed, or is undefined if all must. The
     // lists are on the inputs' device, and equal ones are one tensor.
     Tensors live_rows;
@@ -61,6 +74,8 @@ struct Kernel {
   bool takes_row_flags = false;
   // An attention kernel sets this if it has cheaper ways than reading its mask.
   bool takes_mask_form = false;
+  // A kernel without matrix products or sums over ranks sets this, to be among the first that are recomputed.
+  bool is_cheap = false;
 };
 
 }  // namespace pipewright

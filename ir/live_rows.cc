@@ -12,9 +12,17 @@
 namespace pipewright {
 namespace {
 
-at::Tensor flags_of(const Need& need, at::DimVector sizes) {
-  sizes.back() = 1;
-  return need.any(-1, /*keepdim=*/true).expand(sizes).contiguous().flatten();
+// The rows of a value have these leading sizes. A rank has all of them, or a part.
+struct Rows {
+  at::DimVector leading;
+  std::optional<Split> split;
+
+  bool operator==(const Rows&) const = default;
+};
+
+at::Tensor flags_of(const Need& need, const Rows& rows, Share share) {
+  const at::Tensor flags = need.any(-1).expand(rows.leading);
+  return (rows.split ? rows.split->cut(flags, share) : flags.contiguous()).flatten();
 }
 
 bool is_worth_skipping(int64_t computed, int64_t all, double least_share) {
@@ -37,26 +45,30 @@ at::Tensor rows_to_compute(const at::Tensor& is_live, double least_share) {
 class SharedRows {
  public:
   using FromFlags = at::Tensor(const at::Tensor& is_live, double least_share);
-  SharedRows(FromFlags* from_flags, double least_share) : from_flags_(from_flags), least_share_(least_share) {}
+  SharedRows(const Graph& graph, FromFlags* from_flags, double least_share)
+      : graph_(graph), from_flags_(from_flags), least_share_(least_share) {}
 
-  void add(absl::flat_hash_map<ValueId, at::Tensor>& to, ValueId value, const Need& need, const at::DimVector& sizes) {
+  void add(absl::flat_hash_map<ValueId, at::Tensor>& to, ValueId value, const Need& need) {
     if (!need.defined()) return;
-    const at::DimVector leading(sizes.begin(), sizes.end() - 1);
-    auto found = std::ranges::find_if(made_, [&](const Made& one) {
-      return one.leading == leading && (one.need.is_same(need) || one.need.equal(need));
-    });
+    const at::DimVector& sizes = graph_.type(value).sizes;
+    Rows rows{{sizes.begin(), sizes.end() - 1}};
+    if (const Split* split = graph_.split_of(value); split != nullptr && split->axis < std::ssize(rows.leading))
+      rows = {split->with_length(rows.leading, split->size()), *split};
+    auto found = std::ranges::find_if(
+        made_, [&](const Made& one) { return one.rows == rows && (one.need.is_same(need) || one.need.equal(need)); });
     if (found == made_.end())
-      found = made_.insert(found, {need, leading, from_flags_(flags_of(need, sizes), least_share_)});
-    if (found->rows.defined()) to[value] = found->rows;
+      found = made_.insert(found, {need, rows, from_flags_(flags_of(need, rows, graph_.share), least_share_)});
+    if (found->live.defined()) to[value] = found->live;
   }
 
  private:
   struct Made {
     Need need;
-    at::DimVector leading;
-    at::Tensor rows;
+    Rows rows;
+    at::Tensor live;
   };
 
+  const Graph& graph_;
   FromFlags* from_flags_;
   double least_share_;
   std::vector<Made> made_;
@@ -77,10 +89,11 @@ class RowLiveness::Walk {
     }
   }
 
-  Need need_of(ValueId value) const { return needs_[value].value_or(Need()); }
+  // A value that a later pass has added needs all its rows.
+  Need need_of(ValueId value) const { return value < std::ssize(needs_) ? needs_[value].value_or(Need()) : Need(); }
   // A later pass may let one cast serve the users of an equal one, so a cast has all the rows that its input has.
   Need rows_to_make(ValueId value) const {
-    const Node* node = graph_.producer(value);
+    const Node* node = value < std::ssize(needs_) ? graph_.producer(value) : nullptr;
     const Need need = need_of(node != nullptr && is_cast(graph_, *node) ? node->inputs[0] : value);
     return need.defined() && need.size(-1) > 1 ? need.any(-1, /*keepdim=*/true) : need;
   }
@@ -213,18 +226,17 @@ RowLiveness::RowLiveness(Graph graph, double least_share)
 
 LiveRows RowLiveness::find(const Graph& fused, std::span<const at::Tensor> known) const {
   Walk walk(*this, known);
-  SharedRows lists(rows_to_compute, least_share_);
-  SharedRows flags(flags_to_pass, least_share_);
+  SharedRows lists(fused, rows_to_compute, least_share_);
+  SharedRows flags(fused, flags_to_pass, least_share_);
   LiveRows rows;
   for (const Node& node : fused.nodes) {
     if (!node.kernel) continue;
-    for (const ValueId value : node.kernel->live_rows_of)
-      lists.add(rows.lists, value, walk.need_of(value), graph_.type(value).sizes);
+    for (const ValueId value : node.kernel->live_rows_of) lists.add(rows.lists, value, walk.need_of(value));
     if (node.kernel->takes_mask_form) rows.mask_forms[node.result()] = walk.mask_form_of(node.result());
     if (!node.kernel->takes_row_flags) continue;
     Need need = walk.rows_to_make(node.result());
     for (const ValueId output : std::span(node.outputs).subspan(1)) need = either(need, walk.rows_to_make(output));
-    flags.add(rows.flags, node.result(), need, graph_.type(node.result()).sizes);
+    flags.add(rows.flags, node.result(), need);
   }
   return rows;
 }

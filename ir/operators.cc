@@ -377,7 +377,8 @@ constexpr Entry kOperators[] = {
     {"scatter scatter_add", moving(Movement::kScatter)},
     {"scatter_reduce", {.movement = Movement::kScatter}},
     {"_pack_padded_sequence _pad_packed_sequence", {.movement = Movement::kPack}},
-
+    // Their `dim` names the one axis that they do not reduce.
+    {"renorm _weight_norm _weight_norm_interface norm_except_dim", {}},
 };
 
 const absl::flat_hash_map<std::string, OperatorDefinition>& definitions_by_name() {

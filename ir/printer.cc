@@ -65,7 +65,11 @@ class Printer {
   }
 
  private:
-  std::string typed(ValueId value) const { return absl::StrCat(name_of(value), ": ", graph_.type(value).to_string()); }
+  std::string typed(ValueId value) const {
+    const Split* split = graph_.split_of(value);
+    return absl::StrCat(name_of(value), ": ", graph_.type(value).to_string(),
+                        split != nullptr ? absl::StrCat(" split=", split->axis) : "");
+  }
 
   void declare(ValueId id) {
     const Value& value = graph_.values[id];
@@ -89,6 +93,7 @@ class Printer {
     if (!node.grad_mode && indent.empty()) text_ += " no_grad";
     if (node.autocast) absl::StrAppend(&text_, " autocast=", c10::toString(node.autocast->dtype));
     if (node.draw) absl::StrAppend(&text_, " draw=", *node.draw);
+    if (node.region != kNoRegion) absl::StrAppend(&text_, " region=", node.region);
     if (const std::optional<Axes> axes = axes_of(graph_, node)) absl::StrAppend(&text_, "  # ", to_string(*axes));
     text_ += "\n";
     if (node.function) print_backward(*node.function);

@@ -195,7 +195,7 @@ class Head {
                           std::min(kBlock, length - first),
                           range.begin,
                           range.end - range.begin,
-                          (batch * heads + head) * length + first};
+                          (batch * (heads + attention_.other_heads) + attention_.first_head + head) * length + first};
         load_block(queries_, head_of(attention_.query, batch, head).from(first), block.queries);
         weigh(block, attention_.mask.defined() ? head_of(attention_.mask, batch, head).from(first) : Matrix());
         visit(block);

@@ -25,6 +25,9 @@ struct Attention {
   Dropout dropout;
   // If this is defined, it numbers the queries that matter, over all examples and heads. The others may get zeros.
   at::Tensor live_queries;
+  // If these are only some of the heads, dropout draws the masks that they would have among all.
+  int64_t first_head = 0;
+  int64_t other_heads = 0;
 
   // A query that may see no key gets zeros.
   at::Tensor forward() const;

@@ -125,8 +125,15 @@ at::Tensor Convolution::x_gradient(const at::Tensor& x, const at::Tensor& w, con
 void Convolution::add_w_gradient(const at::Tensor& sum, bool empty, const at::Tensor& x, const at::Tensor& w,
                                  const at::Tensor& dy) const {
   if (suits_onednn(*this, x, sum)) {
-    return Pass::run(*this, empty ? Pass::kToWeight : Pass::kAddToWeight, transposed ? dy : x, sum,
-                     transposed ? x : dy);
+    Convolution settings = *this;
+    at::Tensor source = transposed ? dy : x;
+    // For a strided 1 x 1 filter, oneDNN gathers the pixels that it reads, and overruns its scratch memory if the
+    // channels do not fill a vector. So they are gathered here.
+    if (sum.size(2) * sum.size(3) == 1 && padding[0] == 0 && padding[1] == 0) {
+      source = laid_out(source.slice(2, 0, {}, stride[0]).slice(3, 0, {}, stride[1]));
+      settings.stride = {1, 1};
+    }
+    return Pass::run(settings, empty ? Pass::kToWeight : Pass::kAddToWeight, source, sum, transposed ? x : dy);
   }
   const at::Tensor gradient = backward_by_libtorch(*this, x, w, dy, false);
   empty ? sum.copy_(gradient) : sum.add_(gradient);

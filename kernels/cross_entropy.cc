@@ -6,38 +6,28 @@
 #include "kernels/matmul.h"
 
 namespace pipewright::kernels {
+namespace {
 
-LinearCrossEntropy::LinearCrossEntropy(at::Tensor x, at::Tensor w, at::Tensor bias, const at::Tensor& labels,
-                                       int64_t ignored_label, const RowFunction* adjustment, int64_t most_bytes)
-    : x_(std::move(x)),
-      w_(std::move(w)),
-      bias_(std::move(bias)),
-      labels_(packed(labels)),
-      ignored_label_(ignored_label),
-      adjustment_(adjustment),
-      chunk_rows_(at::divup(x_.size(0), at::divup(x_.size(0) * w_.size(1) * x_.element_size(), most_bytes))),
-      losses_(at::empty({x_.size(0)}, x_.options().dtype(at::kFloat))) {}
-
-void LinearCrossEntropy::take_losses(int64_t first, const at::Tensor& logits) {
-  if (!logits.is_cpu()) {
-    return gpu::cross_entropy(logits, labels_.narrow(0, first, logits.size(0)), ignored_label_,
-                              losses_.narrow(0, first, logits.size(0)), gain_);
-  }
-  const int64_t classes = w_.size(1);
+// Writes the losses, and turns the logits into their gradient times `gain`.
+void losses_in_place(const at::Tensor& logits, const at::Tensor& labels, int64_t ignored_label,
+                     const at::Tensor& losses, float gain) {
+  if (!logits.is_cpu()) return gpu::cross_entropy(logits, labels, ignored_label, losses, gain);
+  const int64_t classes = logits.size(1);
   if (logits.scalar_type() != at::kFloat) {
     constexpr int64_t kRowsAtOnce = 16;
     for (int64_t row = 0; row < logits.size(0); row += kRowsAtOnce) {
-      const at::Tensor wide = logits.slice(0, row, row + kRowsAtOnce).to(at::kFloat);
-      take_losses(first + row, wide);
-      logits.slice(0, row, row + kRowsAtOnce).copy_(wide);
+      const auto some = [&](const at::Tensor& rows) { return rows.slice(0, row, row + kRowsAtOnce); };
+      const at::Tensor wide = some(logits).to(at::kFloat);
+      losses_in_place(wide, some(labels), ignored_label, some(losses), gain);
+      some(logits).copy_(wide);
     }
     return;
   }
   for_rows(logits.size(0), classes, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      const int64_t label = labels_.data_ptr<int64_t>()[first + row];
-      float& loss = *floats(losses_, first + row);
-      if (label == ignored_label_) {
+      const int64_t label = labels.data_ptr<int64_t>()[row];
+      float& loss = *floats(losses, row);
+      if (label == ignored_label) {
         loss = 0;
         std::fill_n(floats(logits, row * classes), classes, 0);
         continue;
@@ -47,7 +37,56 @@ void LinearCrossEntropy::take_losses(int64_t first, const at::Tensor& logits) {
       loss = cpu::cross_entropy(floats(logits, row * classes), label, classes);
     }
   });
-  if (gain_ != 1) logits.mul_(gain_);
+  if (gain != 1) logits.mul_(gain);
+}
+
+}  // namespace
+
+LinearCrossEntropy::LinearCrossEntropy(at::Tensor x, at::Tensor w, at::Tensor bias, const at::Tensor& labels,
+                                       int64_t ignored_label, const RowFunction* adjustment, int64_t most_bytes,
+                                       std::optional<Classes> classes)
+    : x_(std::move(x)),
+      w_(std::move(w)),
+      bias_(std::move(bias)),
+      labels_(packed(labels)),
+      ignored_label_(ignored_label),
+      adjustment_(adjustment),
+      classes_(std::move(classes)),
+      chunk_rows_(
+          at::divup(x_.size(0),
+                    at::divup(x_.size(0) * (classes_ ? classes_->most : w_.size(1)) * x_.element_size(), most_bytes))),
+      losses_(at::empty({x_.size(0)}, x_.options().dtype(at::kFloat))) {}
+
+void LinearCrossEntropy::take_losses(int64_t first, const at::Tensor& logits) {
+  if (classes_) return take_shared_losses(first, logits, *classes_);
+  losses_in_place(logits, labels_.narrow(0, first, logits.size(0)), ignored_label_,
+                  losses_.narrow(0, first, logits.size(0)), gain_);
+}
+
+// The rank takes the loss over its own classes, with the nearest of them for a label that is elsewhere. Its softmax is
+// then scaled by its share of the whole sum, and the one column is put right.
+void LinearCrossEntropy::take_shared_losses(int64_t first, const at::Tensor& logits, const Classes& classes) {
+  const at::Tensor labels = labels_.narrow(0, first, logits.size(0));
+  const at::Tensor losses = losses_.narrow(0, first, logits.size(0));
+  const at::Tensor is_ignored = labels.eq(ignored_label_);
+  const at::Tensor is_stray = (labels.lt(0) | labels.ge(classes.all)) & ~is_ignored;
+  TORCH_CHECK_INDEX(!labels.is_cpu() || !is_stray.any().item<bool>(), "Target ",
+                    labels.masked_select(is_stray)[0].item(), " is out of bounds for ", classes.all, " classes.");
+  const at::Tensor nearest = (labels - classes.first).clamp(0, logits.size(1) - 1);
+  const at::Tensor is_own = nearest.eq(labels - classes.first).to(at::kFloat);
+  const at::Tensor picked = logits.gather(1, nearest.unsqueeze(1)).squeeze(1).to(at::kFloat);
+  losses_in_place(logits, nearest, -1, losses, gain_);
+  const at::Tensor own_log_sum = losses + picked;
+
+  at::Tensor& log_sum = log_sums_[first];
+  if (!log_sum.defined()) {
+    const at::Tensor all = classes.gather(at::stack({own_log_sum, picked * is_own}));
+    log_sum = all.select(1, 0).logsumexp(0);
+    losses.copy_(log_sum - all.select(1, 1).sum(0)).masked_fill_(is_ignored, 0).masked_fill_(is_stray, NAN);
+  }
+  const auto column = [&](const at::Tensor& rows) { return rows.masked_fill(is_ignored, 0).unsqueeze(1); };
+  logits.mul_(column((own_log_sum - log_sum).exp()));
+  logits.scatter_(1, nearest.unsqueeze(1), column(((picked - log_sum).exp() - is_own) * gain_).to(logits.dtype()));
 }
 
 at::Tensor LinearCrossEntropy::gradient_of_logits(int64_t first) {

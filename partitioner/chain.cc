@@ -9,15 +9,17 @@
 namespace pipewright {
 namespace {
 
-Work work_of(const proto::Trace::Operator& op, bool training) {
+// The figures are the operator's own, or one of its Recomputed messages.
+template <class Figures>
+Work work_of(const proto::Trace::Operator& op, const Figures& figures, bool training) {
   const int64_t forward = op.kept_bytes() + op.forward_scratch_bytes();
   if (!training) return {.forward = op.forward_seconds(), .bytes_without_gradients = forward};
-  const int64_t backward = op.kept_bytes() + op.backward_scratch_bytes();
+  const int64_t backward = figures.kept_bytes() + figures.backward_scratch_bytes();
   return {op.forward_seconds(),
-          op.backward_input_seconds(),
+          op.backward_input_seconds() + (figures.runs_again() ? op.forward_seconds() : 0),
           op.backward_weight_seconds(),
-          {.forward = forward,
-           .kept = op.kept_bytes(),
+          {.forward = figures.kept_bytes() + figures.forward_scratch_bytes(),
+           .kept = figures.kept_bytes(),
            .backward = backward + op.weight_scratch_bytes(),
            .backward_input = std::max(backward, op.weight_kept_bytes()),
            .weight_kept = op.weight_kept_bytes(),
@@ -25,13 +27,19 @@ Work work_of(const proto::Trace::Operator& op, bool training) {
           forward};
 }
 
+std::vector<Keeps> choices_for(const proto::Trace& trace) {
+  if (std::ranges::none_of(trace.operators(), &proto::Trace::Operator::has_keeping_products))
+    return {Keeps::kAll, Keeps::kInputs};
+  return {Keeps::kAll, Keeps::kProducts, Keeps::kRegionInputs, Keeps::kInputs};
+}
+
 // A parameter that is not used has room for a gradient, but never gets one.
-Holding holding_of(const proto::Trace::Parameter& parameter, bool training, bool used, int shards) {
+Holding holding_of(const proto::Trace::Parameter& parameter, bool training, bool used) {
   const int64_t weights = parameter.bytes() + parameter.copy_bytes();
   const int64_t gradients = parameter.bytes() + parameter.wider_gradient_bytes();
   if (!training || !parameter.trainable()) return {weights};
   if (!used) return {weights, gradients};
-  return {weights, gradients, parameter.optimizer_bytes() / shards, parameter.update_seconds() / shards};
+  return {weights, gradients, parameter.optimizer_bytes(), parameter.update_seconds()};
 }
 
 std::vector<Chain::Edge> edges_of(const proto::Trace& trace, const std::vector<int>& piece_of, bool training) {
@@ -80,9 +88,11 @@ Holding& Holding::operator+=(const Holding& other) {
   return *this;
 }
 
-Chain::Chain(const proto::Trace& trace, std::vector<int> order, const Pins& pins, int partitions, bool training,
-             int shards)
-    : anchors(std::move(order)), pieces(std::max<size_t>(anchors.size(), 1)), pinned_unused(partitions) {
+Chain::Chain(const proto::Trace& trace, std::vector<int> order, const Pins& pins, int partitions, bool training)
+    : choices(choices_for(trace)),
+      anchors(std::move(order)),
+      pieces(std::max<size_t>(anchors.size(), 1)),
+      pinned_unused(partitions) {
   std::vector<int> piece_of(trace.operators_size());
   std::vector<std::vector<int>> users(trace.parameters_size());
   for (int piece = 0; piece < std::ssize(anchors); ++piece) {
@@ -95,7 +105,11 @@ Chain::Chain(const proto::Trace& trace, std::vector<int> order, const Pins& pins
   }
   piece_of = max_over_ancestors(trace, std::move(piece_of));
   for (int op = 0; op < trace.operators_size(); ++op) {
-    pieces[piece_of[op]].work.append(work_of(trace.operators(op), training));
+    const proto::Trace::Operator& traced = trace.operators(op);
+    Piece& piece = pieces[piece_of[op]];
+    piece.work.append(work_of(traced, traced, training));
+    piece.keeping_products.append(work_of(traced, traced.keeping_products(), training));
+    piece.keeping_region_inputs.append(work_of(traced, traced.keeping_region_inputs(), training));
   }
   edges = edges_of(trace, piece_of, training);
 
@@ -104,7 +118,7 @@ Chain::Chain(const proto::Trace& trace, std::vector<int> order, const Pins& pins
     if (!users[parameter].empty()) used.push_back(parameter);
   }
   for (int parameter = 0; parameter < trace.parameters_size(); ++parameter) {
-    const Holding holding = holding_of(trace.parameters(parameter), training, !users[parameter].empty(), shards);
+    const Holding holding = holding_of(trace.parameters(parameter), training, !users[parameter].empty());
     std::optional<int>& home = homes.emplace_back();
     if (const std::optional<int> pin = pins.of_parameter(parameter); pin && users[parameter].empty()) {
       pinned_unused[*pin] += holding;

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "partitioner/pins.h"
+#include "partitioner/placement.h"
 #include "proto/trace.pb.h"
 #include "scheduler/workload.h"
 
@@ -43,6 +44,14 @@ struct Chain {
     Work work;
     Holding holding;         // It covers the parameters that no other piece uses.
     std::optional<int> pin;  // A pinned piece must be on this partition.
+    Work keeping_products;
+    Work keeping_region_inputs;
+
+    const Work& work_under(Keeps keeps) const {
+      return keeps == Keeps::kProducts       ? keeping_products
+             : keeps == Keeps::kRegionInputs ? keeping_region_inputs
+                                             : work;
+    }
   };
   // An edge is a value that a later piece reads. The edges of one value are adjacent, and sorted by `to`.
   struct Edge {
@@ -58,12 +67,12 @@ struct Chain {
   };
 
   // `order` lists the anchors, each after its ancestors. Without `training` there is no backward and no update.
-  // The optimizer's state and work are split into `shards`.
-  Chain(const proto::Trace& trace, std::vector<int> order, const Pins& pins, int partitions, bool training,
-        int shards = 1);
+  Chain(const proto::Trace& trace, std::vector<int> order, const Pins& pins, int partitions, bool training);
 
   int size() const { return static_cast<int>(pieces.size()); }
 
+  // These are the choices of what a stage keeps, in the order of their cost. Some traces know nothing of regions.
+  std::vector<Keeps> choices;
   std::vector<int> anchors;
   std::vector<Piece> pieces;  // There is at least one piece.
   std::vector<Edge> edges;

@@ -38,8 +38,7 @@ struct Cargo {
   }
 };
 
-// Under recomputation, the backward starts with the whole forward. Nothing is kept until then but the inputs, which
-// add_transfers counts.
+// On a stage that keeps only its inputs, the backward starts with the whole forward. add_transfers counts the inputs.
 void recompute(Footprint& bytes) {
   bytes.backward = std::max(bytes.backward, bytes.forward);
   bytes.backward_input = std::max(bytes.backward_input, bytes.forward);
@@ -88,15 +87,16 @@ Estimate Estimator::bound(const Candidate& candidate) const {
   std::vector<int> stage_of(chain_.size());
   std::vector<Workload::Stage> stages;
   for (int index = 0; index < candidate.stages(); ++index) {
+    const bool runs_twice = candidate.keeps[index] == Keeps::kInputs;
     Work work;
     for (int piece = candidate.cuts[index]; piece < candidate.cuts[index + 1]; ++piece) {
       stage_of[piece] = index;
-      work.append(chain_.pieces[piece].work);
+      work.append(chain_.pieces[piece].work_under(candidate.keeps[index]));
     }
     work.forward += kActionSeconds;
-    if (cluster_.training) work.backward_input += kActionSeconds + (candidate.recompute[index] ? work.forward : 0);
-    if (candidate.recompute[index]) recompute(work.bytes);
-    if (candidate.recompute[index] || !cluster_.training) work.bytes.forward = work.bytes_without_gradients;
+    if (cluster_.training) work.backward_input += kActionSeconds + (runs_twice ? work.forward : 0);
+    if (runs_twice) recompute(work.bytes);
+    if (runs_twice || !cluster_.training) work.bytes.forward = work.bytes_without_gradients;
     stages.push_back(
         {partition_of(candidate, index), work.forward, work.backward_input, work.backward_weight, work.bytes});
   }
@@ -164,7 +164,7 @@ Estimate Estimator::estimate(const Candidate& candidate) const {
 const proto::Trace::Link& Estimator::link_between(int first, int last, bool over_replicas) const {
   if (cluster_.machines.empty()) return within_machine_;
   const auto machine = [&](int partition, int replica) {
-    return cluster_.machines[layout_.rank_of(partition, replica)];
+    return cluster_.machines[layout_.rank_of({partition, replica})];
   };
   for (int replica = 0; replica < layout_.replicas(); ++replica) {
     if (machine(first, over_replicas ? 0 : replica) != machine(last, replica)) return between_machines_;
@@ -190,7 +190,7 @@ std::vector<Workload::Transfer> Estimator::add_transfers(const std::vector<int>&
     const auto& [values, gradients] = both;
     Workload::Stage& from = stages[link.from];
     Workload::Stage& to = stages[link.to];
-    if (candidate.recompute[link.to]) to.bytes.kept += values.bytes;
+    if (candidate.keeps[link.to] == Keeps::kInputs) to.bytes.kept += values.bytes;
     if (from.rank == to.rank) {
       transfers.push_back({link, {0, values.bytes}, {0, gradients.bytes}});
       continue;
@@ -235,7 +235,7 @@ void Estimator::add_holdings(const std::vector<int>& stage_of, Estimate& estimat
 
 // Models a ring all-reduce, in which each rank sends and receives every byte nearly twice.
 void Estimator::add_reduction(std::vector<int> stages, int64_t bytes, Estimate& estimate) const {
-  const int ranks = static_cast<int>(stages.size()) * layout_.replicas();
+  const int ranks = static_cast<int>(stages.size()) * layout_.replicas() / layout_.shards();
   if (ranks == 1 || bytes == 0) return;
   const auto rank_of = [&](int stage) { return estimate.workload.rank_of(stage); };
   const auto [first, last] = std::ranges::minmax(stages, {}, rank_of);

@@ -15,8 +15,8 @@ namespace pipewright {
 
 struct Candidate {
   proto::Config::Pipeline pipeline;
-  std::vector<int> cuts;        // Stage s takes the pieces [cuts[s], cuts[s + 1]).
-  std::vector<bool> recompute;  // The vector is indexed by stage.
+  std::vector<int> cuts;     // Stage s takes the pieces [cuts[s], cuts[s + 1]).
+  std::vector<Keeps> keeps;  // The vector is indexed by stage.
   int active_microbatches;
 
   int stages() const { return static_cast<int>(cuts.size()) - 1; }

@@ -81,12 +81,12 @@ std::vector<OperatorGroup> weigh(const Chain& chain, std::span<const StagePlace>
 
   const std::vector<int64_t> crossing = crossing_bytes(chain);
   std::vector<OperatorGroup> groups;
-  for (const auto& [work, holding, pin] : chain.pieces) {
+  for (const Chain::Piece& piece : chain.pieces) {
     // No group is quite free, so that a model without costs is still cut evenly.
-    groups.push_back({.work = 1 + std::llround(second * work.seconds() + byte * holding.bytes()),
-                      .kept = std::llround(byte * work.bytes.kept),
+    groups.push_back({.work = 1 + std::llround(second * piece.work.seconds() + byte * piece.holding.bytes()),
+                      .kept = std::llround(byte * piece.work.bytes.kept),
                       .cut = std::llround(std::min(second * crossing[groups.size()] / kBytesPerSecond, kWidestCut)),
-                      .pin = pin});
+                      .pin = piece.pin});
   }
   for (const auto& [holding, pieces] : chain.shared) {
     const CutCost cost = std::llround(byte * holding.bytes());

@@ -48,6 +48,11 @@ std::string explain_out_of_memory(const proto::Plan& leanest, const proto::Trace
     if (resolved.recompute() == proto::Config::Recompute::NEVER) remedies.emplace_back("recompute=auto");
     if (resolved.pipeline() == proto::Config::SIMPLE) remedies.emplace_back("pipeline=auto");
   }
+  if (state > fullest->activations() + fullest->known()) {
+    if (leanest.replicas() > resolved.sharded_data_parallel_degree())
+      remedies.emplace_back("a higher sharded_data_parallel_degree");
+    remedies.emplace_back("a higher tensor_parallel_degree");
+  }
   if (!resolved.assign().empty()) remedies.emplace_back("fewer pins");
 
   return absl::StrFormat(

@@ -8,10 +8,23 @@
 
 namespace pipewright {
 
+Keeps keeps_of(const proto::Plan::Stage& stage) {
+  using Stage = proto::Plan::Stage;
+  if (!stage.recompute()) return Keeps::kAll;
+  if (stage.keeps() == Stage::PRODUCTS) return Keeps::kProducts;
+  return stage.keeps() == Stage::REGION_INPUTS ? Keeps::kRegionInputs : Keeps::kInputs;
+}
+
+void set_keeps(proto::Plan::Stage& stage, Keeps keeps) {
+  stage.set_recompute(keeps != Keeps::kAll);
+  if (keeps == Keeps::kProducts) stage.set_keeps(proto::Plan::Stage::PRODUCTS);
+  if (keeps == Keeps::kRegionInputs) stage.set_keeps(proto::Plan::Stage::REGION_INPUTS);
+}
+
 Placement::Placement(const proto::Plan& plan) {
   for (const proto::Plan::Stage& stage : plan.stages()) {
     partitions_.push_back(stage.partition());
-    recomputes_.push_back(stage.recompute());
+    keeps_.push_back(keeps_of(stage));
   }
   parameters_.reserve(plan.parameters_size());
   for (const proto::Plan::Parameter& parameter : plan.parameters()) {
@@ -28,7 +41,7 @@ Placement Placement::unplanned(int partitions, int parameters) {
   std::iota(everywhere.holders.begin(), everywhere.holders.end(), 0);
   Placement placement;
   placement.partitions_ = {0};
-  placement.recomputes_ = {false};
+  placement.keeps_ = {Keeps::kAll};
   placement.parameters_.assign(parameters, everywhere);
   return placement;
 }

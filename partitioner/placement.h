@@ -2,6 +2,7 @@
 // was planned is what runs.
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -15,6 +16,9 @@ struct ParameterUse {
   int ordinal;
 };
 
+// This says what a stage keeps for its backward. It computes the rest again, which costs more with each later value.
+enum class Keeps : uint8_t { kAll, kProducts, kRegionInputs, kInputs };
+
 class Placement {
  public:
   explicit Placement(const proto::Plan& plan);
@@ -24,7 +28,7 @@ class Placement {
 
   int stages() const;
   int partition_of(int stage) const;
-  bool recomputes(int stage) const { return recomputes_[stage]; }
+  Keeps keeps(int stage) const { return keeps_[stage]; }
   // Returns the partitions that hold a copy, in rising order.
   const std::vector<int>& holders(int parameter) const;
   bool holds(int partition, int parameter) const;
@@ -46,8 +50,11 @@ class Placement {
 
   // These two vectors are indexed by stage.
   std::vector<int> partitions_;
-  std::vector<bool> recomputes_;
+  std::vector<Keeps> keeps_;
   std::vector<Parameter> parameters_;
 };
+
+Keeps keeps_of(const proto::Plan::Stage& stage);
+void set_keeps(proto::Plan::Stage& stage, Keeps keeps);
 
 }  // namespace pipewright

@@ -17,7 +17,7 @@ void add_stages(const Found& found, proto::Plan& plan) {
     stage.set_backward_input_seconds(costs.backward_input);
     stage.set_backward_weight_seconds(costs.backward_weight);
     stage.set_parameter_bytes(found.estimate.stage_holdings[index].parameters);
-    stage.set_recompute(found.candidate.recompute[index]);
+    set_keeps(stage, found.candidate.keeps[index]);
     proto::Plan::Footprint& bytes = *stage.mutable_bytes();
     bytes.set_forward(costs.bytes.forward);
     bytes.set_kept(costs.bytes.kept);

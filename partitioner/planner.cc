@@ -14,6 +14,7 @@
 #include "partitioner/first_cuts.h"
 #include "partitioner/out_of_memory.h"
 #include "partitioner/plan_message.h"
+#include "partitioner/rank_share.h"
 #include "partitioner/saved_plan.h"
 #include "partitioner/search.h"
 #include "pipewright/error.h"
@@ -60,7 +61,7 @@ void check_model_fills(int anchors, const Config& config, int ranks) {
   }
   if (partitions <= most) return;
   int divisor = most;
-  while (ranks % divisor != 0) --divisor;
+  while (ranks / std::max(config.tensor_parallel_degree(), 1) % divisor != 0) --divisor;
   throw Error(absl::StrFormat(
       "partitions=%d is more than the model can fill: each partition needs an operator that uses a parameter, and the "
       "step has %d, so at most %d will work. Run partitions=%d on fewer ranks, or keep all %d with "
@@ -73,8 +74,7 @@ class Planner {
   Planner(const proto::Trace& trace, const Config& config, const Cluster& cluster)
       : trace_(trace), config_(config), cluster_(cluster), pins_(trace, config) {
     const auto add_chain = [&](std::vector<int> order) {
-      chains_.emplace_back(trace, std::move(order), pins_, config.partitions(), cluster.training,
-                           config.shard_optimizer_state() ? cluster.ranks / config.partitions() : 1);
+      chains_.emplace_back(trace, std::move(order), pins_, config.partitions(), cluster.training);
     };
     if (!config.auto_partition()) {
       ManualCuts manual = follow_pins(trace, config, pins_);
@@ -104,7 +104,7 @@ class Planner {
                           config_.virtual_stages()));
     }
     proto::Plan plan = to_message(trace_, pins_, *best_chain_, *best_);
-    plan.set_replicas(cluster_.ranks / config_.partitions());
+    set_degrees(plan, config_, cluster_.ranks);
     plan.set_memory_limit(goal_.memory_limit);
     if (!goal_.fits(best_->estimate)) throw Error(explain_out_of_memory(plan, trace_, config_));
     return plan;
@@ -129,9 +129,21 @@ class Planner {
     }
     const auto cuts = manual_cuts_ ? manual_cuts_ : balance(estimator.chain(), stages, memory_weight);
     if (!cuts) return std::nullopt;
-    const bool recompute = cluster_.training && config_.recompute() == Config::Recompute::ALWAYS;
-    const Candidate candidate{shape.pipeline, *cuts, std::vector(count, recompute), cap};
+    const Candidate candidate{shape.pipeline, *cuts, std::vector(count, Keeps::kAll), cap};
+    if (cluster_.training && config_.recompute() == Config::Recompute::ALWAYS) return recomputing(estimator, candidate);
     return Found{candidate, estimator.estimate(candidate)};
+  }
+
+  // Returns the candidate with all its stages recomputed: by region, unless whole stages take less memory.
+  static Found recomputing(const Estimator& estimator, Candidate candidate) {
+    std::optional<Found> leanest;
+    for (const Keeps keeps : estimator.chain().choices) {
+      if (keeps < Keeps::kRegionInputs) continue;
+      std::ranges::fill(candidate.keeps, keeps);
+      Found found{candidate, estimator.estimate(candidate)};
+      if (!leanest || found.estimate.peak_bytes() < leanest->estimate.peak_bytes()) leanest = std::move(found);
+    }
+    return std::move(leanest).value();
   }
 
   void try_shape(const Estimator& estimator, Shape shape) {
@@ -158,9 +170,7 @@ class Planner {
               .highest_cap = shape.pipeline == Config::SIMPLE ? 0 : config_.active_microbatches()};
     Found leanest = first_guess(estimator, shape, 1, goal.highest_cap > 0 ? 1 : config_.active_microbatches()).value();
     if (goal.recompute) {
-      Found all = leanest;
-      all.candidate.recompute.flip();
-      all.estimate = estimator.estimate(all.candidate);
+      Found all = recomputing(estimator, leanest.candidate);
       if (all.beats(leanest, goal)) leanest = std::move(all);
     }
     leanest = search(estimator, leanest, goal, effort_ / 2);
@@ -201,9 +211,10 @@ proto::Plan make_plan(const proto::Trace& trace, const Config& resolved, const C
     throw Error(absl::StrFormat("%d microbatches on %d partitions are too many to schedule. Lower microbatches.",
                                 resolved.microbatches(), resolved.partitions()));
   }
-  if (!resolved.plan_file().empty()) return reuse_plan(trace, resolved, cluster.ranks, cluster.training);
-  check_model_fills(static_cast<int>(anchors_of(trace).size()), resolved, cluster.ranks);
-  return Planner(trace, resolved, cluster).plan();
+  const proto::Trace own = share_of_rank(trace, resolved, cluster.ranks);
+  if (!resolved.plan_file().empty()) return reuse_plan(own, resolved, cluster.ranks, cluster.training);
+  check_model_fills(static_cast<int>(anchors_of(own).size()), resolved, cluster.ranks);
+  return Planner(own, resolved, cluster).plan();
 }
 
 }  // namespace pipewright

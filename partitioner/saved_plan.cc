@@ -4,8 +4,10 @@
 #include <absl/strings/str_cat.h>
 
 #include <algorithm>
+#include <tuple>
 
 #include "partitioner/expectations.h"
+#include "partitioner/rank_share.h"
 #include "partitioner/table.h"
 #include "pipewright/error.h"
 #include "proto/files.h"
@@ -21,6 +23,12 @@ using proto::Config;
 std::string conflict(const proto::Plan& plan, const Config& config) {
   if (plan.partitions() != config.partitions()) {
     return absl::StrCat("has ", plan.partitions(), " partitions, but the job has ", config.partitions());
+  }
+  for (const auto& [name, saved, asked] :
+       {std::tuple("tensor_parallel_degree", plan.tensor_parallel_degree(), config.tensor_parallel_degree()),
+        {"sharded_data_parallel_degree", plan.sharded_data_parallel_degree(), config.sharded_data_parallel_degree()}}) {
+    if (std::max(saved, 1) != asked)
+      return absl::StrCat("has ", name, "=", std::max(saved, 1), ", but the job has ", asked);
   }
   if (config.pipeline() != Config::AUTO && config.pipeline() != plan.pipeline()) {
     return absl::StrCat("has pipeline=", pipeline_name(plan), ", but the config names another");
@@ -76,7 +84,7 @@ proto::Plan reuse_plan(const proto::Trace& trace, const Config& resolved, int ra
   if (saved.size() != plan.parameters_size()) {
     refuse(absl::StrCat("has ", saved.size(), " parameters, and the model has ", plan.parameters_size()), kOtherModel);
   }
-  plan.set_replicas(ranks / plan.partitions());
+  set_degrees(plan, resolved, ranks);
   plan.set_microbatches(resolved.microbatches());
   plan.set_active_microbatches(std::min(plan.active_microbatches(), resolved.active_microbatches()));
   return plan;

@@ -92,7 +92,11 @@ class Walk {
     for (bool more = true; more; more = below(2) == 0) {
       const int kind = below(6);
       if (kind < 2 && goal_.recompute) {
-        candidate.recompute[below(candidate.stages())].flip();
+        const std::vector<Keeps>& choices = estimator_.chain().choices;
+        Keeps& keeps = candidate.keeps[below(candidate.stages())];
+        const int count = static_cast<int>(choices.size());
+        keeps = choices[(std::ranges::find(choices, keeps) - choices.begin() + 1 + (count > 2 ? below(count - 1) : 0)) %
+                        count];
       } else if (kind == 2 && goal_.highest_cap > 0) {
         candidate.active_microbatches = 1 + below(goal_.highest_cap);
       } else if (goal_.cuts && candidate.stages() > 1) {
@@ -121,16 +125,18 @@ class Walk {
   int64_t spent_ = 0;
 };
 
-// On each rank that is too full, recomputes the stage that keeps the most. Returns whether anything changed.
-bool recompute_more(Found& found, int64_t limit) {
+// On each rank that is too full, the stage that keeps the most takes the next choice. Returns whether any did.
+bool recompute_more(Found& found, const std::vector<Keeps>& choices, int64_t limit) {
   const Workload& workload = found.estimate.workload;
-  std::vector<bool>& recompute = found.candidate.recompute;
+  std::vector<Keeps>& keeps = found.candidate.keeps;
   bool changed = false;
   for (int rank = 0; rank < workload.ranks(); ++rank) {
-    const int stage = std::ranges::max(workload.stages_of(rank), {},
-                                       [&](int s) { return recompute[s] ? -1 : workload.stage(s).bytes.kept; });
-    if (found.estimate.peak_bytes(rank) <= limit || recompute[stage]) continue;
-    recompute[stage] = changed = true;
+    const int stage = std::ranges::max(workload.stages_of(rank), {}, [&](int s) {
+      return keeps[s] == choices.back() ? -1 : workload.stage(s).bytes.kept;
+    });
+    if (found.estimate.peak_bytes(rank) <= limit || keeps[stage] == choices.back()) continue;
+    keeps[stage] = *std::ranges::upper_bound(choices, keeps[stage]);
+    changed = true;
   }
   return changed;
 }
@@ -140,7 +146,7 @@ bool recompute_more(Found& found, int64_t limit) {
 double Goal::cost(const Candidate& candidate, const Estimate& estimate) const {
   const double weight = std::clamp(memory_weight, kLeastWeight, 1 - kLeastWeight);
   return (1 - weight) * std::log(estimate.step_seconds()) + weight * std::log1p(estimate.peak_bytes()) +
-         kLeastWeight * std::ranges::count(candidate.recompute, true) / candidate.stages();
+         kLeastWeight * (candidate.stages() - std::ranges::count(candidate.keeps, Keeps::kAll)) / candidate.stages();
 }
 
 bool Found::beats(const Found& other, const Goal& goal, double margin) const {
@@ -158,7 +164,8 @@ Found squeeze(const Estimator& estimator, const Found& start, const Goal& goal) 
   for (int cap = start.candidate.active_microbatches; cap >= 1; cap = cap * 2 / 3) {
     Found found = start;
     found.candidate.active_microbatches = cap;
-    for (bool more = true; more; more = goal.recompute && recompute_more(found, goal.memory_limit)) {
+    for (bool more = true; more;
+         more = goal.recompute && recompute_more(found, estimator.chain().choices, goal.memory_limit)) {
       found.estimate = estimator.estimate(found.candidate);
       if (found.beats(best, goal)) best = found;
     }

@@ -7,6 +7,7 @@
 #include <absl/strings/str_join.h>
 
 #include <algorithm>
+#include <map>
 #include <string_view>
 
 #include "partitioner/expectations.h"
@@ -33,6 +34,8 @@ std::string modules(const proto::Plan::Stage& stage) {
 
 void append_stages(const proto::Plan& plan, std::string& text) {
   constexpr std::string_view kRow = "  %5s  %9s  %-*s  %10s  %4s%s\n";
+  constexpr std::string_view kRecomputed[] = {"", "  cheap operators recomputed", "  recomputed by region",
+                                              "  recomputed"};
   int width = std::string_view("modules").size();
   double total = 0;
   for (const proto::Plan::Stage& stage : plan.stages()) {
@@ -44,7 +47,7 @@ void append_stages(const proto::Plan& plan, std::string& text) {
     absl::StrAppendFormat(&text, kRow, absl::StrCat(index++), absl::StrCat(stage.partition()), width, modules(stage),
                           proto::format_bytes(stage.parameter_bytes()),
                           total > 0 ? absl::StrFormat("%.0f%%", 100 * seconds(stage) / total) : "-",
-                          stage.recompute() ? "  recomputed" : "");
+                          kRecomputed[static_cast<int>(keeps_of(stage))]);
   }
 }
 
@@ -91,6 +94,26 @@ void append_tied(const proto::Plan& plan, std::string& text) {
   if (tied > kMostTiedLines) absl::StrAppend(&text, "Tied: ", tied - kMostTiedLines, " more\n");
 }
 
+// Parameters that stay whole for one reason share a line.
+void append_whole(const proto::Plan& plan, std::string& text) {
+  std::map<std::string, std::vector<const proto::Plan::Parameter*>> by_reason;
+  for (const proto::Plan::Parameter& parameter : plan.parameters()) {
+    if (!parameter.why_whole().empty() && !parameter.names().empty())
+      by_reason[parameter.why_whole()].push_back(&parameter);
+  }
+  for (const auto& [reason, parameters] : by_reason) {
+    int64_t bytes = 0;
+    for (const proto::Plan::Parameter* parameter : parameters) bytes += parameter->bytes();
+    absl::StrAppendFormat(&text, "Whole: %s%s (%s), because %s\n",
+                          absl::Utf8SafeCHexEscape(parameters.front()->names(0)),
+                          parameters.size() > 1 ? absl::StrCat(" and ", parameters.size() - 1, " more") : "",
+                          proto::format_bytes(bytes), absl::Utf8SafeCHexEscape(reason));
+  }
+  if (plan.whole_operators().empty()) return;
+  absl::StrAppend(&text, "Whole: ", absl::Utf8SafeCHexEscape(absl::StrJoin(plan.whole_operators(), ", ")),
+                  ", because no rule covers the way in which their inputs are split\n");
+}
+
 }  // namespace
 
 std::string counted(int count, std::string_view one, std::string_view many) {
@@ -103,9 +126,15 @@ std::string pipeline_name(const proto::Plan& plan) {
 
 std::string to_string(const proto::Plan& plan) {
   std::string text = absl::StrCat("Plan: ", counted(plan.partitions(), "partition", "partitions"), " x ",
-                                  counted(plan.replicas(), "replica", "replicas"), "\n");
+                                  counted(plan.replicas(), "replica", "replicas"));
+  if (plan.tensor_parallel_degree() > 1)
+    absl::StrAppend(&text, " x ", plan.tensor_parallel_degree(), " tensor-parallel ranks");
+  if (plan.sharded_data_parallel_degree() > 1)
+    absl::StrAppend(&text, ", sharded over ", plan.sharded_data_parallel_degree(), " replicas");
+  text += "\n";
   append_stages(plan, text);
   append_tied(plan, text);
+  append_whole(plan, text);
   append_loss(plan, text);
   append_expectations(plan, text);
   return text;

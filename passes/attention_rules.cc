@@ -76,6 +76,10 @@ std::optional<Rewrite> match_attention(const Matcher& matcher, const Node& node)
   if (!covered) return std::nullopt;
 
   const double scale = node.arguments[6].toOptional<double>().value_or(1 / std::sqrt(query[3]));
+  const Split* split = matcher.graph().split_of(result_of(node));
+  const bool has_some_heads = split != nullptr && split->axis == 1;
+  const int64_t first_head = has_some_heads ? split->ranges_of(matcher.graph().share)[0].begin : 0;
+  const int64_t other_heads = has_some_heads ? split->size() - query[1] : 0;
   const auto run = [=, draw = node.draw.value()](const Kernel::Call& call) -> Kernel::Result {
     const kernels::Attention attention{call.inputs[0],
                                        call.inputs[1],
@@ -84,7 +88,9 @@ std::optional<Rewrite> match_attention(const Matcher& matcher, const Node& node)
                                        causal,
                                        scale,
                                        {probability, call.random.child(draw).value},
-                                       call.live_rows.front()};
+                                       call.live_rows.front(),
+                                       first_head,
+                                       other_heads};
     return {{attention.forward()}, [attention](const Tensors& given) -> Kernel::Gradients {
               const at::Tensor& dy = given[0];
               const auto [dquery, dkey, dvalue] = attention.backward(dy);

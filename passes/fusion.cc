@@ -33,6 +33,7 @@ constexpr KnownRule kRules[] = {{.name = kLinear, .alias = "product"},
                                 {"dropout"},
                                 {"activation"},
                                 {kRowPrograms},
+                                {kResiduals},
                                 {kDeadRows}};
 
 void apply(Graph& graph, const Node& last, Rewrite rewrite, std::string_view rule) {
@@ -67,6 +68,9 @@ std::vector<NamedRule> rules_of(const proto::Config& config) {
     }
     std::erase_if(rules, [&](const NamedRule& rule) { return rule.name == named->name; });
   }
+  // A region that starts between a residual sum and its norm has one input, and one that starts anywhere else has two.
+  if (config.recompute() == proto::Config::Recompute::ALWAYS)
+    std::erase_if(rules, [](const NamedRule& rule) { return rule.name == kResiduals; });
   if (!config.rewrites()) rules.clear();
   return rules;
 }

@@ -14,6 +14,7 @@ namespace pipewright {
 inline constexpr std::string_view kLinear = "linear";
 inline constexpr std::string_view kProjections = "projections";
 inline constexpr std::string_view kRowPrograms = "row_programs";
+inline constexpr std::string_view kResiduals = "residuals";
 inline constexpr std::string_view kDeadRows = "dead_rows";
 
 struct NamedRule {

@@ -18,7 +18,7 @@ const Node* Matcher::before(const Node& user, ValueId value) const {
 }
 
 const Node* Matcher::only_for(const Node& user, ValueId value) const {
-  return uses_[value] == 1 ? before(user, value) : nullptr;
+  return has_one_use(value) ? before(user, value) : nullptr;
 }
 
 bool Matcher::all_are(std::span<const ValueId> values, at::ScalarType dtype) const {

@@ -24,6 +24,8 @@ class Matcher {
   // Works like `before`, but only if nothing else uses the value, so that a kernel for both nodes need not keep it.
   const Node* only_for(const Node& user, ValueId value) const;
 
+  bool has_one_use(ValueId value) const { return uses_[value] == 1; }
+
   // Returns whether all the values are strided, not empty, and of this dtype.
   bool all_are(std::span<const ValueId> values, at::ScalarType dtype) const;
   // Returns whether the node is a + b, or a += b, of two tensors of any dtypes.
@@ -57,6 +59,8 @@ using Rule = std::optional<Rewrite>(const Matcher& matcher, const Node& node);
 // These rules are in vocabulary_rules.cc.
 Rule match_cross_entropy;
 Rule match_embedding;
+// With a split, the rank has only some rows of the table, and gives zeros for the others.
+Kernel embedding_kernel(const Graph& graph, const Node& node, const std::optional<Split>& split);
 // These rules are in image_rules.cc.
 Rule match_convolution;
 Rule match_batch_norm;

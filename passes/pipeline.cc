@@ -9,6 +9,7 @@
 #include "passes/projections.h"
 #include "passes/row_programs.h"
 #include "passes/synchronized_norms.h"
+#include "passes/tensor_parallel.h"
 #include "pipewright/error.h"
 
 namespace pipewright {
@@ -34,6 +35,7 @@ constexpr Pass kPasses[] = {
     {"eliminate_dead_code", plain<eliminate_dead_code>},
     {"fold_parameter_casts", plain<fold_parameter_casts>},
     {"analyze_dead_rows", analyze_dead_rows, kDeadRows},
+    {"distribute", distribute},
     {"synchronize_norms", plain<synchronize_norms>},
     {"fuse", [](Graph& graph, const PassOptions& options) { fuse(graph, options.rules, options.may_draw); }},
     {"mark_gradients", plain<mark_gradients>},

@@ -9,11 +9,18 @@
 
 namespace pipewright {
 
+// This says which tensor-parallel rank a graph is for, and how each parameter is split.
+struct TensorParallel {
+  Share share;
+  std::span<const std::optional<Split>> splits;
+};
+
 struct PassOptions {
   std::span<const NamedRule> rules;
   // Unless this is set, random operators must stay as they are, because the program has seen their draws.
   bool may_draw = true;
   bool on_gpu = false;
+  TensorParallel tensor_parallel;
 
   bool has(std::string_view rewrite) const { return std::ranges::count(rules, rewrite, &NamedRule::name) > 0; }
 };

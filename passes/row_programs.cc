@@ -140,7 +140,9 @@ class Fuser {
       const auto can_wait = [&](int user) {
         return !is_outside(user) || user == kAfterAll || steps_[user].place > last;
       };
-      if (!can_store(node) || !has_rows_of(node, last) || !std::ranges::all_of(users_[output], can_wait)) return false;
+      if (!options_.has(kResiduals) || !can_store(node) || !has_rows_of(node, last) ||
+          !std::ranges::all_of(users_[output], can_wait))
+        return false;
       larger.outputs.insert(larger.outputs.begin(), output);
     }
     for (const ValueId input : node.inputs) {
@@ -158,6 +160,7 @@ class Fuser {
   bool can_move(int index, int last) const {
     const Node& node = graph_.nodes[index];
     if (!steps_[index].is_free || node.grad_mode != graph_.nodes[last].grad_mode) return false;
+    if (node.region != graph_.nodes[last].region) return false;
     // A statistic of an activation must not send zeros back, which its operators could turn into NaNs.
     if (has_gradient(node) && !has_gradient(graph_.nodes[last])) return false;
     // A node with fewer rows would be computed again for each, which is only worth it for a function of a weight.
@@ -222,7 +225,8 @@ class Fuser {
                                                     function->derivative.program.code.size()),
                   .name = "fused::rows",
                   .replaces = last.name(),
-                  .takes_row_flags = true};
+                  .takes_row_flags = true,
+                  .is_cheap = true};
     return Node{.kernel = std::make_shared<const Kernel>(std::move(kernel)),
                 .inputs = inputs,
                 .outputs = region.outputs,

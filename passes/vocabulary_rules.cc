@@ -4,28 +4,68 @@
 #include <ranges>
 
 #include "kernels/cross_entropy.h"
+#include "passes/exchanges.h"
 #include "passes/linear.h"
 #include "passes/row_lowering.h"
 
 namespace pipewright {
 namespace {
 
-// The labels are the last input.
+Kernel::Result run_embedding(int64_t padding, const std::optional<Split>& split, const Kernel::Call& call) {
+  const at::Tensor& table = call.inputs[0];
+  at::Tensor ids = call.inputs[1];
+  at::Tensor is_left_out = padding >= 0 ? ids.eq(padding) : at::Tensor();
+  at::Tensor is_elsewhere;
+  if (split) {
+    // An id that is no row of the whole table stays as it is, for LibTorch to refuse.
+    const at::Tensor own = ids - split->ranges_of(call.peers->share())[0].begin;
+    is_elsewhere = (own.lt(0) & ids.ge(0)) | (own.ge(table.size(0)) & ids.lt(split->size()));
+    is_left_out = is_left_out.defined() ? is_left_out | is_elsewhere : is_elsewhere;
+    ids = own.masked_fill(is_elsewhere, 0);
+  }
+  const at::Tensor rows = at::embedding(table, ids);
+  if (split) rows.masked_fill_(is_elsewhere.unsqueeze(-1), 0);
+
+  const auto backward = [ids, is_left_out](const Tensors& given) -> Kernel::Gradients {
+    return {[=, dy = given[0]](const at::Tensor& sum, bool empty) {
+      if (empty) sum.zero_();
+      at::Tensor added = as_rows(dy).to(sum.scalar_type());
+      if (is_left_out.defined()) added = added.masked_fill(is_left_out.reshape({-1, 1}), 0);
+      // On a GPU, index_add_ adds in an order that changes from run to run.
+      sum.is_cpu() ? sum.index_add_(0, ids.reshape({-1}), added)
+                   : sum.index_put_({ids.reshape({-1})}, added, /*accumulate=*/true);
+    }};
+  };
+  return {{rows}, backward};
+}
+
+std::optional<kernels::LinearCrossEntropy::Classes> own_classes(const std::optional<Split>& split, TensorPeers* peers) {
+  if (!split) return std::nullopt;
+  const Share share = peers->share();
+  return {{.first = split->ranges_of(share)[0].begin,
+           .all = split->size(),
+           .most = split->size_of({0, share.count}),
+           .gather = [=](const at::Tensor& own) { return peers->gather(own.unsqueeze(0), {0, {share.count}}); }}};
+}
+
+// The labels are the last input. With a split, the rank has the logits of some classes only.
 Kernel::Result run_cross_entropy(const Linear& linear, const std::optional<kernels::RowFunction>& adjustment,
-                                 int64_t reduction, int64_t ignored_label, const Kernel::Call& call) {
+                                 const std::optional<Split>& split, int64_t reduction, int64_t ignored_label,
+                                 const Kernel::Call& call) {
   const at::Tensor& labels = call.inputs.back();
   const at::Tensor& live = call.live_rows.front();
   const auto head = std::make_shared<kernels::LinearCrossEntropy>(
       gather_rows(as_rows(call.inputs[0]), live), linear.oriented(call.inputs[1]),
       bias_for(call.inputs[0], call.inputs.size() > 3 ? call.inputs[2] : at::Tensor()), gather_rows(labels, live),
-      ignored_label, adjustment ? &*adjustment : nullptr);
+      ignored_label, adjustment ? &*adjustment : nullptr, kernels::LinearCrossEntropy::kMostBytes,
+      own_classes(split, call.peers));
   const at::Tensor losses = scatter_rows(head->forward(call.wanted[0]), live, labels.size(0));
   const at::Tensor divisor = reduction == at::Reduction::Mean ? labels.ne(ignored_label).sum() : labels.new_ones({});
 
-  const auto backward = [&linear, head, live, divisor, rows = losses.size(0),
+  const auto backward = [&linear, head, live, divisor, peers = split ? call.peers : nullptr, rows = losses.size(0),
                          x_sizes = at::DimVector(call.inputs[0].sizes()),
                          needs_x = call.wanted[0]](const Tensors& given) -> Kernel::Gradients {
-    const at::Tensor& gradient = given[0];
+    const at::Tensor gradient = peers != nullptr ? peers->all_reduce(given[0]) : given[0];
     const at::Tensor dy = gather_rows((gradient / divisor.clamp_min(1)).expand({rows}), live);
     return {needs_x ? scatter_rows(head->x_gradient(dy), live, rows).view(x_sizes) : at::Tensor(),
             [&linear, head, dy](const at::Tensor& sum, bool empty) {
@@ -42,6 +82,14 @@ bool merges_rows(const Matcher& matcher, const Node* node) {
   const TensorType& from = matcher.type(node->inputs[0]);
   const TensorType& to = matcher.type(result_of(*node));
   return from.dtype == to.dtype && !from.sizes.empty() && from.sizes.back() == to.sizes.back();
+}
+
+// Returns this rank's part of logits that are gathered by class for the loss alone, or else the logits.
+ValueId before_gathering(const Matcher& matcher, ValueId logits) {
+  const Node* gather = matcher.graph().producer(logits);
+  if (gather == nullptr || gather->name() != kAllGather.name || !matcher.has_one_use(logits)) return logits;
+  const Split& split = matcher.graph().splits.at(gather->inputs[0]);
+  return split.axis == 1 && split.segments.size() == 1 ? gather->inputs[0] : logits;
 }
 
 // A scale or a soft cap is any row program of the logits alone.
@@ -74,7 +122,9 @@ std::optional<kernels::RowFunction> adjustment_of(const Matcher& matcher, std::s
 std::optional<Rewrite> match_cross_entropy(const Matcher& matcher, const Node& node) {
   if (!applies(&node, "cross_entropy_loss") || node.inputs.size() != 2 || node.arguments[5].toDouble() != 0)
     return std::nullopt;
-  const ValueId logits = node.inputs[0];
+  const ValueId logits = before_gathering(matcher, node.inputs[0]);
+  const std::optional<Split> split =
+      logits != node.inputs[0] ? std::optional(matcher.graph().splits.at(logits)) : std::nullopt;
   const ValueId labels = node.inputs[1];
   if (matcher.type(logits).sizes.size() != 2 || !matcher.all_are({&logits, 1}, at::kFloat) ||
       !matcher.all_are({&labels, 1}, at::kLong)) {
@@ -90,11 +140,11 @@ std::optional<Rewrite> match_cross_entropy(const Matcher& matcher, const Node& n
   if (adjustment && (adjustment->forward.has_reduction() || adjustment->derivative.gradients.front() < 0))
     return std::nullopt;
 
-  Rewrite rewrite{
-      linear->inputs,
-      {std::bind_front(run_cross_entropy, *linear, adjustment, node.arguments[3].toInt(), node.arguments[4].toInt()),
-       computed_times(matcher.graph(), *linear->node, linear->inputs),
-       {logits}}};
+  Rewrite rewrite{linear->inputs,
+                  {std::bind_front(run_cross_entropy, *linear, adjustment, split, node.arguments[3].toInt(),
+                                   node.arguments[4].toInt()),
+                   computed_times(matcher.graph(), *linear->node, linear->inputs),
+                   {logits}}};
   rewrite.inputs.push_back(labels);
   Times& seconds = rewrite.kernel.seconds;
   seconds.forward +=
@@ -103,29 +153,21 @@ std::optional<Rewrite> match_cross_entropy(const Matcher& matcher, const Node& n
 }
 
 // The arguments are (weight, indices, padding index, scale by frequency, sparse).
+Kernel embedding_kernel(const Graph& graph, const Node& node, const std::optional<Split>& split) {
+  Times seconds = computed_times(graph, node, node.inputs);
+  std::swap(seconds.backward_input, seconds.backward_weight);
+  return {.run = std::bind_front(run_embedding, node.arguments[2].toInt(), split),
+          .seconds = seconds,
+          .name = "split::embedding",
+          .replaces = node.name()};
+}
+
 std::optional<Rewrite> match_embedding(const Matcher& matcher, const Node& node) {
   if (!applies(&node, "embedding") || node.arguments[3].toBool()) return std::nullopt;
   const at::ScalarType dtype = matcher.type(node.inputs[0]).dtype;
   if (!at::isFloatingType(dtype) || !matcher.all_are(ValueIds{node.inputs[0], result_of(node)}, dtype))
     return std::nullopt;
-
-  const auto run = [padding = node.arguments[2].toInt()](const Kernel::Call& call) -> Kernel::Result {
-    const auto backward = [padding, indices = call.inputs[1]](const Tensors& given) -> Kernel::Gradients {
-      const at::Tensor& dy = given[0];
-      return {[=](const at::Tensor& sum, bool empty) {
-        if (empty) sum.zero_();
-        const at::Tensor ids = indices.reshape({-1});
-        at::Tensor rows = as_rows(dy).to(sum.scalar_type());
-        if (padding >= 0) rows = rows.masked_fill(ids.eq(padding).unsqueeze(1), 0);
-        // On a GPU, index_add_ adds in an order that changes from run to run.
-        sum.is_cpu() ? sum.index_add_(0, ids, rows) : sum.index_put_({ids}, rows, /*accumulate=*/true);
-      }};
-    };
-    return {{at::embedding(call.inputs[0], call.inputs[1])}, backward};
-  };
-  Rewrite rewrite{node.inputs, {run, computed_times(matcher.graph(), node, node.inputs)}};
-  std::swap(rewrite.kernel.seconds.backward_input, rewrite.kernel.seconds.backward_weight);
-  return rewrite;
+  return Rewrite{node.inputs, embedding_kernel(matcher.graph(), node, std::nullopt)};
 }
 
 }  // namespace pipewright

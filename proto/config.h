@@ -23,6 +23,7 @@ std::string to_string(const Config& config);
 // Checks the config as a whole for a job of `ranks` ranks, and sets every field that was left out and has a fixed
 // default.
 Config resolve(const Config& config, int ranks);
+int replicas_of(const Config& resolved, int ranks);
 // Returns advice on a resolved config that is legal but slow. More microbatches are advised only if `may_cut_more`.
 std::vector<std::string> warnings(const Config& resolved, bool may_cut_more = true);
 

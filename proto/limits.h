@@ -15,4 +15,8 @@ inline constexpr int kMostOperators = 1'000'000;
 // In one schedule, microbatches * (stages + links) may not exceed this.
 inline constexpr int64_t kLargestStep = 1 << 22;
 
+// Offloaded activations come back this many ahead of their use, and offloaded optimizer state in this many parts.
+inline constexpr int kLoadedAhead = 4;
+inline constexpr int kOffloadedParts = 16;
+
 }  // namespace pipewright::proto

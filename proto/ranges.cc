@@ -71,6 +71,10 @@ void check_ranges(const Config& config) {
   check_path("plan_file", config.plan_file());
   check_path("report_dir", config.report_dir());
   if (config.has_partitions()) check_count("partitions", config.partitions(), kLargestJob);
+  if (config.has_tensor_parallel_degree())
+    check_count("tensor_parallel_degree", config.tensor_parallel_degree(), kLargestJob);
+  if (config.has_sharded_data_parallel_degree())
+    check_count("sharded_data_parallel_degree", config.sharded_data_parallel_degree(), kLargestJob);
   if (config.has_microbatches()) check_count("microbatches", config.microbatches(), kMostMicrobatches);
   if (config.has_active_microbatches()) check_at_least("active_microbatches", config.active_microbatches(), 1);
   if (config.has_virtual_stages()) check_count("virtual_stages", config.virtual_stages(), kMostStagesOnARank);

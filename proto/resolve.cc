@@ -3,6 +3,8 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
+#include <algorithm>
+
 #include "pipewright/error.h"
 #include "proto/config.h"
 #include "proto/ranges.h"
@@ -11,9 +13,26 @@
 namespace pipewright::proto {
 namespace {
 
+int tensor_ranks(const Config& config) { return std::max(config.tensor_parallel_degree(), 1); }
+bool has_replicas(const Config& config) { return config.ddp() || config.sharded_data_parallel_degree() > 1; }
+
+std::string divisors_of(int number) {
+  std::vector<int> divisors;
+  for (int divisor = 1; divisor <= number; ++divisor) {
+    if (number % divisor == 0) divisors.push_back(divisor);
+  }
+  return absl::StrJoin(divisors, ", ");
+}
+
 Config defaults_for(const Config& given, int ranks) {
   Config config;
-  config.set_partitions(given.has_partitions() ? given.partitions() : given.ddp() ? 1 : ranks);
+  config.set_partitions(given.has_partitions() ? given.partitions()
+                        : has_replicas(given)  ? 1
+                                               : ranks / tensor_ranks(given));
+  config.set_tensor_parallel_degree(1);
+  config.set_sharded_data_parallel_degree(1);
+  config.set_offload_activations(false);
+  config.set_offload_optimizer(false);
   config.set_ddp(false);
   config.set_microbatches(1);
   config.set_pipeline(Config::AUTO);
@@ -38,30 +57,42 @@ Config defaults_for(const Config& given, int ranks) {
 }
 
 void check_ranks(const Config& config, int ranks) {
+  const int degree = tensor_ranks(config);
+  if (ranks % degree != 0) {
+    throw Error(absl::StrFormat(
+        "tensor_parallel_degree=%1$d does not divide the job's %2$d ranks. Set it to one of %3$s, or start a multiple "
+        "of %1$d ranks.",
+        degree, ranks, divisors_of(ranks)));
+  }
   if (!config.has_partitions()) return;
-  const int partitions = config.partitions();
-  if (partitions > ranks) {
+  const int64_t needed = int64_t{config.partitions()} * degree;
+  const std::string asked = absl::StrCat("partitions=", config.partitions(),
+                                         degree > 1 ? absl::StrCat(" times tensor_parallel_degree=", degree) : "");
+  if (needed > ranks) {
     throw Error(absl::StrFormat(
-        "partitions=%1$d needs %1$d ranks, but the job has %2$d. Start it with `pipewright launch -n %1$d`, or set "
-        "partitions=%2$d.",
-        partitions, ranks));
+        "%1$s needs %2$d ranks, but the job has %3$d. Start it with `pipewright launch -n %2$d`, or set "
+        "partitions=%4$d.",
+        asked, needed, ranks, ranks / degree));
   }
-  if (ranks % partitions != 0) {
-    std::vector<int> divisors;
-    for (int divisor = 1; divisor <= ranks; ++divisor) {
-      if (ranks % divisor == 0) divisors.push_back(divisor);
-    }
+  if (ranks % needed != 0) {
     throw Error(
-        absl::StrFormat("partitions=%1$d does not divide the job's %2$d ranks. Set it to one of %3$s, or start a "
-                        "multiple of %1$d ranks.",
-                        partitions, ranks, absl::StrJoin(divisors, ", ")));
+        absl::StrFormat("%s does not divide the job's %d ranks. Set %s to one of %s, or start a multiple of %d ranks.",
+                        asked, ranks, degree > 1 ? "partitions" : "it", divisors_of(ranks / degree), needed));
   }
-  if (partitions < ranks && !config.ddp()) {
+  if (needed < ranks && !has_replicas(config)) {
     throw Error(absl::StrFormat(
-        "partitions=%1$d uses only %1$d of the job's %2$d ranks. Set ddp=true to train %3$d replicas, or set "
-        "partitions=%2$d.",
-        partitions, ranks, ranks / partitions));
+        "%s uses only %d of the job's %d ranks. Set ddp=true to train %d replicas, or set partitions=%d.", asked,
+        needed, ranks, ranks / needed, ranks / degree));
   }
+}
+
+void check_sharding(const Config& resolved, int ranks) {
+  const int replicas = replicas_of(resolved, ranks);
+  if (replicas % resolved.sharded_data_parallel_degree() == 0) return;
+  throw Error(absl::StrFormat(
+      "sharded_data_parallel_degree=%d does not divide the number of replicas, which is %d on %d ranks. Set it to one "
+      "of %s, or start more ranks.",
+      resolved.sharded_data_parallel_degree(), replicas, ranks, divisors_of(replicas)));
 }
 
 void check_partition(std::string_view what, int partition, int partitions) {
@@ -91,6 +122,7 @@ Config resolve(const Config& config, int ranks) {
     check_ranks(config, ranks);
     Config resolved = defaults_for(config, ranks);
     resolved.MergeFrom(config);
+    check_sharding(resolved, ranks);
     check_cutting(resolved);
     if (resolved.fp16() && resolved.bf16())
       throw Error("fp16 and bf16 are both true. Keep one; bf16 needs no loss scale.");
@@ -103,6 +135,8 @@ Config resolve(const Config& config, int ranks) {
     throw Error(absl::StrCat("config: ", error.what()));
   }
 }
+
+int replicas_of(const Config& resolved, int ranks) { return ranks / resolved.partitions() / tensor_ranks(resolved); }
 
 std::vector<std::string> warnings(const Config& resolved, bool may_cut_more) {
   const int partitions = resolved.partitions();

@@ -45,7 +45,7 @@ double check_amounts(const Message& message) {
   for (const FieldDescriptor* field : fields) {
     if (field->cpp_type() == FieldDescriptor::CPPTYPE_DOUBLE) {
       check_real(field->name(), reflection.GetDouble(message, field));
-    } else if (field->cpp_type() == FieldDescriptor::CPPTYPE_INT64) {
+    } else if (field->cpp_type() == FieldDescriptor::CPPTYPE_INT64 && !field->is_repeated()) {
       const int64_t value = reflection.GetInt64(message, field);
       require(value >= 0, "%s must be 0 or more, not %d.", field->name(), value);
       if (field->name() != "memory_limit") bytes += static_cast<double>(value);

@@ -17,44 +17,36 @@ constexpr struct {
   std::string_view alias, field;
 } kKeyAliases[] = {{"pipeline_parallel_degree", "partitions"}};
 
-// SageMaker orders ranks by Data, Pipeline and Tensor. With no tensor parallelism, only the order of D and P counts.
 constexpr struct {
   std::string_view field, alias, value;
 } kValueAliases[] = {
     {"placement_strategy", "DPT", "cluster"},
-    {"placement_strategy", "DTP", "cluster"},
-    {"placement_strategy", "TDP", "cluster"},
     {"placement_strategy", "TPD", "spread"},
-    {"placement_strategy", "PTD", "spread"},
-    {"placement_strategy", "PDT", "spread"},
     {"device", "cuda", "gpu"},
     {"trace_device", "cuda", "gpu"},
 };
 
 constexpr std::string_view kAnyValue = "*";
-constexpr std::string_view kNoTensorParallelism = "there is no tensor parallelism";
-constexpr std::string_view kNoSharding = "replicas shard only their optimizer state, with shard_optimizer_state=true";
+constexpr std::string_view kSameDraws = "tensor-parallel ranks draw the masks that one rank would, by `seed`";
+constexpr std::string_view kSameBatch = "tensor-parallel ranks always share their replica's batch";
+constexpr std::string_view kOneByOne = "each sharded matrix is gathered alone, one ahead of its use";
 constexpr std::string_view kFp32Weights = "weights are updated in fp32; set fp16=true for mixed precision";
-constexpr std::string_view kNoOffloading = "activations are not offloaded";
 constexpr std::string_view kChosenForYou = "the launcher picks the port, and the device picks the back end";
 constexpr std::string_view kAlwaysRecorded = "every step is recorded afresh, and static_mode=true makes that cheap";
 
 constexpr struct {
   std::string_view key, harmless, reason;
 } kMissingFeatures[] = {
-    {"tensor_parallel_degree", "1", kNoTensorParallelism},
-    {"tensor_parallel_seed", "0", kNoTensorParallelism},
-    {"prescaled_batch", "false", kNoTensorParallelism},
-    {"sharded_data_parallel_degree", "1", kNoSharding},
-    {"sdp_reduce_bucket_size", "5e8", kNoSharding},
-    {"sdp_param_persistence_threshold", "1e6", kNoSharding},
-    {"sdp_max_live_parameters", "1e9", kNoSharding},
-    {"sdp_hierarchical_allgather", "true", kNoSharding},
-    {"sdp_gradient_clipping", "1", kNoSharding},
+    {"tensor_parallel_seed", "0", kSameDraws},
+    {"prescaled_batch", kAnyValue, kSameBatch},
+    {"sdp_reduce_bucket_size", "5e8", kOneByOne},
+    {"sdp_param_persistence_threshold", "1e6", kOneByOne},
+    {"sdp_max_live_parameters", "1e9", kOneByOne},
+    {"sdp_hierarchical_allgather", "true", kOneByOne},
+    {"sdp_gradient_clipping", "1", "the program clips, with clip_grad_norm"},
     {"fp16_params", "false", kFp32Weights},
     {"_fp32_grad_accumulation", kAnyValue, kFp32Weights},
-    {"offload_activations", "false", kNoOffloading},
-    {"activation_loading_horizon", "4", kNoOffloading},
+    {"activation_loading_horizon", "4", "offloaded activations come back four ahead of their use"},
     {"ddp_dist_backend", "auto", kChosenForYou},
     {"ddp_port", "", kChosenForYou},
     {"horovod", "false", "replicas come from ddp=true, not from Horovod"},

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <absl/cleanup/cleanup.h>
+#include <absl/container/flat_hash_set.h>
 #include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/engine.h>
 
@@ -25,6 +26,13 @@ class ClosureNode final : public torch::autograd::Node {
   std::function<Gradients(Gradients)> backward_;
 };
 
+struct Hook final : torch::autograd::FunctionPreHook {
+  explicit Hook(std::function<void()> call) : call(std::move(call)) {}
+  Gradients operator()(const Gradients& gradients) override { return call(), gradients; }
+
+  std::function<void()> call;
+};
+
 }  // namespace
 
 void attach_backward(std::span<const at::Tensor> outputs, std::span<const at::Tensor> inputs,
@@ -39,6 +47,22 @@ void attach_backward(std::span<const at::Tensor> outputs, std::span<const at::Te
   const AutogradNodePtr node = make_autograd_node<ClosureNode>(priority, std::move(edges), std::move(backward));
   for (const at::Tensor& output : outputs) {
     torch::autograd::impl::set_gradient_edge(output, {node, node->add_input_metadata(output)});
+  }
+}
+
+void before_backward(std::span<const at::Tensor> outputs, uint64_t first, const std::function<void()>& hook) {
+  std::vector<torch::autograd::Node*> open;
+  for (const at::Tensor& output : outputs) {
+    if (output.defined()) open.push_back(output.grad_fn().get());
+  }
+  const uint64_t end = at::sequence_number::peek();
+  for (absl::flat_hash_set<const torch::autograd::Node*> seen; !open.empty();) {
+    torch::autograd::Node* node = open.back();
+    open.pop_back();
+    if (node == nullptr || node->sequence_nr() < first || node->sequence_nr() >= end || !seen.insert(node).second)
+      continue;
+    node->add_pre_hook(std::make_unique<Hook>(hook));
+    for (const torch::autograd::Edge& edge : node->next_edges()) open.push_back(edge.function.get());
   }
 }
 

@@ -28,6 +28,9 @@ Pointer make_autograd_node(Arguments&&... arguments) {
 void attach_backward(std::span<const at::Tensor> outputs, std::span<const at::Tensor> inputs,
                      std::function<Gradients(Gradients)> backward);
 
+// Has `hook` called before each step of the outputs' history that was made since at::sequence_number gave `first`.
+void before_backward(std::span<const at::Tensor> outputs, uint64_t first, const std::function<void()>& hook);
+
 // Runs the backward from `roots`, which is given `seeds`. Each seed is freed as soon as it has been used, and
 // `on_start` is called once the engine has started.
 void run_backward(torch::autograd::edge_list roots, Gradients seeds, const std::function<void()>& on_start = [] {});

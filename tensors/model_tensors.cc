@@ -1,7 +1,9 @@
 #include "tensors/model_tensors.h"
 
+#include <ATen/ATen.h>
 #include <ATen/MemoryOverlap.h>
 #include <absl/strings/str_cat.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 
@@ -13,6 +15,9 @@
 namespace pipewright {
 namespace {
 
+// Autograd keeps a name for each leaf, which outlasts the model that has cut it.
+constexpr std::string_view kPartName = "a part of a parameter";
+
 std::vector<ModelTensors::Entry> distinct(const torch::OrderedDict<std::string, at::Tensor>& named) {
   std::vector<ModelTensors::Entry> entries;
   absl::flat_hash_map<const c10::TensorImpl*, size_t> seen;
@@ -22,7 +27,7 @@ std::vector<ModelTensors::Entry> distinct(const torch::OrderedDict<std::string, 
       throw Error(absl::StrCat(
           "'", item.key(), "' is on the meta device. Build the module on the CPU, on a GPU, or inside `deferred`."));
     }
-    if (lacks_contents(item.value()) && source_of(item.value()) == nullptr) {
+    if (is_part(item.value()) || (lacks_contents(item.value()) && source_of(item.value()) == nullptr)) {
       throw Error(absl::StrCat("'", item.key(),
                                "' lives on another rank: an earlier DistributedModel has spread this module. Build a "
                                "new module, and fill it from that model's gather_state()."));
@@ -42,6 +47,8 @@ struct Widened final : Source {
 };
 
 }  // namespace
+
+bool is_part(const at::Tensor& parameter) { return parameter.name() == kPartName; }
 
 bool fills_storage(const at::Tensor& tensor) {
   return tensor.is_non_overlapping_and_dense() && tensor.storage_offset() == 0 &&
@@ -90,8 +97,34 @@ void ModelTensors::widen(int parameter) {
   replace_contents(tensor, wide);
 }
 
-TensorType ModelTensors::given_type(int parameter) const {
+void ModelTensors::hold_part(int parameter, const at::Tensor& part) {
+  const at::Tensor& tensor = parameters_[parameter].tensor;
+  wholes_.try_emplace(parameter, TensorType::of(tensor));
+  replace_contents(tensor, part);
+  torch::autograd::impl::set_name(tensor, std::string(kPartName));
+  accepted_[parameter] = TensorType::of(tensor);
+}
+
+void ModelTensors::hold_whole(int parameter, const at::Tensor& whole) {
+  const at::Tensor& tensor = parameters_[parameter].tensor;
+  const TensorType type = whole_type(parameter);
+  replace_contents(tensor, at::empty_strided(type.sizes, type.strides, whole.options()).copy_(whole));
+  torch::autograd::impl::set_name(tensor, "");
+  wholes_.erase(parameter);
+  accepted_[parameter] = type;
+}
+
+TensorType ModelTensors::whole_type(int parameter) const {
   TensorType type = TensorType::of(parameters_[parameter].tensor);
+  if (const auto whole = wholes_.find(parameter); whole != wholes_.end()) {
+    type.sizes = whole->second.sizes;
+    type.strides = whole->second.strides;
+  }
+  return type;
+}
+
+TensorType ModelTensors::given_type(int parameter) const {
+  TensorType type = whole_type(parameter);
   const auto given = given_dtypes_.find(parameter);
   if (given != given_dtypes_.end() && type.dtype == at::kFloat) type.dtype = given->second;
   return type;

@@ -70,6 +70,11 @@ class ModelTensors {
 
   // Makes a 16-bit parameter its own fp32 master, on the ranks that lack its contents too. Leaves any other as it is.
   void widen(int parameter);
+  // Gives a parameter a part of itself as its contents, or all of itself again.
+  void hold_part(int parameter, const at::Tensor& part);
+  void hold_whole(int parameter, const at::Tensor& whole);
+  // Returns the parameter's type with the sizes of the whole, in the dtype that it has now.
+  TensorType whole_type(int parameter) const;
   // Returns the parameter's type as the program gave it.
   TensorType given_type(int parameter) const;
 
@@ -83,7 +88,9 @@ class ModelTensors {
   void accept_sizes();
 
   // Returns a parameter as it is outside fake mode.
-  const at::Tensor& real_parameter(int parameter) const { return real_parameters_[parameter]; }
+  const at::Tensor& real_parameter(int parameter) const {
+    return real_parameters_.empty() ? parameters_[parameter].tensor : real_parameters_[parameter];
+  }
 
   // These return the parameter or buffer that shares its storage with `tensor`, as of the latest FakeMode.
   std::optional<int> parameter_in(const at::Tensor& tensor) const { return find(parameter_storages_, tensor); }
@@ -107,12 +114,16 @@ class ModelTensors {
   at::Device device_ = at::kCPU;
   BufferMirrors mirrors_;
   absl::flat_hash_map<int, at::ScalarType> given_dtypes_;  // The key is a parameter that has been widened.
+  absl::flat_hash_map<int, TensorType> wholes_;            // The key is a parameter of which the rank holds a part.
   std::vector<TensorType> accepted_;
   std::vector<c10::Storage> fake_storages_;
   std::vector<at::Tensor> real_parameters_;
   Storages parameter_storages_;
   Storages buffer_storages_;
 };
+
+// Returns whether the parameter has only this rank's part of its contents.
+bool is_part(const at::Tensor& parameter);
 
 // Returns null for a tensor that has no storage, such as a sparse one.
 inline const c10::StorageImpl* storage_of(const at::Tensor& tensor) {

@@ -11,6 +11,8 @@ namespace {
 
 thread_local Interceptor* current = nullptr;
 thread_local bool synchronizes_norms = false;
+thread_local int open_regions = 0;
+thread_local uint64_t regions_so_far = 0;
 
 c10::impl::LocalDispatchKeySet with_tracer_key() {
   c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
@@ -50,5 +52,11 @@ SynchronizedNorms::SynchronizedNorms() : outer_(std::exchange(synchronizes_norms
 SynchronizedNorms::~SynchronizedNorms() { synchronizes_norms = outer_; }
 
 bool SynchronizedNorms::active() { return synchronizes_norms; }
+
+void enter_region() { regions_so_far += open_regions++ == 0 ? 1 : 0; }
+
+void leave_region() { --open_regions; }
+
+std::optional<uint64_t> current_region() { return open_regions > 0 ? std::optional(regions_so_far) : std::nullopt; }
 
 }  // namespace pipewright

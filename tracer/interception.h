@@ -50,4 +50,10 @@ class SynchronizedNorms {
   bool outer_;
 };
 
+// What this thread records between these two calls is recomputed as one region. An inner region is part of the outer.
+void enter_region();
+void leave_region();
+// Returns a number that no other region has had, or nothing outside a region.
+std::optional<uint64_t> current_region();
+
 }  // namespace pipewright

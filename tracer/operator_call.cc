@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "pipewright/error.h"
+#include "tracer/interception.h"
 
 namespace pipewright {
 
@@ -15,6 +16,8 @@ OperatorCall::OperatorCall(const OperatorInfo& op, std::span<c10::IValue> argume
   node_.grad_mode = at::GradMode::is_enabled();
   node_.autocast = autocast;
   node_.draw = draw;
+  if (const std::optional<uint64_t> region = current_region())
+    node_.region = recording.regions.try_emplace(*region, recording.regions.size()).first->second;
 
   const std::span<const int> writes = op.written(arguments);
   node_.unbind(arguments, [&](const at::Tensor& tensor, Node::Slot slot) {

@@ -71,6 +71,7 @@ struct Recording {
   bool lacks_term = false;            // A term has been left out because it is a mean over nothing.
 
   std::map<int, BufferWrite> known_writes;
+  std::map<uint64_t, int> regions;  // This maps each current_region() to its number in the graph.
   int latest_parameter = -1;
   // The engine should report each of these once. They are anchors (see Value).
   std::optional<int> first_read;

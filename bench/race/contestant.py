@@ -25,7 +25,8 @@ from bench.race import RANKS
 from bench.race.workload import Workload
 
 ROOT = Path(__file__).resolve().parents[2]
-CONTESTANTS = ["pipewright", "pipelining", "ddp", "single", "compiled", "by_hand", "python"]
+CONTESTANTS = ["pipewright", "pipelining", "ddp", "single", "compiled", "by_hand", "python", "fsdp2", "dtensor"]
+SHARDED = ["fsdp2", "dtensor"]
 IN_ONE_PROCESS = ["single", "compiled", "by_hand"]
 OURS = ["pipewright", "python"]
 REPLY_TIMEOUT_SECONDS = 900

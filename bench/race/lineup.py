@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from bench.race.contestant import CONTESTANTS, OURS, Entry
+from bench.race.contestant import CONTESTANTS, OURS, SHARDED, Entry
 from bench.race.workload import Workload
 
 BY_HAND_MODELS = ("llama_chat", "bert")
@@ -15,6 +15,8 @@ def applies(contestant: str, workload: Workload) -> bool:
             return not workload.from_transformers
         case "by_hand":
             return workload.model in BY_HAND_MODELS
+        case "fsdp2" | "dtensor":
+            return workload.model == "llama"
         case "python":
             return workload.from_transformers or workload.model == "gpt2"
     return True
@@ -24,7 +26,7 @@ def line_up(
     workload: Workload, named: Sequence[str] | None, configs: Sequence[dict[str, Any]] | None, linear: str | None
 ) -> list[Entry]:
     """The last three are the flags --contestants, --config and --linear."""
-    only_if_named = ["python"] if workload.from_transformers else ["python", "compiled"]
+    only_if_named = ["python", *SHARDED] if workload.from_transformers else ["python", "compiled"]
     contestants = named or [contestant for contestant in CONTESTANTS if contestant not in only_if_named]
     peers = [{"linear": linear} if linear else {}]
     return [

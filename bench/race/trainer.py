@@ -1,7 +1,9 @@
-"""A peer that has the whole model on each of its ranks."""
+"""A peer that runs all of the model on each of its ranks."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +13,15 @@ from torch import Tensor, nn
 class Unsplit:
     module: nn.Module
     loss: Callable[[], Tensor]
+    context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
     def compiled(self) -> "Unsplit":
         return Unsplit(self.module, torch.compile(self.loss))
 
     def compute_gradients(self) -> float:
-        loss = self.loss()
-        loss.backward()
+        with self.context():
+            loss = self.loss()
+            loss.backward()
         return loss.item()
 
 

@@ -116,7 +116,8 @@ def try_pipewright(trials: Trials, entry: Entry) -> None:
 def open_settings(entry: Entry, workload: Workload) -> list[str]:
     """What is left to tune."""
     names = ["microbatches"] if entry.contestant in (*OURS, "pipelining") else []
-    if entry.contestant not in OURS and workload.device == "cpu":
+    # DTensor has no rules for the operators that call oneDNN.
+    if entry.contestant not in (*OURS, "dtensor") and workload.device == "cpu":
         names.append("linear")
     return [name for name in names if name not in entry.settings]
 

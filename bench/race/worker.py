@@ -37,6 +37,13 @@ def make_trainer(contestant: str, workload: Workload, settings: dict[str, Any]) 
     return plain.compiled() if contestant == "compiled" else plain
 
 
+def clip(groups: list[list[nn.Parameter]]) -> None:
+    norms: list[Any] = [nn.utils.get_total_norm([p.grad for p in group if p.grad is not None]) for group in groups]
+    total = torch.stack([norm.full_tensor() if hasattr(norm, "full_tensor") else norm for norm in norms]).norm()
+    for group in groups:
+        nn.utils.clip_grads_with_norm_(group, MAX_GRADIENT_NORM, total)
+
+
 def join_group(folder: Path, rank: int, device: str = "cpu") -> None:
     """The ranks meet through a file and talk over loopback, so nothing listens on another interface."""
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
@@ -70,13 +77,15 @@ def main() -> None:
 
         trainer = make_trainer(args.contestant, workload, settings)
         trained = [parameter for parameter in trainer.module.parameters() if parameter.requires_grad]
-        optimizer = torch.optim.AdamW(trained, workload.learning_rate, fused=True)
+        # One kernel cannot take both DTensors and plain tensors.
+        groups = [[one for one in trained if type(one) is kind] for kind in dict.fromkeys(map(type, trained))]
+        optimizer = torch.optim.AdamW([{"params": group} for group in groups], workload.learning_rate, fused=True)
         for steps in commands:
             loss = None
             for _ in range(int(steps)):
                 loss = trainer.compute_gradients()
                 if workload.from_transformers:
-                    nn.utils.clip_grad_norm_(trained, MAX_GRADIENT_NORM)
+                    clip(groups)
                 optimizer.step()
                 optimizer.zero_grad()
             wait_for_device()

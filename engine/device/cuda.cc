@@ -170,6 +170,13 @@ class NcclGroup final : public Group {
       return nccl_->_allgather_base(whole, tensors[0]);
     });
   }
+  Wait reduce_scatter(const at::Tensor& mine, const at::Tensor& all) override {
+    const auto real = [](const at::Tensor& tensor) { return tensor.is_complex() ? at::view_as_real(tensor) : tensor; };
+    const Wait wait = start(real(mine), [&, terms = real(all)](auto& tensors) mutable {
+      return nccl_->_reduce_scatter_base(tensors[0], terms);
+    });
+    return [wait, all] { wait(); };
+  }
 
   void set_timeout(std::chrono::milliseconds timeout) override {
     nccl_->setTimeout(timeout_ = timeout);

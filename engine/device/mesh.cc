@@ -18,13 +18,30 @@ Mesh::Mesh(std::shared_ptr<Job> job, proto::Config resolved)
     : job_(std::move(job)),
       config_(std::move(resolved)),
       layout_(config_, job_->size()),
+      place_(layout_.place_of(job_->rank())),
       model_number_(job_->next_model_number()) {
+  const auto along = [&](int Place::* axis) {
+    return layout_.ranks_where([&](Place other) {
+      other.*axis = place_.*axis;
+      return layout_.rank_of(other) == job_->rank();
+    });
+  };
+  const auto is_in_copy = [&](Place other) { return other.replica / layout_.shards() == replica() / layout_.shards(); };
+  std::vector<int> sharers = along(&Place::replica);
+  std::erase_if(sharers, [&](int rank) { return !is_in_copy(layout_.place_of(rank)); });
+
   job_->abort_on_error([&] {
-    pipeline_ = &job_->add_pipeline(layout_.pipeline(replica()));
-    replicas_ = &job_->group(Job::Purpose::kControl, layout_.ranks_of({partition()}));
+    using enum Job::Purpose;
+    whole_replica_ = &job_->add_pipeline(layout_.ranks_where([&](Place other) { return other.replica == replica(); }));
+    pipeline_ = &job_->group(kControl, along(&Place::partition));
+    replicas_ = &job_->group(kControl, along(&Place::replica));
+    sharers_ = &job_->group(kControl, sharers);
+    model_copy_ = &job_->group(kControl, layout_.ranks_where(is_in_copy));
     device_.emplace(*job_, config_);
     job_->set_timeout(timeout_of(config_));
-    links_ = &device_->group(Job::Purpose::kControl, layout_.pipeline(replica()));
+    links_ = &device_->group(kControl, along(&Place::partition));
+    tensor_ranks_ = &device_->group(kGradients, along(&Place::tensor_rank));
+    shards_ = &device_->group(kGradients, sharers);
 
     const uint64_t own = config_.has_seed() ? config_.seed() : at::detail::getDefaultCPUGenerator().current_seed();
     const at::Tensor seed = at::full({1}, static_cast<int64_t>(own), at::kLong);

@@ -1,5 +1,5 @@
-// A mesh is the job as one model sees it: a grid of partitions by replicas, this rank's place and device in that grid,
-// and the groups along its two axes.
+// A mesh is the job as one model sees it: a grid of replicas, partitions and tensor-parallel ranks, this rank's place
+// and device in that grid, and the groups along its axes.
 #pragma once
 
 #include <memory>
@@ -27,16 +27,23 @@ class Mesh {
   const proto::Config& config() const { return config_; }
   const RankDevice& device() const { return *device_; }
   const Layout& layout() const { return layout_; }
-  int partition() const { return layout_.partition_of(job_->rank()); }
-  int replica() const { return layout_.replica_of(job_->rank()); }
+  int partition() const { return place_.partition; }
+  int replica() const { return place_.replica; }
+  int tensor_rank() const { return place_.tensor_rank; }
   RandomKey seed() const { return {config_.seed()}; }
   void set_seed(RandomKey seed) { config_.set_seed(seed.value); }
 
-  // `pipeline` holds this replica's ranks in the order of partitions, and `links` is the same for tensors on the
-  // device. `replicas` holds this partition's ranks in the order of replicas.
+  // The members of each of these differ from this rank along one axis. `sharers` are the replicas that shard the
+  // weights with this one. `links`, `shards` and `tensor_ranks` take tensors on the device, and the others CPU tensors.
   Group& pipeline() const { return *pipeline_; }
   Group& links() const { return *links_; }
   Group& replicas() const { return *replicas_; }
+  Group& sharers() const { return *sharers_; }
+  Group& shards() const { return *shards_; }
+  Group& tensor_ranks() const { return *tensor_ranks_; }
+  // These are all ranks that have this one's batch, and all that hold one copy of the model together with this one.
+  Group& whole_replica() const { return *whole_replica_; }
+  Group& model_copy() const { return *model_copy_; }
 
   // Starts this model's claim to make a call. From here on the job's timeout is this model's. If a save in the
   // background has failed, the claim holds that failure.
@@ -49,11 +56,17 @@ class Mesh {
   std::shared_ptr<Job> job_;
   proto::Config config_;
   Layout layout_;
+  Place place_;
   int model_number_;
   std::optional<RankDevice> device_;
   Group* pipeline_ = nullptr;
   Group* links_ = nullptr;
   Group* replicas_ = nullptr;
+  Group* tensor_ranks_ = nullptr;
+  Group* sharers_ = nullptr;
+  Group* shards_ = nullptr;
+  Group* whole_replica_ = nullptr;
+  Group* model_copy_ = nullptr;
   std::set<std::string> warned_;
 };
 

@@ -218,7 +218,7 @@ bool Comparison::bears_out(const Node& node, int input) const {
     if (spread.has_rows() && spread.axis < tensor.dim()) sizes[spread.axis] = -1;
     return sizes;
   };
-  std::vector<Share> shares;
+  std::vector<Portion> shares;
   for (const at::Tensor& piece : std::span(tensors).subspan(1)) {
     if (across(piece) != across(tensors[0]) || (spread.has_rows() && piece.size(spread.axis) % spread.blocks != 0))
       return true;

@@ -12,7 +12,7 @@ namespace {
 
 using Number = proto::LossPart::Number;
 
-at::Tensor join_rows(const Spread& spread, std::span<const Share> shares, const at::TensorOptions& like) {
+at::Tensor join_rows(const Spread& spread, std::span<const Portion> shares, const at::TensorOptions& like) {
   std::vector<at::Tensor> blocks;
   for (const auto& [value, weight] : shares)
     blocks.push_back(value.to(like).unflatten(spread.axis, {spread.blocks, value.size(spread.axis) / spread.blocks}));
@@ -36,7 +36,8 @@ at::Tensor reduce(Combiner combiner, const at::Tensor& stacked) {
   }
 }
 
-void write_shares(std::span<const Share> shares, google::protobuf::RepeatedPtrField<proto::LossPart::Share>& messages) {
+void write_shares(std::span<const Portion> shares,
+                  google::protobuf::RepeatedPtrField<proto::LossPart::Share>& messages) {
   for (const auto& [value, weight] : shares) {
     proto::LossPart::Share& message = *messages.Add();
     message.set_weight(weight);
@@ -48,10 +49,10 @@ void write_shares(std::span<const Share> shares, google::protobuf::RepeatedPtrFi
   }
 }
 
-std::vector<Share> read_shares(const google::protobuf::RepeatedPtrField<proto::LossPart::Share>& messages) {
-  std::vector<Share> shares;
+std::vector<Portion> read_shares(const google::protobuf::RepeatedPtrField<proto::LossPart::Share>& messages) {
+  std::vector<Portion> shares;
   for (const proto::LossPart::Share& message : messages) {
-    Share& share = shares.emplace_back(at::Tensor(), message.weight());
+    Portion& share = shares.emplace_back(at::Tensor(), message.weight());
     if (!message.has_dtype()) continue;
     share.value = at::empty(at::DimVector(message.sizes().begin(), message.sizes().end()),
                             static_cast<at::ScalarType>(message.dtype()));
@@ -62,11 +63,11 @@ std::vector<Share> read_shares(const google::protobuf::RepeatedPtrField<proto::L
 
 }  // namespace
 
-at::Tensor combine(const Spread& spread, std::span<const Share> shares, const at::TensorOptions& like) {
+at::Tensor combine(const Spread& spread, std::span<const Portion> shares, const at::TensorOptions& like) {
   if (spread.has_rows()) return join_rows(spread, shares, like);
   const bool is_mean = spread.is_same() || spread.combiner.kind == Combiner::Kind::kMean;
   double terms = 0;
-  for (const Share& share : shares) terms += share.weight;
+  for (const Portion& share : shares) terms += share.weight;
   const at::ScalarType dtype = like.dtype().toScalarType();
   std::vector<at::Tensor> values;
   for (const auto& [value, weight] : shares) {

@@ -10,16 +10,16 @@
 
 namespace pipewright {
 
-// A Share is what a microbatch or a part gives to a reduction. Where only the gradient of a sum is wanted, the value
+// A Portion is what a microbatch or a part gives to a reduction. Where only the gradient of a sum is wanted, the value
 // may be undefined.
-struct Share {
+struct Portion {
   at::Tensor value;
   double weight = 1;  // A mean is over this many terms.
 };
 
 // Returns the value for all the shares together, on the device and with the dtype of `like`. Rows are joined, and a
 // value that is the same for all rows is averaged, which spreads its gradient. A mean over no terms is zero.
-at::Tensor combine(const Spread& spread, std::span<const Share> shares, const at::TensorOptions& like);
+at::Tensor combine(const Spread& spread, std::span<const Portion> shares, const at::TensorOptions& like);
 
 // A NumberShare is a part's value of a number in the tail.
 struct NumberShare {
@@ -39,8 +39,8 @@ struct Part {
   double items = 0;  // See StepResult::weight.
   // These follow the lists of the Tail. Without one, there is a total for each pool, which has only a weight.
   std::vector<NumberShare> numbers;
-  std::vector<Share> known_totals;
-  std::vector<Share> totals;
+  std::vector<Portion> known_totals;
+  std::vector<Portion> totals;
 
   static Part from_message(const proto::LossPart& message);
   proto::LossPart to_message() const;

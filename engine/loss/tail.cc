@@ -123,7 +123,7 @@ class Cutter {
 
   bool add_known_total(const Node& user, size_t input) {
     const ValueId value = user.inputs[input];
-    std::vector<Share> shares;
+    std::vector<Portion> shares;
     double terms = 0;
     for (const Alignment& alignment : alignments_) {
       const Node* other = alignment.find(user);

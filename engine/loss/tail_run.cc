@@ -32,7 +32,7 @@ void refuse_parameters_in(const at::Tensor& loss, const ModelTensors& model) {
 }
 
 // The node is var or std. Its share is the means of its input and of their squares.
-Share moments_of(const Graph& graph, const Node& node, const at::Tensor& input) {
+Portion moments_of(const Graph& graph, const Node& node, const at::Tensor& input) {
   const c10::IValue* named = OperatorView{graph, node}.argument_named("dim");
   const at::DimVector axes = named != nullptr && named->isIntList() ? named->toDimVector() : at::DimVector();
   const at::Tensor x = input.to(at::promote_types(input.scalar_type(), at::kDouble));
@@ -40,12 +40,12 @@ Share moments_of(const Graph& graph, const Node& node, const at::Tensor& input) 
   return {moments, static_cast<double>(x.numel()) / static_cast<double>(moments[0].numel())};
 }
 
-at::Tensor from_moments(const Graph& graph, const Node& node, std::span<const Share> shares) {
+at::Tensor from_moments(const Graph& graph, const Node& node, std::span<const Portion> shares) {
   const OperatorView op{graph, node};
   const c10::IValue* given = op.argument_named(op.argument_named("unbiased") != nullptr ? "unbiased" : "correction");
   const double correction = given->isNone() ? 1 : given->toScalar().toDouble();
   double terms = 0;
-  for (const Share& share : shares) terms += share.weight;
+  for (const Portion& share : shares) terms += share.weight;
   const at::Tensor moments = combine({}, shares, shares.front().value.options().device(at::kCPU));
   const at::Tensor variance =
       at::real(moments[1] - moments[0] * moments[0].conj()).clamp_min(0) * (terms / (terms - correction));
@@ -65,13 +65,13 @@ TailRun::TailRun(const Tail& tail, std::span<const Term> terms, const Part& own,
   std::ranges::copy_if(ledger, std::back_inserter(parts_), [&](const Part* part) { return part->form == own.form; });
   for (size_t i = 0; i < tail.known_totals.size(); ++i) {
     const auto& [value, spread] = tail.known_totals[i];
-    std::vector<Share> shares;
+    std::vector<Portion> shares;
     for (const Part* part : parts_) shares.push_back(part->known_totals[i]);
     interpreter_.bind(value, combine(spread, shares, options_of(value)));
   }
   for (const Node& node : tail.recording.derivations) run(node);
 
-  std::vector<std::vector<Share>> pools(tail.pools.size());
+  std::vector<std::vector<Portion>> pools(tail.pools.size());
   for (const auto& [pool, weight, value] : terms) pools[pool].push_back({value, weight});
   for (size_t i = 0; i < pools.size(); ++i) {
     const auto& [value, spread] = tail.pools[i];
@@ -94,7 +94,7 @@ TailRun::TailRun(const Tail& tail, std::span<const Term> terms, const Part& own,
 at::Tensor TailRun::finish() {
   for (size_t i = 0; i < tail_.totals.size(); ++i) {
     const auto& [value, spread] = tail_.totals[i];
-    std::vector<Share> shares;
+    std::vector<Portion> shares;
     for (const Part* part : parts_) shares.push_back(part == &own_ ? shares_[i] : part->totals[i]);
     // A mean over no terms takes its shape from the first share.
     if (!shares.front().value.defined()) shares.front().value = at::zeros_like(shares_[i].value);

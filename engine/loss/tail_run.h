@@ -23,7 +23,7 @@ class TailRun final : Interpreter::Environment {
           const ModelTensors& model, at::Device device);
 
   // Returns this part's share of each total.
-  const std::vector<Share>& shares() const { return shares_; }
+  const std::vector<Portion>& shares() const { return shares_; }
   // Returns the loss of all parts that have this form. The ledger must have the others' shares, unless the tail is
   // linear and only gradients are wanted. Call it at most once.
   at::Tensor finish();
@@ -45,7 +45,7 @@ class TailRun final : Interpreter::Environment {
   Ledger parts_;  // These have the tail's form.
   at::Device device_;
   Interpreter interpreter_;
-  std::vector<Share> shares_;
+  std::vector<Portion> shares_;
 };
 
 // Returns the gradient of each term. It is undefined if the term needs none, or if none reaches it.

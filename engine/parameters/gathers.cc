@@ -29,8 +29,10 @@ NamedTensors gather_parameters(const ParameterStore& store, Pick pick) {
   for (size_t i = 0; i < parameters.size(); ++i) {
     if (present[owner(i)][i] == 0) continue;
     const auto& [tensor, names] = parameters[i];
-    const at::Tensor copy = at::empty(tensor.sizes(), tensor.dtype());
-    if (mine[i] != 0) copy.copy_(contents_of(pick(tensor)));
+    const auto index = static_cast<int>(i);
+    const at::Tensor copy = store.tensors()->whole_type(index).empty();
+    if (mine[i] != 0)
+      copy.copy_(store.parts().is_cut(index) ? store.parts().join(index, pick(tensor)) : contents_of(pick(tensor)));
     shared.push_back({copy, owner(i)});
     for (const std::string& name : names) result[name] = copy;
   }
@@ -99,7 +101,7 @@ at::Tensor gather_replicas(const Mesh& mesh, const at::Tensor& rows) {
   std::vector<at::Tensor> parts;
   std::vector<Shared> shared;
   for (int replica = 0; replica < mesh.layout().replicas(); ++replica) {
-    const std::string& text = types[mesh.layout().rank_of(mesh.partition(), replica)];
+    const std::string& text = types[mesh.layout().rank_of({mesh.partition(), replica, mesh.tensor_rank()})];
     if (text.empty()) continue;
     const TensorType type = decode_type(text);
     parts.push_back(replica == mesh.replica() ? mine : at::empty(type.sizes, type.dtype));

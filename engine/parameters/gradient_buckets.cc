@@ -32,25 +32,31 @@ std::vector<int> completion_order(const Placement& placement, const std::vector<
 
 }  // namespace
 
-GradientBuckets::GradientBuckets(const ModelTensors& model, const Placement& placement, const Layout& layout,
-                                 int partition, const RankDevice& device, int64_t bucket_bytes,
-                                 std::vector<bool> trainable)
-    : model_(model), device_(device), trainable_(std::move(trainable)), slots_(trainable_.size()) {
+GradientBuckets::GradientBuckets(const ParameterStore& store, std::vector<bool> trainable)
+    : model_(*store.tensors()),
+      device_(store.mesh().device()),
+      trainable_(std::move(trainable)),
+      slots_(trainable_.size()) {
   struct Filling {
     size_t bucket;
     int64_t bytes;
   };
+  const Placement& placement = store.placement();
   std::map<std::pair<std::vector<int>, at::ScalarType>, Filling> filling;
   for (const int parameter : completion_order(placement, trainable_)) {
-    if (!placement.holds(partition, parameter)) continue;
-    const at::Tensor& tensor = model.parameters()[parameter].tensor;
-    const auto bytes = static_cast<int64_t>(tensor.numel() * c10::elementSize(widened(tensor.scalar_type())));
-    const std::vector<int>& holders = placement.holders(parameter);
-    const auto [entry, fresh] = filling.try_emplace({holders, widened(tensor.scalar_type())});
-    if (fresh || entry->second.bytes + bytes > bucket_bytes) {
+    if (!placement.holds(store.mesh().partition(), parameter)) continue;
+    // Ranks whose parts differ in size must still have the same buckets.
+    TensorType type = model_.whole_type(parameter);
+    type.dtype = widened(type.dtype);
+    const int64_t bytes = type.bytes() / store.parts().count(parameter);
+    const std::vector<int> ranks = store.mesh().layout().ranks_where([&](Place other) {
+      return placement.holds(other.partition, parameter) && store.parts().has_same_part(parameter, other);
+    });
+    const auto [entry, fresh] = filling.try_emplace({ranks, type.dtype});
+    if (fresh || entry->second.bytes + bytes > store.bucket_bytes()) {
       entry->second = {buckets_.size(), 0};
-      buckets_.push_back({.group = &device.group(Job::Purpose::kGradients, layout.ranks_of(holders)),
-                          .is_measured = holders.front() == partition});
+      buckets_.push_back(
+          {.group = &device_.group(Job::Purpose::kGradients, ranks), .is_measured = store.is_counted_here(parameter)});
     }
     buckets_[entry->second.bucket].parameters.push_back(parameter);
     entry->second.bytes += bytes;

@@ -1,5 +1,5 @@
 // The buckets accumulate this rank's gradients over microbatches in place. They are then all-reduced over every rank
-// that has a copy of the parameter, be it a replica or another stage of a tied parameter.
+// that has the same part of the parameter: a replica, a tensor-parallel rank, or another stage of a tied parameter.
 //
 // Gradients are views of flat buckets. The schedule says when each bucket is reduced, and backward work goes on
 // meanwhile. Nothing is ever zeroed ahead, because the first gradient of a step overwrites. A 16-bit parameter's
@@ -10,18 +10,14 @@
 
 #include <vector>
 
-#include "engine/device/rank_device.h"
-#include "partitioner/layout.h"
-#include "partitioner/placement.h"
-#include "tensors/model_tensors.h"
+#include "engine/parameters/parameter_store.h"
 
 namespace pipewright {
 
 class GradientBuckets {
  public:
   // The call is collective. The buckets hold the parameters that are `trainable`.
-  GradientBuckets(const ModelTensors& model, const Placement& placement, const Layout& layout, int partition,
-                  const RankDevice& device, int64_t bucket_bytes, std::vector<bool> trainable);
+  GradientBuckets(const ParameterStore& store, std::vector<bool> trainable);
 
   bool holds(int parameter) const { return trainable_[parameter]; }
   // Returns whether the buckets hold exactly these parameters, in the dtypes that they have now.
@@ -47,7 +43,7 @@ class GradientBuckets {
   void reduce(int bucket);
   // Waits for the reductions, and gives each wanted parameter its gradient, divided by the `loss_scale` if there is
   // one. With that or with `measures`, it returns this rank's share of the sum of their squares: a double on the
-  // device, to which a tied parameter adds on its first partition only.
+  // device, to which each part of a parameter adds on one rank only.
   at::Tensor close(std::optional<double> loss_scale, bool measures);
 
  private:

@@ -24,7 +24,7 @@ double GradientNorm::clip(double max_norm) {
   has_clipped_ = true;
   const at::Tensor total = at::full({1}, own_squares(), at::kDouble);
   forget();
-  store_.mesh().pipeline().all_reduce(total)();
+  store_.mesh().model_copy().all_reduce(total)();
   const double norm = std::sqrt(total.item<double>());
 
   const double factor = max_norm / (norm + 1e-6);
@@ -48,7 +48,7 @@ double GradientNorm::own_squares() const {
   std::vector<at::Tensor> squares;
   for (int parameter = 0; parameter < std::ssize(parameters); ++parameter) {
     const at::Tensor& gradient = parameters[parameter].tensor.grad();
-    if (gradient.defined() && store_.placement().holders(parameter).front() == store_.mesh().partition())
+    if (gradient.defined() && store_.is_counted_here(parameter))
       squares.push_back(scale_and_square(device, gradient, 1));
   }
   return total_of_squares(device, squares).item<double>();

@@ -1,5 +1,5 @@
-// The norm of the whole model's gradients, for clipping. Replicas have the same gradients, so they need not
-// communicate.
+// The norm of the whole model's gradients, for clipping. Only the ranks that hold one copy of the model together
+// need to communicate.
 //
 // Reading a number from a GPU stops the host. So once a program has clipped, each step takes this rank's share of the
 // norm ahead, and reads it together with its loss. That share counts for as long as nothing writes to a gradient.
@@ -24,7 +24,7 @@ class GradientNorm {
   void remember(double squares);
   void forget();
 
-  // Does what torch::nn::utils::clip_grad_norm_ does, over a whole pipeline. The call is collective.
+  // Does what torch::nn::utils::clip_grad_norm_ does, over the whole model. The call is collective.
   double clip(double max_norm);
 
  private:

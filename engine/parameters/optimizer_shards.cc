@@ -3,14 +3,8 @@
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
 #include <absl/cleanup/cleanup.h>
-#include <absl/strings/str_cat.h>
-#include <c10/util/Type.h>
-#include <torch/optim.h>
 
-#include "engine/parameters/foreign_optimizer.h"
-#include "engine/parameters/optimizer_step.h"
-#include "engine/transport/collectives.h"
-#include "pipewright/error.h"
+#include "engine/parameters/optimizer_state.h"
 
 namespace pipewright {
 namespace {
@@ -40,15 +34,6 @@ std::vector<at::Tensor> in_order_of(const ModelTensors& model, std::vector<at::T
 
 }  // namespace
 
-void OptimizerShards::check(const torch::optim::Optimizer& optimizer) {
-  const auto* foreign = ForeignOptimizer::of(optimizer);
-  if (is_stock(optimizer) || (foreign != nullptr && foreign->is_elementwise())) return;
-  throw Error(
-      absl::StrCat("shard_optimizer_state cannot split ",
-                   foreign != nullptr ? foreign->kind() : c10::demangle(typeid(optimizer).name()),
-                   ", which may need each parameter whole. Use Adam, AdamW, SGD, RMSprop or Adagrad, or turn it off."));
-}
-
 std::pair<int64_t, int64_t> OptimizerShards::range(int64_t elements, int replica) const {
   const int64_t length = at::divup(elements, kAlignment * replicas_.size()) * kAlignment;
   return {std::min(replica * length, elements), std::min((replica + 1) * length, elements)};
@@ -76,32 +61,27 @@ at::Tensor OptimizerShards::join(const at::Tensor& shard, const TensorType& para
   return whole;
 }
 
-void OptimizerShards::exchange(std::span<const at::Tensor> tensors) const {
-  std::vector<Shared> shared;
-  for (const at::Tensor& tensor : tensors) {
-    for (int replica = 0; replica < replicas_.size(); ++replica) shared.push_back({view(tensor, replica), replica});
+void OptimizerShards::exchange(std::span<const at::Tensor> bucket) const {
+  // The first replica's shards are the longest.
+  std::vector<int64_t> starts{0};
+  for (const at::Tensor& tensor : bucket) starts.push_back(starts.back() + range(tensor.numel(), 0).second);
+  const at::Tensor all = at::empty({replicas_.size(), starts.back()}, bucket.front().options());
+  const auto copy = [&](int replica) {
+    std::vector<at::Tensor> shards;
+    std::vector<at::Tensor> slots;
+    for (size_t i = 0; i < bucket.size(); ++i)
+      slots.push_back(all[replica].narrow(0, starts[i], shards.emplace_back(view(bucket[i], replica)).numel()));
+    replica == replicas_.rank() ? at::_foreach_copy_(slots, shards) : at::_foreach_copy_(shards, slots);
+  };
+  copy(replicas_.rank());
+  replicas_.all_gather(all, all[replicas_.rank()])();
+  for (int replica = 0; replica < replicas_.size(); ++replica) {
+    if (replica != replicas_.rank()) copy(replica);
   }
-  broadcast_all(replicas_, shared);
 }
 
-// Adagrad makes its state when it is constructed, and a program may have loaded some.
-void OptimizerShards::cut_whole_state(torch::optim::Optimizer& optimizer) const {
-  ParameterStates states = read_states(optimizer);
-  bool changed = false;
-  for (const at::Tensor& parameter : parameters_of(optimizer)) {
-    const auto state = states.find(parameter.unsafeGetTensorImpl());
-    if (!parameter.grad().defined() || state == states.end()) continue;
-    for (auto& [name, tensor] : state->second.tensors) {
-      const at::Tensor shard = is_shardable(name) ? cut(tensor, TensorType::of(parameter)) : tensor;
-      changed |= !shard.is_same(std::exchange(tensor, shard));
-    }
-  }
-  if (changed) write_states(optimizer, states);
-}
-
-// While the optimizer steps, each parameter's data is replaced by its shard.
-void OptimizerShards::step(const ModelTensors& model, torch::optim::Optimizer& optimizer) const {
-  cut_whole_state(optimizer);
+void OptimizerShards::step(const ModelTensors& model, torch::optim::Optimizer& optimizer,
+                           absl::FunctionRef<void()> step) const {
   std::vector<at::Tensor> parameters;
   std::vector<at::Tensor> wholes;
   const absl::Cleanup restore = [&] {
@@ -118,8 +98,14 @@ void OptimizerShards::step(const ModelTensors& model, torch::optim::Optimizer& o
     parameter.set_data(view(parameter, replicas_.rank()));
     parameter.mutable_grad() = gradient;
   }
-  step_optimizer(optimizer);
-  exchange(wholes);
+  step();
+  for (size_t begin = 0, end = 0; begin < wholes.size(); begin = end) {
+    for (int64_t bytes = 0; end < wholes.size() && bytes < std::max<int64_t>(bucket_bytes_, 1) &&
+                            wholes[end].dtype() == wholes[begin].dtype();
+         ++end)
+      bytes += static_cast<int64_t>(wholes[end].nbytes());
+    exchange(std::span(wholes).subspan(begin, end - begin));
+  }
 }
 
 }  // namespace pipewright

@@ -26,11 +26,16 @@ ParameterStore::ParameterStore(Mesh& mesh, std::shared_ptr<torch::nn::Module> mo
     : mesh_(mesh),
       module_(std::move(module)),
       tensors_(std::move(tensors)),
-      placement_(Placement::unplanned(mesh.layout().partitions(), static_cast<int>(tensors_->parameters().size()))) {
+      placement_(Placement::unplanned(mesh.layout().partitions(), static_cast<int>(tensors_->parameters().size()))),
+      parts_(mesh, tensors_->parameters().size()) {
   mesh.job().abort_on_error([&] {
-    if (mesh.config().shard_optimizer_state() && mesh.layout().replicas() > 1) {
-      shards_.emplace(mesh.device().group(Job::Purpose::kGradients, mesh.layout().ranks_of({mesh.partition()})),
-                      mesh.device().get());
+    if (const Layout& layout = mesh.layout();
+        mesh.config().shard_optimizer_state() && layout.replicas() > layout.shards()) {
+      const std::vector<int> copies = layout.ranks_where([&](Place other) {
+        return other.partition == mesh.partition() && other.tensor_rank == mesh.tensor_rank() &&
+               other.replica % layout.shards() == mesh.replica() % layout.shards();
+      });
+      shards_.emplace(mesh.device().group(Job::Purpose::kGradients, copies), mesh.device().get(), bucket_bytes());
     }
     tensors_->move_to(mesh.device().get());
     const ModelTensors::BuffersOnHost buffers(*tensors_);
@@ -44,7 +49,12 @@ ParameterStore::ParameterStore(Mesh& mesh, std::shared_ptr<torch::nn::Module> mo
 
 PipelineRank ParameterStore::pipeline_rank() const {
   const at::Device device = plan_ ? mesh_.device().get() : tensors_->device();
-  return {*tensors_, placement_, mesh_.pipeline(), device, device.is_cpu() ? mesh_.pipeline() : mesh_.links(), copies_};
+  return {*tensors_, placement_, mesh_.pipeline(), device, device.is_cpu() ? mesh_.pipeline() : mesh_.links(), copies_,
+          mesh_,     parts_};
+}
+
+bool ParameterStore::is_counted_here(int parameter) const {
+  return placement_.holders(parameter).front() == mesh_.partition() && parts_.is_first_with_part(parameter);
 }
 
 void ParameterStore::make_masters(const std::vector<bool>& trainable) {
@@ -64,7 +74,7 @@ int64_t ParameterStore::bytes() const {
 void ParameterStore::take_up_resizing(Claim& claim, bool has_trained) {
   const std::vector<int> resized = tensors_->resized();
   if (resized.empty()) return;
-  if (has_trained || (plan_ && mesh_.layout().partitions() > 1)) {
+  if (has_trained || (plan_ && mesh_.model_copy().size() > 1)) {
     if (claim.call != Call::kEvalStep) claim.attempt([&] { tensors_->check_not_resized(); });
     return;
   }
@@ -85,14 +95,16 @@ void ParameterStore::take_up_resizing(Claim& claim, bool has_trained) {
 
 void ParameterStore::adopt(proto::Plan plan, const Optimizers& optimizers) {
   Placement next(plan);
-  relocate(*this, next, optimizers, [&](int index) {
+  Parts next_parts(mesh_, *tensors_, plan);
+  relocate(*this, next, next_parts, optimizers, [&](int index) {
     return absl::StrCat("parameter '", tensors_->parameters()[index].name(), "' lives on rank ",
-                        mesh_.layout().rank_of(next.holders(index).front(), mesh_.replica()), ", and this is rank ",
-                        mesh_.job().rank(),
+                        mesh_.layout().rank_of({next.holders(index).front(), mesh_.replica(), mesh_.tensor_rank()}),
+                        ", and this is rank ", mesh_.job().rank(),
                         ". Use the module inside its own model's train_step, eval_step or run; read parameters "
                         "with local_parameters() or gather_state(), and save them with save_weights().");
   });
   placement_ = std::move(next);
+  parts_ = std::move(next_parts);
   plan_ = std::move(plan);
   for (const auto& [parameter, names] : tensors_->parameters()) {
     fill_deferred(parameter);
@@ -100,17 +112,31 @@ void ParameterStore::adopt(proto::Plan plan, const Optimizers& optimizers) {
     replace_contents(parameter, parameter.tensor_data().to(mesh_.device().get()));
     if (parameter.grad().defined()) parameter.mutable_grad() = parameter.grad().to(mesh_.device().get());
   }
-  for (const auto& [parameter, tensor] : std::exchange(unfilled_, {})) fill_with(parameter, tensor);
+  for (const auto& [parameter, tensor, is_elementwise] : std::exchange(unfilled_, {}))
+    fill_with(parameter, tensor, is_elementwise);
   copies_ = {};
   release_free_memory();
 }
 
-void ParameterStore::fill_with(int parameter, const at::Tensor& tensor) {
+void ParameterStore::fill_with(int parameter, const at::Tensor& tensor, bool is_elementwise) {
   if (!plan_is_final()) {
-    unfilled_.emplace(parameter, tensor);
+    unfilled_.emplace_back(parameter, tensor, is_elementwise);
   } else if (placement_.holds(mesh_.partition(), parameter)) {
     fill_deferred(tensor);
+    if (is_elementwise && cuts_state(parameter)) replace_contents(tensor, own_state(parameter, tensor).tensor_data());
   }
+}
+
+at::Tensor ParameterStore::own_state(int parameter, const at::Tensor& state) const {
+  const bool is_whole = state.sizes() == at::IntArrayRef(tensors_->whole_type(parameter).sizes);
+  const at::Tensor part = is_whole && parts_.is_cut(parameter) ? parts_.cut(parameter, state) : state;
+  return shards_ ? shards_->cut(part, TensorType::of(tensors_->parameters()[parameter].tensor)) : part;
+}
+
+at::Tensor ParameterStore::whole_state(int parameter, const at::Tensor& state) const {
+  at::Tensor part = own_state(parameter, state);
+  if (shards_) part = shards_->join(part, TensorType::of(tensors_->parameters()[parameter].tensor));
+  return parts_.is_cut(parameter) ? parts_.join(parameter, part) : part;
 }
 
 void ParameterStore::note_changed_buffer(int buffer) {

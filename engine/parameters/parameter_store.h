@@ -28,6 +28,9 @@ class ParameterStore {
 
   const std::shared_ptr<ModelTensors>& tensors() const { return tensors_; }
   const Placement& placement() const { return placement_; }
+  const Parts& parts() const { return parts_; }
+  // Returns whether this rank's part of the parameter counts in a sum over Mesh::model_copy.
+  bool is_counted_here(int parameter) const;
   // Until there is a plan, everything is where the program has put it.
   PipelineRank pipeline_rank() const;
   WeightCopies& copies() const { return copies_; }
@@ -36,6 +39,7 @@ class ParameterStore {
   void make_masters(const std::vector<bool>& trainable);
   bool has_mixed_precision() const { return mesh_.config().bf16() || mesh_.config().fp16(); }
 
+  int64_t bucket_bytes() const { return static_cast<int64_t>(mesh_.config().bucket_cap_mb() * (1 << 20)); }
   // Returns the bytes of the parameters, their copies and the buffers that are here.
   int64_t bytes() const;
   const std::optional<proto::Plan>& plan() const { return plan_; }
@@ -49,8 +53,15 @@ class ParameterStore {
   // Moves each parameter to the partitions that `plan` names, and frees it elsewhere; see relocate. The call is
   // collective.
   void adopt(proto::Plan plan, const Optimizers& optimizers);
-  // Fills a deferred tensor on the ranks that hold `parameter` under the final plan: now, or when that is adopted.
-  void fill_with(int parameter, const at::Tensor& tensor);
+  // Fills a deferred tensor of optimizer state on the ranks that hold `parameter` under the final plan: now, or when
+  // that is adopted. If `is_elementwise`, it is then cut.
+  void fill_with(int parameter, const at::Tensor& tensor, bool is_elementwise);
+
+  // Optimizer state has one number for each element, of the whole parameter or of what this rank updates. These take
+  // either, and give the latter or the former. `whole_state` is collective within the partition.
+  bool cuts_state(int parameter) const { return shards_ || parts_.is_cut(parameter); }
+  at::Tensor own_state(int parameter, const at::Tensor& state) const;
+  at::Tensor whole_state(int parameter, const at::Tensor& state) const;
 
   // Replicas change their buffers apart from each other. All ranks must note the same ones.
   void note_changed_buffer(int buffer);
@@ -66,8 +77,9 @@ class ParameterStore {
 
   mutable WeightCopies copies_;
   Placement placement_;
+  Parts parts_;
   std::optional<proto::Plan> plan_;
-  std::multimap<int, at::Tensor> unfilled_;  // The key is the parameter.
+  std::vector<std::tuple<int, at::Tensor, bool>> unfilled_;  // These are the arguments of fill_with.
   std::set<int> differing_buffers_;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/parameters/parts.h"
 #include "engine/parameters/weight_copies.h"
 #include "engine/transport/group.h"
 #include "partitioner/placement.h"
@@ -15,6 +16,8 @@ struct PipelineRank {
   at::Device device;
   Group& links;  // This group has the same ranks as `pipeline`, but takes tensors on `device`.
   WeightCopies& copies;
+  const Mesh& mesh;
+  const Parts& parts;
 };
 
 }  // namespace pipewright

@@ -6,6 +6,7 @@
 #include <c10/util/Type.h>
 
 #include "engine/parameters/foreign_optimizer.h"
+#include "engine/parameters/offloaded_step.h"
 #include "engine/parameters/optimizer_reach.h"
 #include "engine/parameters/optimizer_state.h"
 #include "engine/parameters/optimizer_step.h"
@@ -29,14 +30,34 @@ void Updater::update(torch::optim::Optimizer& optimizer, bool skip) {
         options[parameter] != nullptr && store_.tensors()->parameters()[parameter].tensor.grad().defined();
     if (is_stepped) store_.copies().drop(parameter);
   }
-  move_state_to_parameters(optimizer);
-  if (!skip) store_.shards() ? store_.shards()->step(*store_.tensors(), optimizer) : step(optimizer);
+  if (!skip) {
+    cut_whole_state(optimizer);
+    store_.shards() ? store_.shards()->step(*store_.tensors(), optimizer, [&] { step(optimizer); }) : step(optimizer);
+  }
   for (const at::Tensor& parameter : parameters_of(optimizer)) parameter.mutable_grad().reset();
   std::erase_if(sparse_rows_, [&](const auto& entry) { return options[entry.first] != nullptr; });
   note_state(optimizer);
 }
 
+// Adagrad makes its state when it is constructed, and a program may have loaded some.
+void Updater::cut_whole_state(torch::optim::Optimizer& optimizer) const {
+  if (!store_.shards() && !store_.mesh().layout().splits_parameters()) return;
+  const ParameterStates states = read_states(optimizer);
+  for (int index = 0; index < std::ssize(store_.tensors()->parameters()); ++index) {
+    const at::Tensor& parameter = store_.tensors()->parameters()[index].tensor;
+    const auto state = states.find(parameter.unsafeGetTensorImpl());
+    if (!parameter.grad().defined() || state == states.end()) continue;
+    for (const auto& [name, tensor] : state->second.tensors) {
+      const at::Tensor own = is_shardable(name) ? store_.own_state(index, tensor) : tensor;
+      if (!own.is_same(tensor)) replace_contents(tensor, own);
+    }
+  }
+}
+
 void Updater::step(torch::optim::Optimizer& optimizer) {
+  Mesh& mesh = store_.mesh();
+  if (offloads_state(mesh)) return step_offloaded(optimizer, mesh.device().get());
+  move_state_to_parameters(optimizer);
   const ForeignOptimizer* foreign = ForeignOptimizer::of(optimizer);
   if (!sparse_rows_.empty() && foreign != nullptr && foreign->needs_sparse_gradients()) {
     const auto options = options_by_parameter(*store_.tensors(), optimizer);
@@ -47,8 +68,7 @@ void Updater::step(torch::optim::Optimizer& optimizer) {
   }
 
   // Only rank 0 warns, so only it need find out.
-  Mesh& mesh = store_.mesh();
-  if (mesh.layout().partitions() == 1 || mesh.job().rank() != 0) return step_optimizer(optimizer);
+  if (mesh.layout().partitions() == 1 || store_.shards() || mesh.job().rank() != 0) return step_optimizer(optimizer);
   const std::vector<at::Tensor> parameters = parameters_of(optimizer);
   const std::string kind = foreign != nullptr ? foreign->kind() : c10::demangle(typeid(optimizer).name());
   if (parameters.size() < 2 || !checked_.emplace(kind, parameters.front().unsafeGetTensorImpl()).second)
@@ -136,7 +156,7 @@ void Updater::check_state_follows(const Optimizers& optimizers) const {
 int64_t Updater::state_bytes() const {
   int64_t bytes = 0;
   for (const auto& [parameter, state] : state_bytes_) bytes += state;
-  return bytes;
+  return offloads_state(store_.mesh()) ? 0 : bytes;
 }
 
 }  // namespace pipewright

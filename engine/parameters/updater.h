@@ -51,6 +51,7 @@ class Updater {
   int64_t state_bytes() const;
 
  private:
+  void cut_whole_state(torch::optim::Optimizer& optimizer) const;
   void step(torch::optim::Optimizer& optimizer);
 
   const ParameterStore& store_;

@@ -5,6 +5,7 @@
 
 #include "engine/parameters/parameter_store.h"
 #include "engine/runtime/microbatch.h"
+#include "passes/pipeline.h"
 
 namespace pipewright {
 
@@ -21,6 +22,7 @@ struct PlanRequest {
   bool forwards_first;
   int64_t loss_bytes;
   bool depends_on_microbatches;
+  PassOptions passes;
 };
 
 // The call is collective. The first rank of the replica with the largest microbatch plans for that microbatch, and

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/runtime/regions.h"
 #include "proto/files.h"
 
 namespace pipewright {
@@ -14,7 +15,8 @@ namespace {
 // node to keep a memory is charged for it. Parameters and known values are counted elsewhere.
 class MemoryLedger {
  public:
-  explicit MemoryLedger(const Graph& graph) : graph_(graph), memories_(graph.values.size()) {
+  MemoryLedger(const Graph& graph, Keeps keeps)
+      : graph_(graph), regions_(graph, keeps), memories_(graph.values.size()) {
     for (size_t value = 0; value < memories_.size(); ++value) memories_[value].base = static_cast<ValueId>(value);
     for (const Node& node : graph.nodes) {
       for (const ValueId input : node.inputs) memory(input).last_user = &node;
@@ -29,28 +31,43 @@ class MemoryLedger {
     }
   }
 
-  void charge(const Node& node, const Cost& cost, proto::Trace::Operator& op) {
+  // The figures are an operator's own, or one of its Recomputed messages.
+  template <class Figures>
+  void charge(const Node& node, const Cost& cost, Figures& figures) {
+    if (const int region = regions_.of_node[&node - graph_.nodes.data()]; std::exchange(region_, region) != region)
+      restored_bytes_ = 0;
     int64_t gradients = gradient_bytes_;
     for (const ValueId output : node.outputs) {
       if (output == kNoValue) continue;
       if (memories_[output].base == output) open(memories_[output], output);
       if (graph_.type(output).requires_grad && !node.is_view) gradients += graph_.type(output).bytes();
     }
-    op.set_kept_bytes(hold(node, cost.kept, [&](Memory& kept) {
+    // A node that runs again needs its inputs, unless those are made again too.
+    Cost::Held held = cost.kept;
+    figures.set_runs_again(regions_.runs_again(node));
+    for (int i = 0; figures.runs_again() && i < std::ssize(node.inputs); ++i) {
+      if (!regions_.is_dropped[memory(node.inputs[i]).base]) held.inputs.push_back(i);
+    }
+    figures.set_kept_bytes(hold(node, held, [&](Memory& kept) {
+      if (regions_.is_dropped[kept.base]) {
+        restored_bytes_ += std::exchange(kept.restored, true) ? 0 : kept.bytes;
+        return false;
+      }
       if (kept.open && !kept.kept) passing_bytes_ -= kept.bytes;
       return !std::exchange(kept.kept, true);
     }));
-    op.set_weight_kept_bytes(
-        hold(node, cost.weight_kept, [](Memory& kept) { return !std::exchange(kept.weight_kept, true); }));
-    op.set_forward_scratch_bytes(passing_bytes_ + cost.forward_scratch);
-    op.set_backward_scratch_bytes(gradients + cost.backward_scratch);
-    op.set_weight_scratch_bytes(cost.weight_scratch);
+    figures.set_forward_scratch_bytes(passing_bytes_ + cost.forward_scratch);
+    figures.set_backward_scratch_bytes(gradients + restored_bytes_ + cost.backward_scratch);
 
     for (const ValueIds* values : {&node.inputs, &node.outputs}) {
       for (const ValueId value : *values) {
         if (value != kNoValue && memory(value).last_user == &node) close(memory(value));
       }
     }
+  }
+
+  int64_t charge_deferred(const Node& node, const Cost& cost) {
+    return hold(node, cost.weight_kept, [](Memory& kept) { return !std::exchange(kept.weight_kept, true); });
   }
 
  private:
@@ -60,6 +77,7 @@ class MemoryLedger {
     const Node* last_user = nullptr;
     bool open = false;  // A memory is open from when it is made until its last use.
     bool kept = false;
+    bool restored = false;
     bool weight_kept = false;
     bool has_gradient = false;
   };
@@ -90,6 +108,9 @@ class MemoryLedger {
   }
 
   const Graph& graph_;
+  Regions regions_;
+  int region_ = kNoRegion;
+  int64_t restored_bytes_ = 0;    // The backward of the region's nodes so far needs this much made again.
   std::vector<Memory> memories_;  // The vector is indexed by value.
   int64_t passing_bytes_ = 0;     // This counts the open memories that no node has kept so far.
   int64_t gradient_bytes_ = 0;    // The gradients of the open memories take this much when the backward gets here.
@@ -124,7 +145,9 @@ proto::Trace make_trace(const Graph& graph, const ModelTensors& model, CostsOf c
   }
   const std::vector<Cost> costs = costs_of(distinct);
 
-  MemoryLedger ledger(graph);
+  MemoryLedger ledger(graph, Keeps::kAll);
+  MemoryLedger keeping_products(graph, Keeps::kProducts);
+  MemoryLedger keeping_region_inputs(graph, Keeps::kRegionInputs);
   std::vector<int> traced(graph.values.size(), -1);
   std::vector<int> ordinals(model.parameters().size());
   for (const Node& node : graph.nodes) {
@@ -154,7 +177,11 @@ proto::Trace make_trace(const Graph& graph, const ModelTensors& model, CostsOf c
     op.set_forward_seconds(cost.seconds.forward);
     op.set_backward_input_seconds(cost.seconds.backward_input);
     op.set_backward_weight_seconds(cost.seconds.backward_weight);
+    op.set_weight_kept_bytes(ledger.charge_deferred(node, cost));
+    op.set_weight_scratch_bytes(cost.weight_scratch);
     ledger.charge(node, cost, op);
+    keeping_products.charge(node, cost, *op.mutable_keeping_products());
+    keeping_region_inputs.charge(node, cost, *op.mutable_keeping_region_inputs());
   }
   return trace;
 }

@@ -5,8 +5,6 @@
 
 #include <algorithm>
 
-#include "passes/pipeline.h"
-
 namespace pipewright {
 namespace {
 
@@ -38,10 +36,19 @@ Compiler::Compiler(Mesh& mesh) : rules_(rules_of(mesh.config())), on_gpu_(!mesh.
   }
 }
 
+Compiler Compiler::without_rewrites() const { return {share_, splits_}; }
+
+void Compiler::adopt(Share share, std::span<const std::optional<Split>> splits) {
+  if (share.count == 1) return;
+  share_ = share;
+  splits_.assign(splits.begin(), splits.end());
+  graphs_.clear();
+}
+
 std::shared_ptr<const Graph> Compiler::optimize(const Graph& recorded, bool may_draw) {
   const std::pair key(recorded.structure.value(), may_draw);
   if (const auto* cached = graphs_.find(key)) return *cached;
-  auto graph = std::make_shared<const Graph>(run_passes(recorded, {rules_, may_draw, on_gpu_}));
+  auto graph = std::make_shared<const Graph>(run_passes(recorded, options(may_draw)));
   if (is_cacheable(recorded.nodes)) graphs_.insert(key, graph, recorded.nodes.size());
   return graph;
 }

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "engine/device/rank_device.h"
+#include "engine/parameters/shard_exchange.h"
 #include "engine/runtime/executable.h"
 #include "engine/transport/collectives.h"
 #include "tensors/modes.h"
@@ -102,17 +103,29 @@ void Evaluator::run(Frame& frame, const Instruction& instruction) {
   }
 }
 
+void Evaluator::load(Frame& frame, ValueId value) const {
+  const int me = rank_.pipeline.rank();
+  const int parameter = frame.graph.values[value].index;
+  const at::ScalarType dtype = frame.graph.type(value).dtype;
+  // Every partition asks for a sharded weight, so that the ranks of all replicas meet in one order.
+  at::Tensor weight;
+  if (rank_.parts.shard_of(parameter))
+    weight = ShardExchange(rank_, nullptr, /*are_in_step=*/false).gather({parameter, dtype});
+  // Before there is a plan all hold it and only one uses it, and a deferred one costs something to make.
+  if (!rank_.placement.holds(me, parameter) || (me > 0 && rank_.placement.stages() == 1)) return;
+  if (!weight.defined())
+    weight = rank_.copies.get(parameter, rank_.model.real_parameter(parameter), dtype).to(rank_.device);
+  const std::optional<Split>& split = rank_.parts.split_of(parameter);
+  frame.interpreter.bind(value, split ? gather(rank_.mesh.tensor_ranks(), weight, *split) : weight);
+}
+
 void Evaluator::bring(Frame& frame, ValueId value, int partition) {
   const int me = rank_.pipeline.rank();
   const Value& source = frame.graph.values[value];
   if (!frame.holders.contains(value)) {
     if (source.source != Value::Source::kParameter) return;
     frame.holders[value] = rank_.placement.holders(source.index);
-    // Before there is a plan all hold it and only one uses it, and a deferred one costs something to make.
-    if (rank_.placement.holds(me, source.index) && (me == 0 || rank_.placement.stages() > 1))
-      frame.interpreter.bind(
-          value,
-          rank_.copies.get(source.index, rank_.model.real_parameter(source.index), source.type.dtype).to(rank_.device));
+    load(frame, value);
   }
   std::vector<int>& holders = frame.holders.at(value);
   if (std::ranges::count(holders, partition) > 0) return;

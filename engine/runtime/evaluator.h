@@ -3,6 +3,7 @@
 // There is no schedule here: all ranks of the pipeline walk the nodes in the same order, each runs its own, and a value
 // is sent when another rank needs it. No gradients are tracked and no buffer changes. Values stay for as long as the
 // program can reach them, so no node runs twice, and generation with a cache costs what it does in one process.
+// A parameter that is cut is joined for each use, and all tensor-parallel ranks run the same whole nodes.
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
@@ -50,6 +51,8 @@ class Evaluator {
   void advance(size_t index, std::span<const ValueId> keep);
   void inherit_state(size_t index, ValueId value);
   void run(Frame& frame, const Instruction& instruction);
+  // Binds a parameter, whole, on the partitions that hold it.
+  void load(Frame& frame, ValueId value) const;
   // Sends the value to that partition, unless it is there.
   void bring(Frame& frame, ValueId value, int partition);
 

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <ranges>
 
+#include "engine/runtime/regions.h"
+
 namespace pipewright {
 namespace {
 
@@ -107,6 +109,63 @@ void find_trained(Executable& executable) {
   }
 }
 
+void find_weights(Executable& executable, int stage) {
+  const Graph& graph = *executable.graph;
+  StageCode& code = executable.stages[stage];
+  absl::flat_hash_map<std::pair<int, at::ScalarType>, size_t> places;
+  const auto use = [&](ValueId id, size_t when) {
+    const Value& value = graph.values[id];
+    if (value.source != Value::Source::kParameter || executable.stage_of[id] != stage) return;
+    const auto [place, is_new] = places.try_emplace({value.index, value.type.dtype}, code.weights.size());
+    if (is_new) code.weights.push_back({value.index, value.type.dtype});
+    code.weights[place->second].last_use = when;
+  };
+  for (size_t i = 0; i < code.instructions.size(); ++i) {
+    for (const ValueId input : code.instructions[i].node->inputs) use(input, i);
+  }
+  for (const ValueId result : graph.results()) use(result, code.instructions.size());
+  for (const auto& [link, crossing] : executable.crossings) {
+    for (const ValueId value : crossing.values) use(value, code.instructions.size());
+  }
+}
+
+void add_regions(Executable& executable, int stage, const Regions& regions) {
+  const Graph& graph = *executable.graph;
+  StageCode& code = executable.stages[stage];
+  std::map<int, int> places;
+  const auto region_of = [&](const Instruction& instruction) {
+    return regions.of_node[instruction.node - graph.nodes.data()];
+  };
+  for (const Instruction& instruction : code.instructions) {
+    const Node& node = *instruction.node;
+    if (!regions.runs_again(node)) continue;
+    const int place = places.try_emplace(region_of(instruction), places.size()).first->second;
+    code.regions.resize(places.size());
+    code.regions[place].push_back(&node);
+    for (const ValueId output : node.outputs) {
+      if (output != kNoValue) executable.is_dropped[output] = regions.is_dropped[output];
+    }
+    for (const ValueId input : node.inputs) {
+      if (!regions.is_dropped[input]) code.checkpoints[input].push_back(place);
+    }
+  }
+  for (Instruction& instruction : code.instructions) {
+    if (places.contains(region_of(instruction))) instruction.region = places[region_of(instruction)];
+  }
+}
+
+void find_regions(Executable& executable, const Placement& placement) {
+  std::vector<ValueId> sent;
+  for (const auto& [link, crossing] : executable.crossings)
+    sent.insert(sent.end(), crossing.values.begin(), crossing.values.end());
+  executable.is_dropped.resize(executable.graph->values.size());
+  std::map<Keeps, Regions> found;
+  for (int stage = 0; stage < placement.stages(); ++stage) {
+    const Keeps keeps = placement.keeps(stage);
+    add_regions(executable, stage, found.try_emplace(keeps, *executable.graph, keeps, sent).first->second);
+  }
+}
+
 }  // namespace
 
 Executables make_executables(const Graphs& graphs, const Placement& placement) {
@@ -121,9 +180,11 @@ Executables make_executables(const Graphs& graphs, const Placement& placement) {
   for (Executable& executable : executables) {
     find_crossings(executable);
     find_trained(executable);
+    find_regions(executable, placement);
     for (int stage = 0; stage < placement.stages(); ++stage) {
       find_last_uses(executable, stage);
       find_direct_inputs(executable, stage);
+      find_weights(executable, stage);
     }
     result.push_back(std::make_shared<const Executable>(std::move(executable)));
   }

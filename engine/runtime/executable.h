@@ -23,6 +23,17 @@ struct StageCode {
   std::vector<Instruction> instructions;
   // These parameters get a gradient on this stage. Each is listed once.
   std::vector<int> trained;
+
+  // These are the parameters that the stage loads, in the order of their first use.
+  struct Weight {
+    int parameter;
+    at::ScalarType dtype;
+    size_t last_use;  // This is past the last instruction if the weight is also sent or returned.
+  };
+  std::vector<Weight> weights;
+  // Each region lists the nodes that run again; see regions.h. A checkpoint is a value that some regions start from.
+  std::vector<std::vector<const Node*>> regions;
+  absl::flat_hash_map<ValueId, std::vector<int>> checkpoints;
 };
 
 struct Executable {
@@ -30,7 +41,8 @@ struct Executable {
   int owner_of(ValueId value) const { return std::max(stage_of[value], 0); }
 
   std::shared_ptr<const Graph> graph;
-  std::vector<int> stage_of;  // This is indexed by value. A known value has -1, because every stage has it.
+  std::vector<int> stage_of;     // This is indexed by value. A known value has -1, because every stage has it.
+  std::vector<bool> is_dropped;  // This is indexed by value.
   std::vector<StageCode> stages;
   std::map<Link, Crossing> crossings;
 };

@@ -29,14 +29,17 @@ std::string describe(const Action& action) {
 class Executor {
  public:
   Executor(const PipelineRank& rank, std::span<const Action> actions, std::span<const Microbatch> microbatches,
-           const Backward* backward, BatchResults& results, const OnComputed& on_computed)
+           const Backward* backward, BatchResults& results, const OnComputed& on_computed, bool are_in_step)
       : rank_(rank),
         remaining_(actions),
         microbatches_(microbatches),
         backward_(backward),
         seeds_(backward != nullptr ? backward->seeds : Seeds()),
         results_(results),
-        on_computed_(on_computed) {}
+        on_computed_(on_computed) {
+    if (rank.mesh.layout().shards() > 1)
+      shards_.emplace(rank, backward != nullptr ? &backward->gradients : nullptr, are_in_step);
+  }
 
   void run() {
     connect();
@@ -77,9 +80,10 @@ class Executor {
 
   const Action& take_next() { return std::exchange(remaining_, remaining_.subspan(1)).front(); }
 
-  // The reductions that come right after a backward need not wait for its end, but only for their own buckets.
+  // The reductions that come right after a backward need not wait for its end, but only for their own buckets. A
+  // shard of a gradient is complete only when all replicas have ended theirs.
   void start_due_reductions() {
-    while (!remaining_.empty() && remaining_.front().kind == Kind::kReduce &&
+    while (!shards_ && !remaining_.empty() && remaining_.front().kind == Kind::kReduce &&
            backward_->gradients.is_complete(remaining_.front().bucket())) {
       perform(take_next());
     }
@@ -95,6 +99,10 @@ class Executor {
     const Address address{action.direction(),
                           action.microbatch,
                           {std::min(action.stage, action.peer), std::max(action.stage, action.peer)}};
+    if (action.microbatch >= std::ssize(microbatches_)) {
+      if (!action.is_send() && !action.is_receive()) shards_.value().settle();
+      return;
+    }
     if (action.is_send()) return send(address, action.peer);
     if (action.is_receive()) return receive(address, action.peer);
 
@@ -108,6 +116,7 @@ class Executor {
     for (auto& [link, tensors] : compute(action, std::move(received))) {
       parcels_[{action.direction(), action.microbatch, link}].tensors = std::move(tensors);
     }
+    if (shards_) shards_->settle();
     if (on_computed_) on_computed_(action, watch.seconds());
   }
 
@@ -124,7 +133,7 @@ class Executor {
     const auto run = runs_
                          .try_emplace({stage, microbatch}, microbatches_[microbatch], stage, rank_,
                                       backward_ != nullptr ? &backward_->gradients : nullptr,
-                                      rank_.placement.recomputes(stage), [this] { start_due_reductions(); })
+                                      shards_ ? &*shards_ : nullptr, [this] { start_due_reductions(); })
                          .first;
     Messages sent;
     if (kind == Kind::kForward) {
@@ -181,6 +190,7 @@ class Executor {
   BatchResults& results_;
   const OnComputed& on_computed_;
 
+  std::optional<ShardExchange> shards_;
   std::map<std::pair<int, int>, StageRun> runs_;
   std::map<Address, Parcel> parcels_;
   std::deque<std::vector<Wait>> sending_;
@@ -198,10 +208,10 @@ std::vector<Link> links_of(std::span<const Microbatch> microbatches) {
 
 void execute(const PipelineRank& rank, Job& job, std::span<const Action> actions,
              std::span<const Microbatch> microbatches, const Backward* backward, BatchResults& results,
-             const OnComputed& on_computed) {
+             const OnComputed& on_computed, bool are_in_step) {
   for (const Microbatch& microbatch : microbatches) results.terms.emplace_back(microbatch.terms.size());
   // The executor outlives the failure, so that no buffer of an open transfer is freed before the connections close.
-  Executor executor(rank, actions, microbatches, backward, results, on_computed);
+  Executor executor(rank, actions, microbatches, backward, results, on_computed, are_in_step);
   job.abort_on_error([&] { executor.run(); });
 }
 

@@ -31,8 +31,11 @@ std::vector<Link> links_of(std::span<const Microbatch> microbatches);
 using OnComputed = std::function<void(const Action& action, double seconds)>;
 
 // `backward` is null for a schedule of forwards only. A failure ends the job.
+//
+// Replicas that shard the weights all run the same actions, so some may name microbatches that this one lacks. See
+// ShardExchange for `are_in_step`.
 void execute(const PipelineRank& rank, Job& job, std::span<const Action> actions,
              std::span<const Microbatch> microbatches, const Backward* backward, BatchResults& results,
-             const OnComputed& on_computed);
+             const OnComputed& on_computed, bool are_in_step = true);
 
 }  // namespace pipewright

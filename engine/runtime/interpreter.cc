@@ -1,5 +1,6 @@
 #include "engine/runtime/interpreter.h"
 
+#include <ATen/SequenceNumber.h>
 #include <absl/strings/str_cat.h>
 
 #include <algorithm>
@@ -30,7 +31,7 @@ void Interpreter::release_all_but(absl::FunctionRef<bool(ValueId)> is_kept) {
   absl::erase_if(values_, [&](const auto& entry) { return !is_kept(entry.first); });
 }
 
-void Interpreter::run(const Instruction& instruction) {
+void Interpreter::run(const Instruction& instruction, const OnRan& on_ran) {
   const Node& node = *instruction.node;
   const bool tracked = at::GradMode::is_enabled();
   const InputSet direct = tracked ? instruction.direct : InputSet();
@@ -40,7 +41,11 @@ void Interpreter::run(const Instruction& instruction) {
   // The values are released first, so that an operator which writes in place may find itself the only owner.
   for (const ValueId value : instruction.last_uses) release(value);
 
+  std::vector<const c10::StorageImpl*> read;
+  if (on_ran) std::ranges::transform(inputs, std::back_inserter(read), storage_of);
+  const uint64_t first_autograd_node = at::sequence_number::peek();
   Tensors outputs = call(node, std::move(inputs), direct);
+  if (on_ran) on_ran({instruction, read, outputs, first_autograd_node});
   for (size_t i = 0; i < node.outputs.size(); ++i) {
     const ValueId output = node.outputs[i];
     if (output != kNoValue && std::ranges::count(instruction.last_uses, output) == 0)
@@ -65,7 +70,8 @@ void Interpreter::add_live_rows(const Node& node, const LiveRows& live, Kernel::
 Tensors Interpreter::call(const Node& node, Tensors inputs, InputSet direct) try {
   if (!node.kernel) return replay(graph_, node, std::move(inputs), random_);
   Kernel::Call call{.random = random_,
-                    .sum_over_replicas = node.spans_replicas ? environment_.sum_over_replicas() : nullptr};
+                    .sum_over_replicas = node.spans_replicas ? environment_.sum_over_replicas() : nullptr,
+                    .peers = environment_.peers()};
   call.live_rows.resize(node.kernel->live_rows_of.size());
   if (const LiveRows* live = environment_.live_rows()) add_live_rows(node, *live, call);
   return run_kernel(graph_, node, std::move(inputs), std::move(call), direct,

@@ -20,6 +20,7 @@ struct Instruction {
   InputSet direct;
   // Nothing needs these values once the instruction has its inputs, or has made them.
   ValueIds last_uses;
+  int region = kNoRegion;  // This is a place in StageCode::regions.
 };
 
 // Returns the inputs that the node reads. Without gradients, a torch::autograd::Function only hands on the results of
@@ -37,6 +38,7 @@ class Interpreter {
     virtual void take_gradient(ValueId /*value*/, Gradient&& /*gradient*/) {}
     virtual SumOverReplicas sum_over_replicas() const { return nullptr; }
     virtual const LiveRows* live_rows() const { return nullptr; }
+    virtual TensorPeers* peers() { return nullptr; }
 
    protected:
     ~Environment() = default;
@@ -53,9 +55,18 @@ class Interpreter {
   void release_all_but(absl::FunctionRef<bool(ValueId)> is_kept);
   void release_all() { values_.clear(); }
 
+  // This describes an instruction that has just run.
+  struct Ran {
+    const Instruction& instruction;
+    std::span<const c10::StorageImpl* const> read;  // These are the memories of its inputs.
+    const Tensors& outputs;
+    uint64_t first_autograd_node;
+  };
+  using OnRan = std::function<void(const Ran&)>;
+
   // Runs the node and binds its outputs. Gradients are tracked if grad mode is on. A failure becomes an Error that
   // names the operator and its module.
-  void run(const Instruction& instruction);
+  void run(const Instruction& instruction, const OnRan& on_ran = nullptr);
 
  private:
   Tensors call(const Node& node, Tensors inputs, InputSet direct);

@@ -23,15 +23,17 @@ at::Tensor with_sink(const at::Tensor& tensor, std::function<void(at::Tensor)> t
 }  // namespace
 
 StageRun::StageRun(const Microbatch& microbatch, int stage, const PipelineRank& rank, GradientBuckets* gradients,
-                   bool recompute, std::function<void()> on_bucket_complete)
+                   ShardExchange* shards, std::function<void()> on_bucket_complete)
     : microbatch_(microbatch),
       executable_(*microbatch.executable),
       graph_(*microbatch.graph),
       stage_(stage),
       rank_(rank),
       gradients_(gradients),
-      recompute_(recompute && gradients != nullptr),
+      shards_(shards),
+      recompute_(rank.placement.keeps(stage) == Keeps::kInputs && gradients != nullptr),
       on_bucket_complete_(std::move(on_bucket_complete)),
+      peers_(rank.mesh.tensor_ranks()),
       interpreter_(graph_, microbatch.known, microbatch.random, rank.model, rank.device, *this) {}
 
 Messages StageRun::forward(Messages received, int microbatch_index, BatchResults& results) {
@@ -72,7 +74,7 @@ Messages StageRun::backward(Messages received, std::span<const at::Tensor> seeds
     if (!seeds[i].defined() || executable_.stage_of[value] != stage_) continue;
     // Too large a seed must become infinite, for the loss scale to learn from. A cast does that, and fill_ throws.
     const TensorType& type = graph_.type(value);
-    start_at(value, upload(seeds[i].to(type.dtype), rank_.device).expand(type.sizes).clone());
+    start_at(value, upload((seeds[i] / graph_.share.count).to(type.dtype), rank_.device).expand(type.sizes).clone());
   }
   exits_.clear();
   run_backward(std::move(roots), std::move(gradients));
@@ -102,8 +104,12 @@ void StageRun::finish() {
 void StageRun::compute(Messages received, bool tracked) {
   tracked_ = tracked;
   const ModeGuard modes(tracked);
+  const StageCode& code = executable_.stages[stage_];
+  Interpreter::OnRan on_ran;
+  if (Stash::is_needed(code, rank_, tracked))
+    on_ran = std::bind_front(&Stash::note, &stash_.emplace(executable_, stage_, rank_, shards_, interpreter_, tracked));
   for (auto& [link, tensors] : received) accept(executable_.crossings.at(link), std::move(tensors));
-  for (const Instruction& instruction : executable_.stages[stage_].instructions) interpreter_.run(instruction);
+  for (const Instruction& instruction : code.instructions) interpreter_.run(instruction, on_ran);
 }
 
 void StageRun::seal() {
@@ -117,18 +123,22 @@ void StageRun::seal() {
   std::ranges::for_each(graph_.loss_terms, note_exit);
   interpreter_.release_all();
   tracked_parameters_.clear();
+  tracked_ = false;
+  if (stash_) stash_->seal();
 }
 
 void StageRun::accept(const Crossing& crossing, Tensors tensors) {
   for (size_t i = 0; i < tensors.size(); ++i) {
     const ValueId value = crossing.values[i];
+    if (stash_) stash_->receive(value, tensors[i]);
     const auto keep = [this, value](at::Tensor gradient) { entry_gradients_[value] = std::move(gradient); };
     const bool tracked = tracked_ && graph_.values[value].has_gradient;
     interpreter_.bind(value, tracked ? with_sink(tensors[i], keep) : std::move(tensors[i]));
   }
 }
 
-at::Tensor StageRun::weight(const Value& use) const {
+at::Tensor StageRun::weight(const Value& use) {
+  if (rank_.parts.shard_of(use.index)) return stash_.value().weight({use.index, use.type.dtype});
   return rank_.copies.get(use.index, rank_.model.parameters()[use.index].tensor, use.type.dtype);
 }
 
@@ -156,6 +166,15 @@ void StageRun::take_gradient(ValueId value, Gradient&& gradient) {
   deferred_->emplace_back(parameter, std::move(gradient));
 }
 
+// A replica that waits for the others' sums cannot serve their gathers, so those come first.
+SumOverReplicas StageRun::sum_over_replicas() const {
+  if (shards_ == nullptr || !microbatch_.sum_over_replicas) return microbatch_.sum_over_replicas;
+  return [this](const at::Tensor& sums) {
+    shards_->settle();
+    microbatch_.sum_over_replicas(sums);
+  };
+}
+
 void StageRun::collect(int microbatch_index, BatchResults& results) {
   const auto here = [&](ValueId value) { return executable_.owner_of(value) == stage_; };
   for (size_t i = 0; i < microbatch_.terms.size(); ++i) {
@@ -174,11 +193,13 @@ void StageRun::collect(int microbatch_index, BatchResults& results) {
 }
 
 void StageRun::add_gradient(int parameter, const Gradient& gradient) {
-  gradients_->add(parameter, [&](const at::Tensor& sum, bool empty) { add_gradient_to(sum, empty, gradient); });
+  const auto add = [&](const at::Tensor& sum, bool empty) { add_gradient_to(sum, empty, gradient); };
+  rank_.parts.shard_of(parameter) ? shards_->add(parameter, add) : gradients_->add(parameter, add);
   if (--due_[parameter] == 0) complete(parameter);
 }
 
 void StageRun::complete(int parameter) {
+  if (shards_ != nullptr) shards_->reduce(parameter);
   if (gradients_->complete(parameter)) on_bucket_complete_();
 }
 

@@ -13,7 +13,9 @@
 
 #include "engine/parameters/gradient_buckets.h"
 #include "engine/parameters/pipeline_rank.h"
+#include "engine/runtime/group_peers.h"
 #include "engine/runtime/microbatch.h"
+#include "engine/runtime/stash.h"
 #include "tensors/model_tensors.h"
 
 namespace pipewright {
@@ -23,11 +25,11 @@ using Messages = std::map<Link, Tensors>;
 
 class StageRun final : Interpreter::Environment {
  public:
-  // Without `gradients` there is no backward. With `recompute` the forward keeps only its inputs, and is run again at
-  // the start of the backward, with the same draws and buffers.
+  // Without `gradients` there is no backward, and without `shards` no weight is sharded. What the forward does not keep
+  // is computed again with the same draws and buffers.
   // `on_bucket_complete` is called when a bucket has got its last gradient, which may be in the middle of a backward.
   StageRun(const Microbatch& microbatch, int stage, const PipelineRank& rank, GradientBuckets* gradients,
-           bool recompute, std::function<void()> on_bucket_complete);
+           ShardExchange* shards, std::function<void()> on_bucket_complete);
   StageRun(const StageRun&) = delete;
   StageRun& operator=(const StageRun&) = delete;
 
@@ -42,14 +44,15 @@ class StageRun final : Interpreter::Environment {
   at::Tensor load(ValueId value) override;
   at::Tensor load_direct(ValueId value) override;
   void take_gradient(ValueId value, Gradient&& gradient) override;
-  SumOverReplicas sum_over_replicas() const override { return microbatch_.sum_over_replicas; }
+  SumOverReplicas sum_over_replicas() const override;
+  TensorPeers* peers() override { return &peers_; }
   const LiveRows* live_rows() const override { return &microbatch_.live_rows; }
 
   // Leaves the stage's results in the interpreter.
   void compute(Messages received, bool tracked);
   // Notes where the backward starts, and lets go of all that autograd has not saved.
   void seal();
-  at::Tensor weight(const Value& use) const;
+  at::Tensor weight(const Value& use);
   void accept(const Crossing& crossing, Tensors tensors);
   void collect(int microbatch_index, BatchResults& results);
   void add_gradient(int parameter, const Gradient& gradient);
@@ -61,9 +64,12 @@ class StageRun final : Interpreter::Environment {
   int stage_;
   const PipelineRank& rank_;
   GradientBuckets* gradients_;
-  bool recompute_;
+  ShardExchange* shards_;
+  bool recompute_;  // If this is set, the stage keeps only its inputs.
   std::function<void()> on_bucket_complete_;
+  GroupPeers peers_;
   Interpreter interpreter_;
+  std::optional<Stash> stash_;
 
   bool tracked_ = false;
   Messages inputs_;  // They are kept only for recomputation.

@@ -45,6 +45,22 @@ class StorageWatch {
   c10::Storage storage_;
 };
 
+// A trial runs on one rank, so its collectives give made-up results of the right sizes.
+class AbsentPeers final : public TensorPeers {
+ public:
+  explicit AbsentPeers(Share share) : share_(share) {}
+
+  Share share() const override { return share_; }
+  at::Tensor gather(const at::Tensor& part, const Split& split) override {
+    return at::ones(split.with_length(part.sizes(), split.size()), part.options());
+  }
+  at::Tensor reduce_scatter(const at::Tensor& term, const Split& split) override { return split.cut(term, share_); }
+  at::Tensor all_reduce(const at::Tensor& term) override { return term.clone(); }
+
+ private:
+  Share share_;
+};
+
 // The inputs stay in memory throughout, so the meter sees only what the node makes.
 class Trial final : Interpreter::Environment {
  public:
@@ -52,6 +68,7 @@ class Trial final : Interpreter::Environment {
       : graph_(subject.graph),
         node_(node),
         device_(subject.device),
+        peers_(graph_.share),
         instruction_{&node, {}, node.inputs},
         interpreter_(graph_, subject.known, subject.random, subject.model, device_, *this) {
     for (size_t i = 0; i < node.inputs.size(); ++i) {
@@ -76,6 +93,7 @@ class Trial final : Interpreter::Environment {
 
  private:
   at::Tensor load(ValueId value) override { return inputs_.at(value).tensor_data(); }
+  TensorPeers* peers() override { return &peers_; }
 
   void take_gradient(ValueId value, Gradient&& gradient) override {
     if (std::holds_alternative<at::Tensor>(gradient)) return add_gradient_to(sums_[value], false, gradient);
@@ -106,6 +124,7 @@ class Trial final : Interpreter::Environment {
   const Graph& graph_;
   const Node& node_;
   at::Device device_;
+  AbsentPeers peers_;
   Instruction instruction_;
   Interpreter interpreter_;
   std::map<ValueId, at::Tensor> inputs_;

@@ -162,7 +162,7 @@ std::optional<Resumed> resume(ParameterStore& store, Stepper& stepper, Claim cla
 
   store.mesh().job().abort_on_error([&] {
     for (const ModelTensors::Entry& parameter : store.tensors()->parameters()) parameter.tensor.mutable_grad().reset();
-    assign_weights(*store.tensors(), weights);
+    assign_weights(store, weights);
     if (takes_plan) stepper.adopt(*plan, {});
     for (int i = 0; i < std::ssize(optimizers); ++i) {
       saved[i].restore();

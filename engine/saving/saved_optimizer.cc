@@ -8,26 +8,12 @@
 
 #include "engine/parameters/foreign_optimizer.h"
 #include "engine/parameters/optimizer_step.h"
+#include "engine/parameters/relocation.h"
 #include "engine/saving/optimizer_options.h"
 #include "tensors/contents.h"
 
 namespace pipewright {
 namespace {
-
-class ShardOfFile final : public Source {
- public:
-  ShardOfFile(FileTensor stored, const OptimizerShards& shards, TensorType parameter)
-      : stored_(std::move(stored)), shards_(shards), parameter_(std::move(parameter)) {}
-
-  at::Tensor read(const TensorType& /*type*/) const override {
-    return shards_.cut(stored_.read(parameter_), parameter_);
-  }
-
- private:
-  FileTensor stored_;
-  OptimizerShards shards_;
-  TensorType parameter_;
-};
 
 bool are_equal(const StateTree& a, const StateTree& b) {
   return a.json == b.json && std::ranges::equal(a.tensors, b.tensors, [](const auto& x, const auto& y) {
@@ -44,8 +30,7 @@ SavedOptimizer::SavedOptimizer(ParameterStore& store, const OpenCheckpoint& chec
       optimizer_(optimizer),
       number_(number),
       saved_(checkpoint.manifest.optimizers(number)) {
-  check_optimizer(optimizer);
-  if (store.shards()) OptimizerShards::check(optimizer);
+  check_fits_layout(store, optimizer);
   check_same_optimizer(optimizer, saved_);
   find_states();
   if (ForeignOptimizer::of(optimizer) != nullptr) global_ = choose_global_state(same_placement);
@@ -79,29 +64,26 @@ void SavedOptimizer::find_states() {
     }
     ParameterState& state = states_[index] = {{.json = listed.other_json()}, listed.kind(), listed.step()};
     for (const std::string& name : listed.tensors())
-      state.tensors[name] = state_tensor(name, listed.parameter(), store_.tensors()->parameters()[index].tensor);
+      state.tensors[name] = state_tensor(name, listed.parameter(), store_.tensors()->whole_type(index));
   }
 }
 
 at::Tensor SavedOptimizer::state_tensor(const std::string& name, const std::string& parameter_name,
-                                        const at::Tensor& parameter) const {
+                                        const TensorType& parameter) const {
   const FileTensor& file = stored(state_key(number_, name, parameter_name));
   TensorType type = file.type();
   if (!is_shardable(name) && type.numel() <= 1) return file.read(type);
   // State that had its parameter's dtype follows that parameter into another. Any other dtype was the optimizer's
   // choice.
-  if (is_shardable(name) && type.dtype == stored(weight_key(parameter_name)).type().dtype)
-    type.dtype = parameter.scalar_type();
-  const bool has_its_shape = parameter.sizes() == at::IntArrayRef(type.sizes);
-  if (has_its_shape) type.strides = TensorType::of(parameter).strides;
-  if (!store_.shards() || !is_shardable(name))
-    return without_contents(type, deferred_storage(std::make_shared<FileTensor>(file)));
-  if (!has_its_shape) {
+  if (is_shardable(name) && type.dtype == stored(weight_key(parameter_name)).type().dtype) type.dtype = parameter.dtype;
+  if (parameter.sizes == type.sizes) {
+    type.strides = parameter.strides;
+  } else if (is_shardable(name) && (store_.shards() || store_.mesh().layout().splits_parameters())) {
     throw Error(absl::StrCat(checkpoint_.path.string(), " has a ", name, " for '", parameter_name,
-                             "' that is not of its shape, and so cannot be sharded. Turn shard_optimizer_state off."));
+                             "' that is not of its shape, and so cannot be sharded. Turn shard_optimizer_state, "
+                             "tensor parallelism and sharding off."));
   }
-  return without_contents(store_.shards()->type_of(type),
-                          deferred_storage(std::make_shared<ShardOfFile>(file, *store_.shards(), type)));
+  return without_contents(type, deferred_storage(std::make_shared<FileTensor>(file)));
 }
 
 GlobalState SavedOptimizer::read_global_state(int partition) const {
@@ -148,7 +130,7 @@ void SavedOptimizer::restore() const {
       absl::EndsWithIgnoreCase(saved_.kind(), "adagrad") ? read_states(optimizer_) : ParameterStates();
   for (const auto& [index, state] : states_) {
     if (store_.plan_is_final() && !store_.placement().holds(store_.mesh().partition(), index)) continue;
-    for (const auto& [name, tensor] : state.tensors) store_.fill_with(index, tensor);
+    for (const auto& [name, tensor] : state.tensors) store_.fill_with(index, tensor, is_shardable(name));
     states[store_.tensors()->parameters()[index].tensor.unsafeGetTensorImpl()] = state;
   }
   if (global_) return ForeignOptimizer::of(optimizer_)->load_state(states, *global_);

@@ -24,7 +24,7 @@ class SavedOptimizer {
   const FileTensor& stored(const std::string& key) const;
   void find_states();
   at::Tensor state_tensor(const std::string& name, const std::string& parameter_name,
-                          const at::Tensor& parameter) const;
+                          const TensorType& parameter) const;
   GlobalState read_global_state(int partition) const;
   GlobalState choose_global_state(bool same_placement) const;
 

@@ -22,30 +22,34 @@ struct Item {
   NamedType named;
   at::Tensor tensor;
   int writer;
-  bool is_shard = false;
+  // If the tensor is not whole, it is a part of this parameter or of its state, and the partition's ranks join it.
+  std::optional<int> part_of;
+  bool is_state = false;
 };
 
 // Returns a writer for each parameter: of the ranks that hold it, the one that has least to write so far.
 std::vector<int> choose_writers(const ParameterStore& store) {
-  std::vector<size_t> loads(store.mesh().job().size());
+  std::vector<int64_t> loads(store.mesh().job().size());
   std::vector<int> writers;
-  for (int index = 0; const ModelTensors::Entry& parameter : store.tensors()->parameters()) {
-    const int rank = std::ranges::min(store.mesh().layout().ranks_of(store.placement().holders(index++)), {},
-                                      [&](int r) { return loads[r]; });
-    loads[writers.emplace_back(rank)] += parameter.tensor.nbytes();
+  for (int index = 0; index < std::ssize(store.tensors()->parameters()); ++index) {
+    const std::vector<int> holders =
+        store.mesh().layout().ranks_where([&](Place place) { return store.placement().holds(place.partition, index); });
+    const int rank = std::ranges::min(holders, {}, [&](int r) { return loads[r]; });
+    loads[writers.emplace_back(rank)] += store.tensors()->whole_type(index).bytes();
   }
   return writers;
 }
+
+bool is_in_partition(const Mesh& mesh, int rank) { return mesh.layout().place_of(rank).partition == mesh.partition(); }
 
 void list_states(const ParameterStore& store, const torch::optim::Optimizer& optimizer, int number,
                  const ParameterStates& states, std::span<const int> writers, std::vector<Item>& items,
                  proto::Checkpoint::Optimizer& own) {
   const auto options = options_by_parameter(*store.tensors(), optimizer);
-  for (size_t index = 0; index < writers.size(); ++index) {
+  for (int index = 0; index < std::ssize(writers); ++index) {
     const ModelTensors::Entry& parameter = store.tensors()->parameters()[index];
     const auto found = states.find(parameter.tensor.unsafeGetTensorImpl());
-    if (found == states.end() || store.mesh().layout().partition_of(writers[index]) != store.mesh().partition())
-      continue;
+    if (found == states.end() || !is_in_partition(store.mesh(), writers[index])) continue;
     const ParameterState& state = found->second;
     proto::Checkpoint::Optimizer::State listed;
     listed.set_parameter(parameter.name());
@@ -55,9 +59,14 @@ void list_states(const ParameterStore& store, const torch::optim::Optimizer& opt
     listed.set_other_json(state.json);
     for (const auto& [name, tensor] : state.tensors) {
       listed.add_tensors(name);
-      const bool is_shard = store.shards() && is_shardable(name);
-      const TensorType type = TensorType::of(is_shard ? parameter.tensor : tensor);
-      items.push_back({{state_key(number, name, parameter.name()), type}, tensor, writers[index], is_shard});
+      const bool is_part = store.cuts_state(index) && is_shardable(name);
+      TensorType type = is_part ? store.tensors()->whole_type(index) : TensorType::of(tensor);
+      type.dtype = tensor.scalar_type();
+      items.push_back({{state_key(number, name, parameter.name()), type},
+                       tensor,
+                       writers[index],
+                       is_part ? std::optional(index) : std::nullopt,
+                       true});
     }
     if (writers[index] == store.mesh().job().rank()) *own.add_states() = std::move(listed);
   }
@@ -82,19 +91,26 @@ void list_global_state(const Mesh& mesh, const GlobalState& state, int number, s
 std::vector<Item> list_items(const ParameterStore& store, const Optimizers& optimizers, proto::Checkpoint& own) {
   std::vector<Item> items;
   const std::vector<int> writers = choose_writers(store);
-  const auto add_weights = [&](const ModelTensors::Entry& entry, int writer) {
-    if (writer == store.mesh().job().rank())
-      items.push_back({{weight_key(entry.name()), TensorType::of(entry.tensor)}, entry.tensor, writer});
-  };
-  for (size_t i = 0; i < writers.size(); ++i) add_weights(store.tensors()->parameters()[i], writers[i]);
-  for (const ModelTensors::Entry& buffer : store.tensors()->buffers()) add_weights(buffer, 0);
+  const int me = store.mesh().job().rank();
+  for (int index = 0; index < std::ssize(writers); ++index) {
+    const ModelTensors::Entry& parameter = store.tensors()->parameters()[index];
+    const bool is_part = store.parts().is_cut(index) && is_in_partition(store.mesh(), writers[index]);
+    if (!is_part && writers[index] != me) continue;
+    items.push_back({{weight_key(parameter.name()), store.tensors()->whole_type(index)},
+                     parameter.tensor,
+                     writers[index],
+                     is_part ? std::optional(index) : std::nullopt});
+  }
+  for (const ModelTensors::Entry& buffer : store.tensors()->buffers()) {
+    if (me == 0) items.push_back({{weight_key(buffer.name()), TensorType::of(buffer.tensor)}, buffer.tensor, 0});
+  }
   for (int number = 0; number < std::ssize(optimizers); ++number) {
     proto::Checkpoint::Optimizer& listed = *own.add_optimizers() = describe_optimizer(optimizers[number]);
     const auto* foreign = ForeignOptimizer::of(optimizers[number]);
     const auto [states, global] =
         foreign != nullptr ? foreign->save_state() : std::pair(read_states(optimizers[number]), GlobalState());
     list_states(store, optimizers[number], number, states, writers, items, listed);
-    if (foreign != nullptr && store.mesh().replica() == 0)
+    if (foreign != nullptr && store.mesh().replica() == 0 && store.mesh().tensor_rank() == 0)
       list_global_state(store.mesh(), global, number, items, *listed.add_partitions());
   }
   return items;
@@ -113,13 +129,15 @@ std::vector<NamedType> own_types(const Mesh& mesh, std::span<const Item> items) 
 void for_own_tensors(const ParameterStore& store, std::span<const Item> items,
                      absl::FunctionRef<void(const at::Tensor&)> take) {
   for (const Item& item : items) {
-    const at::Tensor whole =
-        item.is_shard ? store.shards()->join(contents_of(item.tensor), item.named.type) : item.tensor;
+    const at::Tensor whole = !item.part_of   ? item.tensor
+                             : item.is_state ? store.whole_state(*item.part_of, contents_of(item.tensor))
+                                             : store.parts().join(*item.part_of, item.tensor);
     if (item.writer == store.mesh().job().rank()) take(whole);
   }
 }
 
 void describe_rank(const Mesh& mesh, const Stepper& stepper, const CheckpointOptions& options, proto::Checkpoint& own) {
+  if (mesh.tensor_rank() != 0) return;
   proto::Checkpoint::Rank& rank = *own.add_ranks();
   rank.set_replica(mesh.replica());
   rank.set_partition(mesh.partition());
@@ -129,7 +147,7 @@ void describe_rank(const Mesh& mesh, const Stepper& stepper, const CheckpointOpt
   if (mesh.partition() == 0) own.add_user_data(options.user_data);
 }
 
-// In either placement, the first ranks of the replicas come in the order of the replicas, and the ranks of replica 0 in
+// In every placement, the first ranks of the replicas come in the order of the replicas, and the ranks of replica 0 in
 // the order of the partitions.
 proto::Checkpoint merge(const ParameterStore& store, const Stepper& stepper, std::span<const std::string> pieces) {
   proto::Checkpoint manifest;

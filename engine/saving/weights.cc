@@ -17,15 +17,18 @@ void assign_buffer(const at::Tensor& buffer, const at::Tensor& contents) {
 
 }  // namespace
 
-void assign_weights(const ModelTensors& model, const WeightMatch& match) {
-  for (size_t i = 0; const std::optional<FileTensor>& stored : match.parameters) {
-    const at::Tensor& parameter = model.parameters()[i++].tensor;
+void assign_weights(const ParameterStore& store, const WeightMatch& match) {
+  const ModelTensors& model = *store.tensors();
+  for (int index = 0; index < std::ssize(match.parameters); ++index) {
+    const std::optional<FileTensor>& stored = match.parameters[index];
+    const at::Tensor& parameter = model.parameters()[index].tensor;
     if (!stored) continue;
     if (source_of(parameter) != nullptr) {
       restore_contents(parameter, without_contents(TensorType::of(parameter),
                                                    deferred_storage(std::make_shared<FileTensor>(*stored))));
     } else if (!lacks_contents(parameter)) {
-      parameter.copy_(stored->read(stored->type()));
+      const at::Tensor whole = stored->read(stored->type());
+      parameter.copy_(store.parts().is_cut(index) ? store.parts().cut(index, whole) : whole);
     }
   }
   for (size_t i = 0; const std::optional<FileTensor>& stored : match.buffers) {
@@ -42,7 +45,7 @@ LoadReport load_weights(ParameterStore& store, Claim claim, const std::filesyste
     match = match_weights(*store.tensors(), open_weights(path), options, path.string());
     claim.arguments = Digest().add_all(match.report.missing).add_all(match.report.unexpected).value();
   });
-  agree_after(store.mesh().job(), claim, [&] { assign_weights(*store.tensors(), match); });
+  agree_after(store.mesh().job(), claim, [&] { assign_weights(store, match); });
   return match.report;
 }
 
@@ -60,12 +63,14 @@ void save_weights(ParameterStore& store, Claim claim, const std::filesystem::pat
     if (store.mesh().job().rank() == 0) writer.emplace(file, types);
   });
   store.mesh().job().abort_on_error([&] {
-    for (int index = 0; store.mesh().replica() == 0 && index < std::ssize(model.parameters()); ++index) {
+    const Mesh& mesh = store.mesh();
+    const bool is_in_first_pipeline = mesh.replica() == 0 && mesh.tensor_rank() == 0;
+    for (int index = 0; mesh.replica() < mesh.layout().shards() && index < std::ssize(model.parameters()); ++index) {
       at::Tensor tensor = model.parameters()[index].tensor;
       const int from = store.placement().holders(index).front();
-      if (from != 0 && from == store.mesh().partition()) store.mesh().pipeline().send(for_sending(tensor), 0)();
-      if (from != 0 && writer)
-        store.mesh().pipeline().receive(tensor = at::empty(tensor.sizes(), tensor.dtype()), from)();
+      if (from == mesh.partition() && store.parts().is_cut(index)) tensor = store.parts().join(index, tensor);
+      if (from != 0 && from == mesh.partition() && is_in_first_pipeline) mesh.pipeline().send(for_sending(tensor), 0)();
+      if (from != 0 && writer) mesh.pipeline().receive(tensor = model.whole_type(index).empty(), from)();
       if (writer) claim.attempt([&] { writer->append(contents_of(tensor).to(model.given_type(index).dtype)); });
     }
   });

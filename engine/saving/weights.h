@@ -12,6 +12,6 @@ LoadReport load_weights(ParameterStore& store, Claim claim, const std::filesyste
 void save_weights(ParameterStore& store, Claim claim, const std::filesystem::path& file);
 
 // Reads what this rank has contents for. A deferred parameter stays so, with the file as its source.
-void assign_weights(const ModelTensors& model, const WeightMatch& match);
+void assign_weights(const ParameterStore& store, const WeightMatch& match);
 
 }  // namespace pipewright

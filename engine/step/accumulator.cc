@@ -39,12 +39,7 @@ GradientSum& Accumulator::open(const StepTotals& totals, std::vector<bool> train
   // A step function may unfreeze a parameter for a while.
   for (size_t i = 0; i < trainable.size(); ++i) trainable[i] = trainable[i] || totals.trained[i];
   store_.make_masters(trainable);
-  if (!buckets_ || !buckets_->fits(trainable)) {
-    const Mesh& mesh = store_.mesh();
-    const auto bytes = static_cast<int64_t>(mesh.config().bucket_cap_mb() * (1 << 20));
-    buckets_.emplace(*store_.tensors(), store_.placement(), mesh.layout(), mesh.partition(), mesh.device(), bytes,
-                     std::move(trainable));
-  }
+  if (!buckets_ || !buckets_->fits(trainable)) buckets_.emplace(store_, std::move(trainable));
   return sum_.emplace(*buckets_, store_.pipeline_rank(), loss_scale_ ? std::optional(loss_scale_->scale) : std::nullopt,
                       /*has_room=*/store_.plan()->pipeline() == proto::Config::SIMPLE);
 }

@@ -29,7 +29,7 @@ class BatchRunner {
   static constexpr size_t kMostSchedules = 64;
   static constexpr size_t kMostActions = 1'000'000;
 
-  const std::vector<Action>& schedule_for(const ReadyBatch& batch, bool has_backward);
+  const std::vector<Action>& schedule_for(const std::vector<Link>& links, int microbatches, bool has_backward);
 
   const ParameterStore& store_;
   // The key is the links, the number of microbatches, and whether there is a backward.

@@ -16,6 +16,16 @@ double first_of(const Seeds& seeds) {
   return 0;
 }
 
+// Returns each member's value.
+template <class T>
+std::vector<T> from_each(Group& group, T own) {
+  static_assert(std::is_trivially_copyable_v<T>);
+  std::vector<T> all(group.size());
+  group.all_gather(at::from_blob(all.data(), {group.size(), sizeof(T)}, at::kByte),
+                   at::from_blob(&own, {sizeof(T)}, at::kByte))();
+  return all;
+}
+
 }  // namespace
 
 GradientSum::GradientSum(GradientBuckets& buckets, const PipelineRank& rank, std::optional<double> loss_scale,
@@ -35,19 +45,37 @@ void GradientSum::count(const std::shared_ptr<BatchLoss>& loss, const StepTotals
   }
 }
 
-double GradientSum::drift() const { return first_of(reference_->loss->seeds(ledger_, 1)) / reference_->seed; }
+double GradientSum::drift() const {
+  const Reference& reference = reference_.value();
+  const double own = reference.loss != nullptr ? first_of(reference.loss->seeds(ledger_, 1)) / reference.seed : 0;
+  return from_each(rank_.mesh.sharers(), own)[reference.sharer];
+}
+
+void GradientSum::find_reference(const BatchLoss& loss) {
+  Group& sharers = rank_.mesh.sharers();
+  const double seed = loss.trains() && loss.scaling() ? first_of(loss.seeds(ledger_, 1)) : 0;
+  const auto offers = from_each(sharers, std::isnormal(seed) ? loss.scaling() : std::nullopt);
+  for (int sharer = 0; sharer < sharers.size() && !reference_; ++sharer) {
+    if (const std::optional<uint64_t> scaling = offers[sharer])
+      reference_ = {sharer, *scaling, sharer == sharers.rank() ? &loss : nullptr, seed};
+  }
+}
 
 BatchResults GradientSum::add(const ReadyBatch& batch, const std::shared_ptr<BatchLoss>& loss, const StepTotals& totals,
                               const RunBatch& run) {
   count(loss, totals);
-  if (!reference_ && loss->trains() && loss->scaling()) {
-    const double seed = first_of(loss->seeds(ledger_, 1));
-    if (std::isnormal(seed)) reference_ = {loss.get(), seed};
-  }
-  const double factor = loss->trains() && reference_ && loss->scaling() == reference_->loss->scaling() ? drift() : 0;
+  if (!reference_) find_reference(*loss);
+  const double factor = reference_ ? drift() : 0;
+  const bool runs_now = std::isnormal(factor) && loss->trains() && reference_ && loss->scaling() == reference_->scaling;
+  const bool runs_later = !runs_now && loss->trains();
+  const auto on_any = [&](bool own) { return std::ranges::count(from_each(rank_.mesh.sharers(), int{own}), 1) > 0; };
+
   std::optional<Backward> backward;
-  if (std::isnormal(factor)) backward.emplace(buckets_, loss->seeds(ledger_, loss_scale_.value_or(1) / factor));
-  if (!backward && loss->trains()) deferred_.emplace_back(batch, loss.get());
+  if (on_any(runs_now)) {
+    backward.emplace(
+        buckets_, runs_now ? loss->seeds(ledger_, loss_scale_.value_or(1) / factor) : Seeds(batch.microbatches.size()));
+  }
+  if (on_any(runs_later)) deferred_.emplace_back(runs_later ? batch : ReadyBatch(), runs_later ? loss.get() : nullptr);
   BatchResults results = run(batch, backward ? &*backward : nullptr);
   loss->settle(results);
   return results;
@@ -68,7 +96,7 @@ BatchResults GradientSum::close(const ReadyBatch& batch, const std::shared_ptr<B
   }
   if (reference_) buckets_.scale(drift());
   for (const auto& [earlier, its_loss] : std::exchange(deferred_, {})) {
-    const Backward backward{buckets_, its_loss->seeds(ledger_, scale)};
+    const Backward backward{buckets_, its_loss != nullptr ? its_loss->seeds(ledger_, scale) : Seeds()};
     run(earlier, &backward);
   }
 

@@ -3,7 +3,8 @@
 // The loss is that of all the calls' batches together, so the gradients of a batch's terms are known only at the
 // closing call. If later batches can only scale them all alike, as they do for one mean, the backward runs at once, and
 // the buckets are corrected at the end. Otherwise the backward is deferred: the recording is kept, and runs again, with
-// the same draws and buffers, at the closing call.
+// the same draws and buffers, at the closing call. Replicas that shard the weights add to each other's buckets, so they
+// share that correction, and each takes part in every backward of any.
 #pragma once
 
 #include <functional>
@@ -37,6 +38,7 @@ class GradientSum {
   void count(const std::shared_ptr<BatchLoss>& loss, const StepTotals& totals);
   // Returns the factor by which the gradients in the buckets differ from those for the ledger as it is now.
   double drift() const;
+  void find_reference(const BatchLoss& loss);
   void expect_gradients(const ReadyBatch& batch);
 
   GradientBuckets& buckets_;
@@ -47,13 +49,16 @@ class GradientSum {
   std::vector<std::shared_ptr<BatchLoss>> losses_;
   Ledger ledger_;
 
-  // This is the first loss whose backward ran at once, and the first gradient of one of its terms as it was then.
+  // This is the first loss whose backward ran at once, and the first gradient of one of its terms as it was then. Of
+  // the replicas that share their buckets, one has the loss.
   struct Reference {
+    int sharer;
+    uint64_t scaling;
     const BatchLoss* loss;
     double seed;
   };
   std::optional<Reference> reference_;
-  std::vector<std::pair<ReadyBatch, const BatchLoss*>> deferred_;
+  std::vector<std::pair<ReadyBatch, const BatchLoss*>> deferred_;  // The loss is null for another replica's batch.
 };
 
 }  // namespace pipewright

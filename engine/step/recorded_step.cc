@@ -7,6 +7,7 @@
 #include <deque>
 
 #include "engine/loss/joined_outputs.h"
+#include "engine/parameters/shard_exchange.h"
 #include "engine/runtime/evaluator.h"
 #include "ir/operators.h"
 #include "proto/limits.h"
@@ -44,6 +45,18 @@ class Session {
         rank_(store.pipeline_rank()),
         evaluator_(std::in_place, rank_) {
     context.device = store.mesh().device().get();
+    // The replicas are about to serve each other's reads, so all must be making this call.
+    if (is_sharded()) agree(store.mesh().job(), claim_);
+  }
+
+  // Agrees within the replica. The others may need its shards until they have stopped reading.
+  void agree_in_replica(const Claim& claim) const {
+    agree_within(store_.mesh().job(), store_.mesh().whole_replica(), claim, [&] { serve_others(); });
+  }
+  bool is_sharded() const { return store_.plan() && store_.mesh().layout().shards() > 1; }
+  void serve_others() const {
+    if (!is_sharded()) return;
+    store_.mesh().job().abort_on_error([&] { ShardExchange(rank_, nullptr, /*are_in_step=*/false).settle(); });
   }
 
   void record(std::vector<detail::BoundMicrobatch> batch, RandomKey random) {
@@ -84,7 +97,7 @@ class Session {
     return has_failed ? nullptr : &aside_;
   }
 
-  // Every rank of the pipeline must be at the same read.
+  // Every rank of the replica must be at the same read.
   std::vector<at::Tensor> read(std::span<const ValueId> wanted, std::span<const ValueId> live) {
     rethrow_verdict();
     Claim claim = current_claim();
@@ -92,7 +105,7 @@ class Session {
     claim.describe = [rest = claim.describe] { return rest() + " so far, and reads an activation"; };
     std::vector<at::Tensor> contents;
     verdict_ = failure_of([&] {
-      agree_within(store_.mesh().job(), store_.mesh().pipeline(), claim);
+      agree_in_replica(claim);
       contents = store_.mesh().job().abort_on_error([&] { return evaluator_->read(wanted, live); });
     });
     rethrow_verdict();
@@ -259,8 +272,11 @@ RecordedStep record_step(ParameterStore& store, Compiler& compiler, LossDeriver&
   context.has_replicas = store.mesh().layout().replicas() > 1;
   context.trains_outputs = request.loss != nullptr;
   Session session(store, context, scope, request.claim);
-  agree(store.mesh().job(),
-        session.claim_after([&] { step.loss = record_and_derive(store, session, deriver, scope, request); }));
+  const Claim claim =
+      session.claim_after([&] { step.loss = record_and_derive(store, session, deriver, scope, request); });
+  if (session.is_sharded()) session.agree_in_replica(claim);
+  session.serve_others();
+  agree(store.mesh().job(), claim);
   step.has_batch = session.has_batch();
   step.not_static = session.not_static();
 
@@ -290,16 +306,32 @@ RecordedStep record_step(ParameterStore& store, Compiler& compiler, LossDeriver&
   return step;
 }
 
+void compile_again(RecordedStep& step, Compiler& compiler) {
+  std::map<const Graph*, Graph> recorded = std::exchange(step.as_recorded, {});
+  std::map<std::shared_ptr<const Graph>, std::shared_ptr<const Graph>> replacements;
+  for (Microbatch& microbatch : step.microbatches) {
+    std::shared_ptr<const Graph>& graph = replacements[microbatch.graph];
+    if (graph == nullptr) {
+      Graph& source = recorded.at(microbatch.graph.get());
+      graph = compiler.optimize(source, /*may_draw=*/!step.first_read);
+      step.as_recorded[graph.get()] = std::move(source);
+    }
+    microbatch.graph = graph;
+    if (graph->liveness) microbatch.live_rows = graph->liveness->find(*graph, microbatch.known);
+  }
+}
+
 NamedTensors record_and_run(ParameterStore& store, StepContext& context, const CallScope& scope, RandomKey random,
                             const std::function<NamedTensors()>& code) {
   Session session(store, context, scope, store.mesh().claim(Call::kRun));
   const Claim claim =
       session.claim_after([&] { session.record({{1, [&] { return StepOutput{.tensors = code()}; }}}, random); });
-  if (claim.failure) agree_within(store.mesh().job(), store.mesh().pipeline(), claim);
+  if (claim.failure) session.agree_in_replica(claim);
 
   const Recording& recording = session.recordings().front();
   const Graph& graph = recording.graph;
   const std::vector<at::Tensor> contents = session.read(graph.results(), {});
+  session.serve_others();
   auto next = contents.begin();
   NamedTensors outputs;
   for (const auto& [name, value] : graph.outputs)

@@ -45,7 +45,11 @@ struct RecordedStep {
 RecordedStep record_step(ParameterStore& store, Compiler& compiler, LossDeriver& deriver, StepContext& context,
                          const CallScope& scope, const StepRequest& request);
 
-// Records `code` and runs it as it goes; see Evaluator. The call is collective within one pipeline.
+// Takes the microbatches through the passes once more, after the compiler has adopted other splits.
+void compile_again(RecordedStep& step, Compiler& compiler);
+
+// Records `code` and runs it as it goes; see Evaluator. The call is collective within one replica, or
+// among all if they shard the weights.
 NamedTensors record_and_run(ParameterStore& store, StepContext& context, const CallScope& scope, RandomKey random,
                             const std::function<NamedTensors()>& code);
 

@@ -38,8 +38,8 @@ void StepResultBuilder::share_tensors(const ReadyBatch& batch, BatchResults& res
 
 StepResultBuilder::Flags StepResultBuilder::share_loss(const BatchLoss& loss, Flags own) {
   // There is always something to reduce, so no rank leaves a step that has failed on another.
-  std::array sums{loss.share_of_loss(), own.misuse.read ? 1.0 : 0, own.misuse.clipped ? 1.0 : 0,
-                  own.stop_requested ? 1.0 : 0};
+  std::array sums{store_.mesh().tensor_rank() == 0 ? loss.share_of_loss() : 0, own.misuse.read ? 1.0 : 0,
+                  own.misuse.clipped ? 1.0 : 0, own.stop_requested ? 1.0 : 0};
   store_.mesh().job().world().all_reduce(at::from_blob(sums.data(), {std::ssize(sums)}, at::kDouble))();
   result_.loss_ = sums[0];
   for (const Part& part : totals_.parts) result_.weight_ += part.items;

@@ -32,7 +32,10 @@ StepResult Stepper::step(const CallScope& scope, const StepRequest& request, Com
 
   // The first step that has any rows makes the plan.
   StepResultBuilder result(store_, totals);
-  if (totals.microbatches > 0 && !has_plan_for(training)) replan(call, recorded, totals, {});
+  if (totals.microbatches > 0 && !has_plan_for(training)) {
+    replan(call, recorded, totals, {});
+    if (mesh_.layout().tensor_ranks() > 1) mesh_.job().abort_on_error([&] { compile_again(recorded, compiler); });
+  }
   if (!has_plan_for(training)) return std::move(result).build();
   advise(store_, recorded, totals, request.accumulates, earlier);
 
@@ -70,7 +73,7 @@ StepResult Stepper::train(const detail::BindBatch& bind, const StepOptions& opti
   };
   StepResult result = step(scope, request, compiler_, execute);
   ++progress_.train_steps;
-  if (!options.accumulate && mesh_.layout().partitions() > 1) updater_.watch_gradients(/*samples=*/is_watched());
+  if (!options.accumulate && mesh_.model_copy().size() > 1) updater_.watch_gradients(/*samples=*/is_watched());
   return result;
 }
 
@@ -118,7 +121,7 @@ Verification Stepper::verify(const detail::BindBatch& bind, const JoinedLoss& lo
   };
   Verification verification;
   verification.loss = step(scope, request, compiler_, execute, &verification.has_draws).loss();
-  Compiler without_rewrites;
+  Compiler without_rewrites = compiler_.without_rewrites();
   request.microbatches = 1;
   verification.reference_loss = step(scope, request, without_rewrites, execute).loss();
   if (gradients.size() == 2)
@@ -172,6 +175,7 @@ void Stepper::adopt(proto::Plan plan, const Optimizers& optimizers) {
   compiler_.forget_placement();
   log_.reset();
   store_.adopt(std::move(plan), optimizers);
+  compiler_.adopt({mesh_.tensor_rank(), mesh_.layout().tensor_ranks()}, store_.parts().splits());
   for (torch::optim::Optimizer& optimizer : optimizers) updater_.note_state(optimizer);
 }
 
@@ -196,9 +200,10 @@ StepRequest Stepper::begin_training(Call call, const detail::BindBatch& bind, co
 }
 
 void Stepper::replan(Call call, const RecordedStep& step, const StepTotals& totals, const Optimizers& optimizers) {
-  proto::Plan plan = agree_on_plan(
-      store_, {call, step.microbatches, step.as_recorded, totals.microbatches, totals.largest, optimizers,
-               totals.needs_forwards, step.loss.tail ? step.loss.tail->bytes() : 0, totals.depends_on_microbatches});
+  proto::Plan plan =
+      agree_on_plan(store_, {call, step.microbatches, step.as_recorded, totals.microbatches, totals.largest, optimizers,
+                             totals.needs_forwards, step.loss.tail ? step.loss.tail->bytes() : 0,
+                             totals.depends_on_microbatches, compiler_.options(!step.first_read)});
   mesh_.job().abort_on_error([&] { adopt(std::move(plan), optimizers); });
 }
 

@@ -36,12 +36,13 @@ void compare_gradients(const ParameterStore& store, std::span<const at::Tensor> 
   const at::Tensor norms = at::zeros({count, 2}, at::kDouble);
   auto of = norms.accessor<double, 2>();
   for (int i = 0; i < count; ++i) {
-    if (store.placement().holders(i).front() != store.mesh().partition()) continue;
+    if (!store.is_counted_here(i)) continue;
     const bool has_both = found[i].defined() && expected[i].defined();
     of[i][0] = has_both ? norm_of(found[i] - expected[i]) : norm_of(found[i]) + norm_of(expected[i]);
     of[i][1] = norm_of(expected[i]);
   }
-  store.mesh().pipeline().all_reduce(norms)();
+  store.mesh().model_copy().all_reduce(norms.square_())();
+  norms.sqrt_();
 
   const double least = count == 0 ? 0 : kLeastShare * norms.select(1, 1).nan_to_num().max().item<double>();
   for (int i = 0; i < count && !std::isnan(verification.error); ++i) {

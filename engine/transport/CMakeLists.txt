@@ -1,4 +1,4 @@
 pipewright_folder(PCH torch
-  SOURCES agreement.cc collectives.cc gloo_group.cc job.cc
-  USES launcher proto
+  SOURCES agreement.cc collectives.cc gloo_group.cc job.cc split_collectives.cc
+  USES launcher proto tensors
   LINKS pipewright_gloo_declarations)

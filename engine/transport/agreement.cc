@@ -190,14 +190,14 @@ void agree_with_world(Job& job, const Claim& claim, const Group* told) {
 
 void agree(Job& job, const Claim& claim) { agree_with_world(job, claim, nullptr); }
 
-void agree_within(Job& job, Group& pipeline, const Claim& claim) {
+void agree_within(Job& job, Group& pipeline, const Claim& claim, const std::function<void()>& on_failure) {
   if (&pipeline == &job.world()) return agree(job, claim);
   const std::vector<Record> records =
       job.abort_on_error([&] { return Exchange(pipeline, record_of(job, claim)).finish(); });
   const auto in_run = [](const Record& record) { return record.call == static_cast<int64_t>(Call::kRun); };
-  if (!std::ranges::all_of(records, in_run) && find_dispute(records)) {
-    agree_with_world(job, claim, &pipeline);
-  }
+  if (!find_dispute(records)) return;
+  on_failure();
+  if (!std::ranges::all_of(records, in_run)) agree_with_world(job, claim, &pipeline);
   judge(job, pipeline, records, claim);
 }
 

@@ -60,8 +60,8 @@ struct Claim {
 
 void agree(Job& job, const Claim& claim);
 // Agrees among the ranks of one pipeline, while other replicas do something else. A failure reaches those replicas too,
-// unless it happens inside `run`.
-void agree_within(Job& job, Group& pipeline, const Claim& claim);
+// unless it happens inside `run`. Before that, `on_failure` lets them finish whatever they need this pipeline for.
+void agree_within(Job& job, Group& pipeline, const Claim& claim, const std::function<void()>& on_failure = [] {});
 
 // Runs `work`, unless the claim has failed already, and agrees on the outcome. `work` may add to the claim.
 template <class Work>

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <absl/cleanup/cleanup.h>
+#include <absl/functional/function_ref.h>
 #include <absl/log/absl_check.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
@@ -59,6 +60,10 @@ class Alone final : public Group {
     all.copy_(mine);
     return done;
   }
+  Wait reduce_scatter(const at::Tensor& mine, const at::Tensor& all) override {
+    mine.copy_(all[0]);
+    return done;
+  }
   void set_timeout(std::chrono::milliseconds /*timeout*/) override {}
   void abort() override {}
 };
@@ -109,10 +114,26 @@ class GlooGroup final : public Group {
   Wait all_gather(const at::Tensor& all, const at::Tensor& mine) override {
     if (!all.is_cpu())
       return through_host(all, false, true, [&](const at::Tensor& host) { return all_gather(host, mine.cpu()); });
+    if (mine.nbytes() > kSmallBytes) {
+      if (mine.data_ptr() != all[rank()].data_ptr()) all[rank()].copy_(mine);
+      return trade([&](int /*peer*/) { return mine; }, [&](int peer) { return all[peer]; });
+    }
     return start(bytes_of(mine), kEveryone, [&](auto& tensors) {
       std::vector<std::vector<at::Tensor>> rows{bytes_of(all).chunk(size())};
       return gloo_->allgather(rows, tensors);
     });
+  }
+  Wait reduce_scatter(const at::Tensor& mine, const at::Tensor& all) override {
+    if (!all.is_cpu())
+      return through_host(mine, false, true, [&](const at::Tensor& host) { return reduce_scatter(host, all.cpu()); });
+    std::vector<at::Tensor> terms{all[rank()]};
+    const int first = rank() == 0 ? 1 : 0;
+    const Wait wait = trade([&](int peer) { return all[peer]; },
+                            [&](int peer) { return peer == first ? mine : terms.emplace_back(at::empty_like(mine)); });
+    return [=] {
+      wait();
+      for (const at::Tensor& term : terms) mine.add_(term);
+    };
   }
 
   void set_timeout(std::chrono::milliseconds timeout) override { gloo_->setTimeout(timeout_ = timeout); }
@@ -133,7 +154,25 @@ class GlooGroup final : public Group {
 
  private:
   static constexpr int kTag = 0;
+  static constexpr int kTradeTag = 2;
   static constexpr int kEveryone = -1;
+  static constexpr size_t kSmallBytes = size_t{1} << 16;
+
+  // Sends every peer a tensor, and receives one from each. Gloo's own all-gather and reduce-scatter would first copy
+  // all the tensors, and its reduce-scatter would move twice their bytes.
+  Wait trade(absl::FunctionRef<at::Tensor(int peer)> to, absl::FunctionRef<at::Tensor(int peer)> from) {
+    std::vector<Wait> waits;
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == rank()) continue;
+      waits.push_back(
+          start(bytes_of(from(peer)), peer, [&](auto& tensors) { return gloo_->recv(tensors, peer, kTradeTag); }));
+      waits.push_back(
+          start(bytes_of(to(peer)), peer, [&](auto& tensors) { return gloo_->send(tensors, peer, kTradeTag); }));
+    }
+    return [waits] {
+      for (const Wait& wait : waits) wait();
+    };
+  }
 
   template <class Post>
   Wait start(const at::Tensor& tensor, int peer, Post post) {

@@ -42,8 +42,9 @@ class Group {
   [[nodiscard]] virtual Wait broadcast(const at::Tensor& tensor, int from) = 0;
   // Sums in place. Every member ends with the same bits.
   [[nodiscard]] virtual Wait all_reduce(const at::Tensor& tensor) = 0;
-  // `all` has one more axis than `mine`, in front.
+  // In these two, `all` has one more axis than `mine`, in front. For a gather, `mine` may be its own place in `all`.
   [[nodiscard]] virtual Wait all_gather(const at::Tensor& all, const at::Tensor& mine) = 0;
+  [[nodiscard]] virtual Wait reduce_scatter(const at::Tensor& mine, const at::Tensor& all) = 0;
 
   virtual void set_timeout(std::chrono::milliseconds timeout) = 0;
   // Closes every connection, so that each transfer with this rank fails, here and at its other end. Any thread may

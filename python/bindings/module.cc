@@ -69,6 +69,9 @@ void bind_module(py::module_& module) {
     const SynchronizedNorms synchronized;
     return call();
   });
+  module.def("enter_region", &enter_region);
+  module.def("leave_region", &leave_region);
+  module.def("is_part", &is_part);
   module.def("lacks_contents", &lacks_contents);
   module.def("has_gpu", [] { return Accelerator::get() != nullptr && Accelerator::get()->count() > 0; });
   module.def("twin_of_cpu", []() -> std::optional<std::string> {

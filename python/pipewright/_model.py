@@ -95,6 +95,15 @@ def _checked(loss: JoinedLoss | None) -> JoinedLoss | None:
     return None if loss is None else functools.partial(_call_loss, loss)
 
 
+def _refuse_parts(module: nn.Module, prefix: str, _keep_vars: bool) -> None:
+    for name, parameter in module.named_parameters():
+        if _C.is_part(parameter):
+            raise Error(
+                f"state_dict() would give only this rank's part of '{prefix}{name}'. Use the DistributedModel's "
+                "save_weights() or gather_state()."
+            )
+
+
 class DistributedModel:
     """A module, spread over the ranks of a world. Every rank makes the calls that move tensors, in the same order."""
 
@@ -105,6 +114,8 @@ class DistributedModel:
         self._unloaded = await_weights(module)
         self._model = _C.Model(world, module, config)
         self._module = module
+        if "_degree" in config.to_string():
+            module.register_state_dict_pre_hook(_refuse_parts)
         self._tensors = _stored_tensors(module)
 
     def train_step(

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import CheckpointFunction
+from torch.utils import checkpoint
 
 from pipewright import _C
 from pipewright._error import Error
@@ -71,9 +71,29 @@ def _made_on_host(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return call
 
 
-def _without_checkpoint(function: Callable[..., Any], _preserve_rng_state: bool, *args: Any) -> Any:
-    """The planner decides what is recomputed. The form that is not re-entrant does nothing here by itself."""
-    return function(*args)
+@contextlib.contextmanager
+def _region() -> Iterator[None]:
+    _C.enter_region()
+    try:
+        yield
+    finally:
+        _C.leave_region()
+
+
+def _call_as_region(function: Callable[..., Any], _preserve_rng_state: bool, *args: Any) -> Any:
+    with _region():
+        return function(*args)
+
+
+def _around_region(generator: Callable[..., Iterator[None]]) -> Callable[..., Iterator[None]]:
+    """The checkpoint that is not re-entrant calls its function while this generator waits."""
+
+    @functools.wraps(generator)
+    def call(*args: Any, **kwargs: Any) -> Iterator[None]:
+        with _region():
+            yield from generator(*args, **kwargs)
+
+    return call
 
 
 def _over_replicas(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -108,7 +128,13 @@ _STAND_INS = [
     (torch.amp.GradScaler, "scale", _without_scaler(torch.amp.GradScaler.scale)),
     # It would move the weights into one block of memory, which each rank's own weights have to be free to leave.
     (torch.nn.RNNBase, "flatten_parameters", lambda _: None),
-    (CheckpointFunction, "apply", staticmethod(_without_checkpoint)),
+    (checkpoint.CheckpointFunction, "apply", staticmethod(_call_as_region)),
+    # Its name has a suffix in later versions of PyTorch.
+    *(
+        (checkpoint, name, _around_region(generator))
+        for name, generator in vars(checkpoint).items()
+        if name.startswith("_checkpoint_without_reentrant_generator")
+    ),
     (torch.nn.SyncBatchNorm, "forward", _over_replicas(torch.nn.SyncBatchNorm.forward)),
 ]
 _GPU_STAND_INS = [

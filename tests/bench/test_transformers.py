@@ -112,7 +112,16 @@ class BatchTest(unittest.TestCase):
 
 class HeatTest(unittest.TestCase):
     def test_the_workers_clip_and_update_as_the_plain_model_does(self):
-        workload = dataclasses.replace(TRANSFORMERS_TOYS["llama_chat"], learning_rate=0.1, steps_per_turn=4)
+        self.assert_as_plain(
+            "llama_chat",
+            [Entry("pipewright", {"ddp": "true", "microbatches": 2}), Entry("by_hand", {"linear": "onednn"})],
+        )
+
+    def test_so_do_the_sharded_peers(self):
+        self.assert_as_plain("llama", [Entry("fsdp2"), Entry("dtensor")])
+
+    def assert_as_plain(self, model, entries):
+        workload = dataclasses.replace(TRANSFORMERS_TOYS[model], learning_rate=0.1, steps_per_turn=4)
         task = make_transformers_task(workload)
         optimizer = torch.optim.AdamW(task.net.parameters(), workload.learning_rate)
         norms = []
@@ -124,7 +133,6 @@ class HeatTest(unittest.TestCase):
             optimizer.zero_grad()
         self.assertGreater(max(norms[:-1]), MAX_GRADIENT_NORM)
 
-        entries = [Entry("pipewright", {"ddp": "true", "microbatches": 2}), Entry("by_hand", {"linear": "onednn"})]
         results = run_heat(entries, workload, 1, PROGRAMS)
         for result in results:
             self.assertAlmostEqual(result.losses[0], loss.item(), delta=1e-3, msg=result.entry)

@@ -30,7 +30,7 @@ constexpr const char* kRefusals[] = {"more than the model can fill", "through a 
 Outcome compare(const RandomCase& test) {
   const Warnings warnings;
   Twins twins([&] { return test.make_subject(); }, test.config());
-  const auto options = torch::optim::SGDOptions(0.1).weight_decay(0.1);
+  const auto options = torch::optim::SGDOptions(0.1).weight_decay(0.1).momentum(0.5);
   torch::optim::SGD ours(twins.spread.module->parameters(), options);
   torch::optim::SGD theirs(twins.plain.module->parameters(), options);
   std::string mismatch;
@@ -92,10 +92,13 @@ TEST(Property, RandomModelsTrainAsInOneProcess) {
   for (uint64_t seed = from_environment("PIPEWRIGHT_FIRST_SEED", 0); counts["compared"] < cases; ++seed) {
     ASSERT_LT(tried++, 2 * cases + 20) << "too many cases are set aside";
     const RandomCase test = RandomCase::from_seed(seed, world.size());
-    const Outcome outcome = compare(test);
+    Outcome outcome;
+    ASSERT_NO_THROW(outcome = compare(test)) << test.to_string();
     ++counts[outcome.set_aside.empty() ? "compared" : outcome.set_aside];
     if (outcome.is_warned_of) ++counts["compared, and warned of"];
     if (outcome.mismatch.empty()) continue;
+    // A failure that has ended the job cannot be shrunk.
+    if (world.rank() == 0) std::cerr << outcome.mismatch << "\n" << test.to_string();
     const RandomCase small = shrink(test, [](const RandomCase& c) { return !compare(c).mismatch.empty(); });
     const std::string mismatch = compare(small).mismatch;
     if (world.rank() == 0) ADD_FAILURE() << mismatch << "\n" << small.to_string();

@@ -5,6 +5,8 @@
 
 #include <random>
 
+#include "tracer/interception.h"
+
 namespace pipewright::testing {
 namespace {
 
@@ -46,6 +48,12 @@ at::Tensor without_gradients(O o) {
   const at::NoGradGuard no_grad;
   return o.layer.forward(o.a);
 }
+
+struct Region {
+  Region() { enter_region(); }
+  Region(const Region&) = delete;
+  ~Region() { leave_region(); }
+};
 
 // A clone keeps what autograd saves apart from what a later statement writes to.
 struct Kind {
@@ -121,6 +129,15 @@ RandomCase RandomCase::from_seed(uint64_t seed, int ranks) {
                               "active_microbatches=2", "static_mode=true"}) {
     if (below(4) == 0) result.settings.emplace_back(setting);
   }
+
+  for (int* degree : {&result.tensor_ranks, &result.shards}) {
+    while (below(5) < 2 && 2 * result.tensor_ranks * result.shards <= ranks) *degree *= 2;
+  }
+  result.partitions = std::min(result.partitions, ranks / result.tensor_ranks / result.shards);
+  if (below(3) == 0) result.regions = below(64);
+  for (const char* setting : {"shard_optimizer_state=true", "offload_activations=true", "offload_optimizer=true"}) {
+    if (below(4) == 0) result.settings.emplace_back(setting);
+  }
   return result;
 }
 
@@ -130,9 +147,13 @@ Subject RandomCase::make_subject() const {
   for (int bit = 0; at::Tensor& parameter : layers->parameters())
     parameter.set_requires_grad((frozen >> bit++ & 1) == 0);
 
-  return {layers.ptr(), [layers, statements = statements, loss = loss](const Batch& batch) mutable {
+  return {layers.ptr(), [layers, statements = statements, loss = loss, regions = regions](const Batch& batch) mutable {
             std::vector<at::Tensor> tensors{batch.at("x").clone()};
-            for (const auto& [kind, first, second, layer] : statements) {
+            std::optional<Region> region;
+            for (size_t i = 0; const auto& [kind, first, second, layer] : statements) {
+              if (i % 4 == 0) region.reset();
+              if (i % 4 == 0 && (regions >> i / 4 & 1) != 0) region.emplace();
+              ++i;
               const auto back = [&](int steps) { return tensors[tensors.size() - 1 - steps % tensors.size()]; };
               tensors.push_back(
                   kKinds[kind].run({back(first), back(second), layers->at<torch::nn::LinearImpl>(layer), batch}));
@@ -156,12 +177,14 @@ Batch RandomCase::make_batch(int step) const {
 
 std::string RandomCase::config() const {
   return absl::StrCat("ddp=true,timeout_seconds=60,partitions=", partitions, ",microbatches=", microbatches,
+                      tensor_ranks > 1 ? absl::StrCat(",tensor_parallel_degree=", tensor_ranks) : "",
+                      shards > 1 ? absl::StrCat(",sharded_data_parallel_degree=", shards) : "",
                       settings.empty() ? "" : ",", absl::StrJoin(settings, ","));
 }
 
 std::string RandomCase::to_string() const {
   std::string text = absl::StrCat("seed ", seed, ": ", config(), "; rows ", absl::StrJoin(rows, ", "), "; frozen ",
-                                  frozen, "; calls ", calls, "\n");
+                                  frozen, "; calls ", calls, "; regions ", regions, "\n");
   for (const Statement& statement : statements) {
     absl::StrAppend(&text, "  ", name_of(statement), "(-", statement.first, ", -", statement.second, ", layer ",
                     statement.layer, ")\n");
@@ -171,7 +194,7 @@ std::string RandomCase::to_string() const {
 }
 
 bool RandomCase::may_differ(int ranks) const {
-  const bool has_parts = partitions < ranks || calls > 1;
+  const bool has_parts = partitions * tensor_ranks < ranks || calls > 1;
   return std::ranges::count(statements, kMixing, &Statement::kind) > 0 ||
          (has_parts && std::ranges::any_of(loss, mixes_rows));
 }
@@ -182,6 +205,9 @@ std::vector<RandomCase> RandomCase::simpler() const {
     if (possible) change(cases.emplace_back(*this));
   };
   add(partitions > 1, [](RandomCase& c) { c.partitions /= 2; });
+  add(tensor_ranks > 1, [](RandomCase& c) { c.tensor_ranks /= 2; });
+  add(shards > 1, [](RandomCase& c) { c.shards /= 2; });
+  add(regions != 0, [](RandomCase& c) { c.regions = 0; });
   add(rows.size() > 1, [](RandomCase& c) { c.rows.pop_back(); });
   for (int i = 0; i < std::ssize(statements); ++i)
     add(true, [&](RandomCase& c) { c.statements.erase(c.statements.begin() + i); });

@@ -38,6 +38,9 @@ struct RandomCase {
   uint32_t frozen = 0;    // a bit for each parameter
   std::vector<int> rows;  // of each step
   int partitions;
+  int tensor_ranks = 1;
+  int shards = 1;
+  uint32_t regions = 0;  // a bit for each four statements that are recomputed together
   int microbatches;
   std::vector<std::string> settings;
 };

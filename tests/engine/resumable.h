@@ -65,6 +65,8 @@ inline std::vector<std::string> all_layouts() {
   if (World::join().size() > 1) {
     configs.emplace_back("ddp=true,shard_optimizer_state=true");
     configs.push_back(configs[1] + "shard_optimizer_state=true,placement_strategy=spread");
+    configs.emplace_back(World::join().size() == 2 ? "tensor_parallel_degree=2"
+                                                   : "tensor_parallel_degree=2,sharded_data_parallel_degree=2");
   }
   return configs;
 }

@@ -51,6 +51,9 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<kType> {
   c10::Stream getStream(at::Device /*device*/) const noexcept override {
     return c10::Stream(c10::Stream::DEFAULT, kDevice);
   }
+  c10::Stream getStreamFromGlobalPool(at::Device device, bool /*is_high_priority*/) const override {
+    return getStream(device);
+  }
   c10::Stream exchangeStream(c10::Stream /*stream*/) const noexcept override { return getStream(kDevice); }
   void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
               c10::EventFlag /*flag*/) const override {

@@ -49,6 +49,10 @@ class StrictGroup final : public Group {
     expect_all_at(mine, 2);
     return finished(gloo_->all_gather(on_host(all), on_host(mine)));
   }
+  Wait reduce_scatter(const at::Tensor& mine, const at::Tensor& all) override {
+    expect_all_at(mine, -1);
+    return finished(gloo_->reduce_scatter(on_host(mine), on_host(all)));
+  }
 
   void set_timeout(std::chrono::milliseconds timeout) override { gloo_->set_timeout(timeout); }
   void abort() override { gloo_->abort(); }

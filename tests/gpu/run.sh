@@ -13,6 +13,6 @@ for tool in memcheck racecheck synccheck; do
   compute-sanitizer --tool $tool --error-exitcode 1 "$bin/engine_test" --gtest_filter='Gpu.Kernels*'
 done
 for ranks in 1 2 4; do
-  "$bin/pipewright" launch -n $ranks -- "$bin/engine_test" --gtest_filter='Gpu.*:DeadRows.*:Equality.*:Masters.*:Precision.*:Property.*:Sharding.*:StaticMode.*:Checkpoint.*'
+  "$bin/pipewright" launch -n $ranks -- "$bin/engine_test" --gtest_filter='Gpu.*:DeadRows.*:Equality.*:Masters.*:Parallel*:Precision.*:Property.*:Sharding.*:StaticMode.*:Checkpoint.*'
 done
 python -m bench.race --device gpu --build "$build"

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "partitioner/layout.h"
+#include "proto/config.h"
 
 namespace pipewright {
 namespace {
@@ -46,31 +47,28 @@ TEST(Placement, BeforeAPlanAllHoldEverythingAndTheFirstRuns) {
   EXPECT_THAT(placement.holders(1), ElementsAre(0, 1, 2));
 }
 
-Layout four_by_two(proto::Config::PlacementStrategy strategy) {
-  proto::Config config;
-  config.set_partitions(4);
-  config.set_placement_strategy(strategy);
-  return Layout(config, 8);
-}
-
-TEST(Layout, ClusterKeepsAPipelineTogether) {
-  const Layout layout = four_by_two(proto::Config::CLUSTER);
-  EXPECT_THAT(layout.pipeline(1), ElementsAre(4, 5, 6, 7));
-  EXPECT_THAT(layout.ranks_of({3, 0}), ElementsAre(0, 3, 4, 7));
-}
-
-TEST(Layout, SpreadKeepsReplicasTogether) {
-  const Layout layout = four_by_two(proto::Config::SPREAD);
-  EXPECT_THAT(layout.pipeline(1), ElementsAre(1, 3, 5, 7));
-  EXPECT_THAT(layout.ranks_of({3, 0}), ElementsAre(0, 1, 6, 7));
-}
-
-TEST(Layout, ARankIsFoundFromItsPartitionAndReplica) {
-  for (const Layout& layout : {four_by_two(proto::Config::CLUSTER), four_by_two(proto::Config::SPREAD)}) {
-    for (int rank = 0; rank < 8; ++rank) {
-      EXPECT_EQ(layout.rank_of(layout.partition_of(rank), layout.replica_of(rank)), rank);
-    }
+TEST(Layout, NeighbouringRanksDifferInTheLastLetter) {
+  for (const std::string order : {"DPT", "DTP", "TDP", "TPD", "PTD", "PDT"}) {
+    const Layout layout(
+        proto::resolve(
+            proto::parse_config("ddp=true,partitions=2,tensor_parallel_degree=2,placement_strategy=" + order), 8),
+        8);
+    const auto stride = [&](char letter) { return 4 >> order.find(letter); };
+    EXPECT_EQ(layout.rank_of({.partition = 1}), stride('P')) << order;
+    EXPECT_EQ(layout.rank_of({.replica = 1}), stride('D')) << order;
+    EXPECT_EQ(layout.rank_of({.tensor_rank = 1}), stride('T')) << order;
+    for (int rank = 0; rank < 8; ++rank) EXPECT_EQ(layout.rank_of(layout.place_of(rank)), rank);
   }
+}
+
+TEST(Layout, ClusterKeepsAPipelineTogetherAndSpreadTheReplicas) {
+  const auto second_pipeline = [](const std::string& strategy) {
+    const Layout layout(proto::resolve(proto::parse_config("ddp=true,partitions=4,placement_strategy=" + strategy), 8),
+                        8);
+    return layout.ranks_where([](Place place) { return place.replica == 1; });
+  };
+  EXPECT_THAT(second_pipeline("cluster"), ElementsAre(4, 5, 6, 7));
+  EXPECT_THAT(second_pipeline("spread"), ElementsAre(1, 3, 5, 7));
 }
 
 }  // namespace

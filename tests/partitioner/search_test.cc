@@ -54,12 +54,13 @@ std::vector<std::pair<double, int64_t>> try_everything(const proto::Trace& trace
   for (unsigned mask = 0; mask < 1U << (chain.size() - 1); ++mask) {
     const int stages = std::popcount(mask) + 1;
     if (stages % config.partitions() != 0 || stages > 4 * config.partitions()) continue;
-    Candidate candidate{.cuts = {0}, .recompute = std::vector<bool>(stages)};
+    Candidate candidate{.cuts = {0}, .keeps = std::vector(stages, Keeps::kAll)};
     for (int cut = 1; cut <= chain.size(); ++cut) {
       if (cut == chain.size() || (mask >> (cut - 1) & 1)) candidate.cuts.push_back(cut);
     }
     for (unsigned set = 0; set < (all_ways_to_fit ? 1U << stages : 1); ++set) {
-      for (int stage = 0; stage < stages; ++stage) candidate.recompute[stage] = set >> stage & 1;
+      for (int stage = 0; stage < stages; ++stage)
+        candidate.keeps[stage] = set >> stage & 1 ? Keeps::kInputs : Keeps::kAll;
       for (int cap = all_ways_to_fit ? 1 : config.active_microbatches(); cap <= config.active_microbatches(); ++cap) {
         for (const Config::Pipeline pipeline : {Config::SIMPLE, Config::INTERLEAVED, Config::ZERO_BUBBLE}) {
           candidate.pipeline = pipeline;

@@ -118,7 +118,7 @@ TEST(ConfigSpelling, SageMakerSettingsWorkAsTheyStand) {
       "partitions: 4 ddp: true microbatches: 1 pipeline: INTERLEAVED placement_strategy: SPREAD optimize: SPEED");
   EXPECT_EQ(canonical("placement_strategy=DPT"), "placement_strategy: CLUSTER");
   EXPECT_EQ(canonical("placement_strategy=TPD"), "placement_strategy: SPREAD");
-  EXPECT_EQ(canonical("tensor_parallel_degree=1,horovod=False,sdp_reduce_bucket_size=500000000"), "");
+  EXPECT_EQ(canonical("prescaled_batch=true,horovod=False,sdp_reduce_bucket_size=500000000"), "");
 }
 
 TEST(ConfigSpelling, SageMakersWrappersAreTakenOff) {
@@ -196,7 +196,11 @@ TEST(ConfigErrors, AnUnknownKeySuggestsTheNearest) {
 }
 
 TEST(ConfigErrors, MissingFeaturesAreRefusedByName) {
-  EXPECT_THAT(parsing("tensor_parallel_degree=2"), fails_with("no tensor parallelism", "set it to 1"));
+  const auto resolving = [](const char* text) { return [=] { resolve(parse_config(text), 8); }; };
+  EXPECT_THAT(resolving("tensor_parallel_degree=3"), fails_with("does not divide the job's 8 ranks", "1, 2, 4, 8"));
+  EXPECT_THAT(resolving("tensor_parallel_degree=4,partitions=4"), fails_with("needs 16 ranks", "partitions=2"));
+  EXPECT_THAT(resolving("sharded_data_parallel_degree=4,partitions=4"), fails_with("replicas, which is 2", "1, 2"));
+  EXPECT_THAT(parsing("tensor_parallel_seed=2"), fails_with("the masks that one rank would", "set it to 0"));
   EXPECT_THAT(parsing(R"({"fp16_params": true})"), fails_with("fp16_params", "not supported"));
   EXPECT_THAT(parsing("ddp_port=80"), fails_with("ddp_port", "Remove it."));
   EXPECT_EQ(canonical("device=CUDA"), canonical("device=gpu"));

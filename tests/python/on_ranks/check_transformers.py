@@ -1,5 +1,7 @@
 """Unchanged models of transformers, in fp32, which some of them insist on."""
 
+import re
+
 import pytest
 import torch
 
@@ -65,7 +67,9 @@ def test_gradient_checkpointing(reentrant):
         net.gradient_checkpointing_enable({"use_reentrant": reentrant})
         return net
 
-    Twins(make, recompute="always").step(seeded(REQUIRED["llama"][1]), loss, 2e-5)
+    with shared_folder() as folder:
+        Twins(make, report_dir=folder).step(seeded(REQUIRED["llama"][1]), loss, 2e-5)
+        assert set(re.findall(r"region=(\d+)", (folder / "graph-optimized.txt").read_text())) == set("0123")
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5"])
