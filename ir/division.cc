@@ -9,7 +9,7 @@ namespace {
 
 using Segments = decltype(Split::segments);
 
-Division with_result(const Node& node, std::optional<Split> result) {
+Division with_result(const Node& node, const std::optional<Split>& result) {
   return {.inputs = std::vector<std::optional<Split>>(node.inputs.size()),
           .outputs = std::vector(node.outputs.size(), result)};
 }

@@ -180,7 +180,8 @@ class Fuser {
   }
 
   // The layers of a model mostly have equal programs, which share one derivative.
-  std::shared_ptr<const RowFunction> derive(Program forward, std::vector<bool> wanted, std::vector<bool> given) {
+  std::shared_ptr<const RowFunction> derive(Program forward, const std::vector<bool>& wanted,
+                                            const std::vector<bool>& given) {
     auto& function = functions_[{forward, wanted, given}];
     if (function != nullptr) return function;
     kernels::rows::Derivative derivative = kernels::rows::derive(forward, wanted, given);

@@ -232,9 +232,22 @@ class Distributor {
     const ValueId factors = mask.outputs[0];
     append(std::move(ones));
     append(std::move(mask));
-    Node product = call_of("aten::mul", "Tensor", node, {x, exchange(kCut, factors, type, split)}, {});
-    product.outputs = {node.result()};
-    return add_operator(std::move(product), {&sizes, 1});
+
+    // In 16 bits the mask's factors are rounded, so it only says which elements stay.
+    const auto add_part = [&](Node step, at::ScalarType dtype, bool requires_grad) {
+      step.outputs = {add_value({dtype, requires_grad}, x)};
+      graph_.splits[step.outputs[0]] = split;
+      ABSL_CHECK(add_operator(step, {&sizes, 1}));
+      return step.outputs[0];
+    };
+    const ValueId stays =
+        add_part(call_of("aten::gt", "Scalar", node, {exchange(kCut, factors, type, split)}, {0}), at::kBool, false);
+    const ValueId left = add_part(call_of("aten::mul", "Tensor", node, {x, stays}, {}), type.dtype,
+                                  whole_.type(node.result()).requires_grad);
+    const double probability = node.arguments[1].toDouble();
+    Node scaled = call_of("aten::mul", "Scalar", node, {left}, {probability < 1 ? 1 / (1 - probability) : 0});
+    scaled.outputs = {node.result()};
+    return add_operator(std::move(scaled), {&sizes, 1});
   }
 
   // A function runs whole, and sees the whole gradient. Its backward names the values that it reads.

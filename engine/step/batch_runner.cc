@@ -30,6 +30,8 @@ uint64_t digest_of(const ReadyBatch& batch, const Backward* backward) {
 Extent agree_on_extent(Group& sharers, const ReadyBatch& batch, const Backward* backward) {
   Extent extent{static_cast<int>(batch.microbatches.size()), links_of(batch.microbatches)};
   if (sharers.size() == 1) return extent;
+  // Seeds that come after the forwards cannot be compared.
+  extent.are_in_step = backward == nullptr || !backward->seeds_after_forwards;
   proto::BatchExtent own;
   own.set_microbatches(extent.microbatches);
   own.set_digest(digest_of(batch, backward));

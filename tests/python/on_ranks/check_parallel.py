@@ -101,7 +101,7 @@ def test_mixed_precision_with_checkpointed_layers(config):
 
 
 @pytest.mark.parametrize("config", [SPLIT, SHARDED], ids=["split", "sharded"])
-def test_generation_and_weight_files_see_the_whole_model(config):
+def test_generation_and_safetensors_files_see_the_whole_model(config):
     twins = Twins(MODELS["gpt2"][0], config)
     batch = seeded(language)
     twins.model.prepare(batch, lambda part: loss(twins.spread, part))
