@@ -247,7 +247,7 @@ template <class Work>
 void for_each_head(const Attention& given, Work work) {
   const Layout attention(given);
   const int64_t heads = attention.key.size(1);
-  at::parallel_for(0, attention.key.size(0) * heads, 1, [&](int64_t begin, int64_t end) {
+  parallel_for(attention.key.size(0) * heads, 1, [&](int64_t begin, int64_t end) {
     Head head(attention);
     for (int64_t i = begin; i < end; ++i) work(head, i / heads, i % heads);
   });

@@ -6,6 +6,8 @@
 
 #include <algorithm>
 
+#include "tensors/threads.h"
+
 namespace pipewright::kernels {
 
 // Returns null for an undefined tensor. Any thread may call it, also on an input that is copy-on-write, since kernels
@@ -22,7 +24,7 @@ inline at::Tensor packed(const at::Tensor& tensor) { return tensor.defined() ? t
 template <class Body>
 void for_rows(int64_t rows, int64_t width, const Body& body) {
   constexpr int64_t kGrain = 16384;
-  at::parallel_for(0, rows, std::max<int64_t>(kGrain / width, 1), body);
+  parallel_for(rows, std::max<int64_t>(kGrain / width, 1), body);
 }
 
 // Returns `count` sums over all rows, to which `body(begin, end, sums)` adds. Blocks of rows are summed on their own,

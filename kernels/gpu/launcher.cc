@@ -1,12 +1,12 @@
 #include "kernels/gpu/launcher.h"
 
-#include <ATen/Parallel.h>
 #include <absl/log/absl_check.h>
 
 #include <array>
 #include <utility>
 
 #include "kernels/cpu/row_interpreter.h"
+#include "tensors/threads.h"
 
 namespace pipewright::kernels::gpu {
 namespace {
@@ -38,7 +38,7 @@ void launch_on_cpu(const RowKernel& kernel, c10::Device /*device*/) {
 }
 
 std::optional<std::string> launch_program_on_cpu(const rows::Launch& launch, c10::Device /*device*/) {
-  at::parallel_for(0, launch.parts, 1, [&](int64_t begin, int64_t end) { cpu::interpret(launch, begin, end); });
+  parallel_for(launch.parts, 1, [&](int64_t begin, int64_t end) { cpu::interpret(launch, begin, end); });
   return std::nullopt;
 }
 

@@ -2,10 +2,13 @@
 #include <gmock/gmock.h>
 #include <hwy/targets.h>
 
+#include <thread>
+
 #include "kernels/attention.h"
 #include "kernels/batch_norm.h"
 #include "kernels/convolution.h"
 #include "kernels/cross_entropy.h"
+#include "kernels/loops.h"
 #include "kernels/matmul.h"
 #include "kernels/rows/builder.h"
 
@@ -325,6 +328,17 @@ TEST_P(Kernels, AttentionKeepsANanToItsOwnHead) {
     EXPECT_TRUE(result[0][0].isnan().all().item<bool>());
     EXPECT_TRUE(result[0][1].isfinite().all().item<bool>());
   }
+}
+
+TEST(Threads, LoopsUseAllOfLibTorchsAndPassOnAFailure) {
+  const int before = at::get_num_threads();
+  at::set_num_threads(3);
+  std::vector<std::thread::id> threads(3);
+  for_rows(3, 1 << 20, [&](int64_t begin, int64_t) { threads[begin] = std::this_thread::get_id(); });
+  EXPECT_EQ(std::set(threads.begin(), threads.end()).size(), 3);
+  const auto fail_on_the_last = [](int64_t, int64_t end) { TORCH_CHECK_INDEX(end < 3, "the last row"); };
+  EXPECT_THROW(for_rows(3, 1 << 20, fail_on_the_last), c10::IndexError);
+  at::set_num_threads(before);
 }
 
 }  // namespace
