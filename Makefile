@@ -11,7 +11,7 @@ export CTEST_PARALLEL_LEVEL := 2
 .PHONY: all demo python test test-bench test-hub test-root test-spark test-sanitized fuzz lint lint-all
 .PHONY: install package test-packages test-gcc
 .PHONY: cuda cuda-sources test-gpu bench bench-ablation bench-host bench-large bench-planner bench-parts bench-saving
-.PHONY: bench-negatives bench-recomputing
+.PHONY: bench-clusters bench-layouts bench-negatives bench-recomputing
 .NOTPARALLEL:
 
 all: $(BUILD)/build.ninja
@@ -52,6 +52,12 @@ bench-ablation: race-programs
 
 bench-planner: race-programs
 	python -m bench.race.planner $(ARGS)
+
+bench-layouts: race-programs
+	python -m bench.race.layouts $(ARGS)
+
+bench-clusters: race-programs
+	python -m bench.clusters
 
 bench-large: .deps/environment-dev.done all
 	python -m bench.large $(ARGS)

@@ -15,7 +15,7 @@ def train(layout: str, steps: int, folder: str) -> float:
     ranks, _, config = layout.partition(":")
     command = [str(ROOT / "build/default/bin/pipewright"), "train", f"-n={ranks}", "--model=gpt2-large"]
     command += [f"--data={ROOT / 'README.md'}", "--batch-size=8", "--sequence-length=64", "--learning-rate=1e-5"]
-    command += [f"--config={config}", f"--checkpoint-dir={folder}", f"--steps={steps}"]
+    command += [f"--config={config or '{}'}", f"--checkpoint-dir={folder}", f"--steps={steps}"]
     _, status, usage = os.wait4(os.posix_spawn(command[0], command, os.environ), 0)
     if status != 0:
         raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command)

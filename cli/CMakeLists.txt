@@ -5,11 +5,11 @@ pipewright_configure(pipewright_cli_io PCH base SOURCES npy.cc progress.cc token
 # The reading of arguments, and the commands that need no LibTorch.
 add_library(pipewright_cli_planning STATIC)
 pipewright_configure(pipewright_cli_planning PCH base
-  SOURCES command.cc flags.cc plan.cc simulate.cc splits.cc
+  SOURCES command.cc flags.cc plan.cc plan_output.cc plan_source.cc simulate.cc
   LINKS pipewright_report absl::flags absl::flags_reflection)
 
 pipewright_program(pipewright_command PCH nn
-  SOURCES checkpoint.cc env.cc gpt2_folder.cc launch.cc main.cc train.cc training.cc
+  SOURCES calibrate.cc checkpoint.cc env.cc gpt2_folder.cc launch.cc main.cc train.cc training.cc
   LINKS pipewright pipewright_models pipewright_cli_io pipewright_cli_planning)
 set_target_properties(pipewright_command PROPERTIES OUTPUT_NAME pipewright)
 set_source_files_properties(env.cc main.cc PROPERTIES COMPILE_DEFINITIONS PIPEWRIGHT_VERSION="${PROJECT_VERSION}")

@@ -38,6 +38,7 @@ struct Command {
   int (*run)(const Arguments&);
 };
 
+Command calibrate_command();
 Command checkpoint_command();
 Command env_command();
 Command launch_command();

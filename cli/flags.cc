@@ -12,6 +12,9 @@ ABSL_FLAG(std::optional<int>, n, std::nullopt, "number of ranks, one process eac
 ABSL_FLAG(std::string, config, "", "config file, or settings such as partitions=2,ddp=true");
 ABSL_FLAG(std::string, output, "", "place to save the result in");
 ABSL_FLAG(bool, json, false, "switch that prints JSON instead of text");
+ABSL_FLAG(std::string, model, "", "name of the model");
+ABSL_FLAG(std::optional<int>, batch_size, std::nullopt, "number of sequences in a batch, over all replicas");
+ABSL_FLAG(std::optional<int>, sequence_length, std::nullopt, "number of tokens in a sequence");
 
 namespace pipewright::cli {
 

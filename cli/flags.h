@@ -14,6 +14,9 @@ ABSL_DECLARE_FLAG(std::optional<int>, n);
 ABSL_DECLARE_FLAG(std::string, config);
 ABSL_DECLARE_FLAG(std::string, output);
 ABSL_DECLARE_FLAG(bool, json);
+ABSL_DECLARE_FLAG(std::string, model);
+ABSL_DECLARE_FLAG(std::optional<int>, batch_size);
+ABSL_DECLARE_FLAG(std::optional<int>, sequence_length);
 
 namespace pipewright::cli {
 

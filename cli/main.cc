@@ -20,7 +20,7 @@ void print_help(std::span<const Command> commands, std::FILE* stream) {
 }
 
 int dispatch(std::vector<std::string> words) {
-  const Command commands[] = {launch_command(),   train_command(),      plan_command(),
+  const Command commands[] = {launch_command(),   train_command(),      plan_command(), calibrate_command(),
                               simulate_command(), checkpoint_command(), env_command()};
   if (words.size() == 2 && words[0] == "help") words = {words[1], "--help"};
   if (words.empty()) {

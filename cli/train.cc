@@ -22,14 +22,11 @@
 
 ABSL_FLAG(std::string, data, "", "file to train on: text, or token ids in .npy or .bin");
 ABSL_FLAG(std::string, dtype, "", "type of the ids in files that do not say, such as int32 (default: uint16 in .bin)");
-ABSL_FLAG(std::string, model, "", "name of the model (default: that of --weights, or gpt2-tiny)");
 ABSL_FLAG(std::string, weights, "", "safetensors file or Hugging Face folder of a GPT-2 to start from");
 ABSL_FLAG(int, steps, 300, "number of optimizer steps");
 ABSL_FLAG(std::optional<int>, warmup_steps, std::nullopt,
           "number of steps in which the rate rises (default: a twentieth)");
-ABSL_FLAG(int, batch_size, 16, "number of sequences in a batch, over all replicas");
 ABSL_FLAG(int, accumulate, 1, "number of batches in a step");
-ABSL_FLAG(int, sequence_length, 128, "number of tokens in a sequence");
 ABSL_FLAG(std::optional<double>, learning_rate, std::nullopt,
           "peak learning rate (default: 0.3 / width; 5e-5 with --weights)");
 ABSL_FLAG(uint64_t, seed, 0, "number that seeds the weights, the batches and dropout");
@@ -66,7 +63,7 @@ Config choose_config(int ranks, int64_t batch_size) {
   choose_devices(config);
   const proto::Config resolved = proto::resolve(config, ranks);
   const int partitions = resolved.partitions();
-  if (!config.has_microbatches() && partitions > 1) {
+  if (!config.has_microbatches() && partitions > 1 && config.layout() != proto::Config::Layout::AUTO) {
     const int64_t rows = batch_size / proto::replicas_of(resolved, ranks);
     config.set_microbatches(static_cast<int>(std::clamp<int64_t>(rows, 1, int64_t{4} * partitions)));
   }
@@ -82,9 +79,9 @@ Training training_from_flags(int ranks) {
   const int64_t steps = within("--steps", absl::GetFlag(FLAGS_steps), kMostSteps);
   const int64_t warmup_steps = absl::GetFlag(FLAGS_warmup_steps).value_or(steps / 20);
   if (warmup_steps < 0) throw Error(absl::StrCat("--warmup-steps must be 0 or more, not ", warmup_steps, "."));
-  const int64_t batch_size = within("--batch-size", absl::GetFlag(FLAGS_batch_size), kLargestBatch);
-  const int64_t length =
-      within("--sequence-length", absl::GetFlag(FLAGS_sequence_length), model.positions, " for this model");
+  const int64_t batch_size = within("--batch-size", absl::GetFlag(FLAGS_batch_size).value_or(16), kLargestBatch);
+  const int64_t length = within("--sequence-length", absl::GetFlag(FLAGS_sequence_length).value_or(128),
+                                model.positions, " for this model");
   const double rate =
       absl::GetFlag(FLAGS_learning_rate).value_or(weights.empty() ? 0.3 / static_cast<double>(model.width) : 5e-5);
   if (!(rate > 0 && std::isfinite(rate))) throw Error(absl::StrCat("--learning-rate must be above 0, not ", rate, "."));
@@ -182,7 +179,8 @@ Command train_command() {
       .usage = "[-n N] --data FILE [FLAGS]",
       .details = absl::StrCat(
           "Starts N ranks (one by default), prints where the model was cut, and trains it with AdamW. Text is read as\n"
-          "bytes. Unless the config says otherwise, the ranks form one pipeline.\n\nModels: ",
+          "bytes. Unless the config says otherwise, the ranks form one pipeline. A batch has 16 sequences of 128\n"
+          "tokens by default, and the model is that of --weights, or gpt2-tiny.\n\nModels: ",
           absl::StrJoin(models::gpt2_preset_names(), ", ")),
       .flags = {{FLAGS_n, "N"},
                 {FLAGS_data, "FILE"},

@@ -1,4 +1,4 @@
-set(subfolders memory transport device parameters runtime loss planning step saving)
+set(subfolders memory transport device parameters runtime loss planning step saving calibration)
 foreach(subfolder IN LISTS subfolders)
   add_subdirectory(${subfolder})
 endforeach()
@@ -6,7 +6,7 @@ list(TRANSFORM subfolders PREPEND engine/)
 
 # The files of this folder itself implement the public headers.
 pipewright_folder(PCH torch
-  SOURCES config.cc distributed_model.cc launch.cc plan.cc slice.cc step_result.cc world.cc
+  SOURCES config.cc distributed_model.cc launch.cc plan.cc slice.cc step_result.cc trace.cc world.cc
   USES ${subfolders} launcher partitioner proto tensors)
 
 # Users link one shared library, so Protobuf and Abseil stay out of their builds.

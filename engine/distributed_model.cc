@@ -21,10 +21,11 @@
 namespace pipewright {
 
 struct DistributedModel::Impl {
-  Impl(std::shared_ptr<Job> job, std::shared_ptr<torch::nn::Module> module, AgreedModel agreed)
+  Impl(std::shared_ptr<Job> job, std::shared_ptr<torch::nn::Module> module, AgreedModel agreed,
+       const proto::Config& given)
       : mesh(std::move(job), std::move(agreed.resolved)),
         store(mesh, std::move(module), std::move(agreed.tensors)),
-        stepper(store) {}
+        stepper(store, given) {}
   ~Impl() { await_background_task(); }
 
   // Starts the claim for a call that cannot come between accumulated batches.
@@ -62,7 +63,7 @@ DistributedModel::DistributedModel(const World& world, std::shared_ptr<torch::nn
                                    const Config& config) {
   const CallScope scope;
   AgreedModel agreed = agree_on_model(*job_of(world), module.get(), config.message());
-  impl_ = std::make_unique<Impl>(job_of(world), std::move(module), std::move(agreed));
+  impl_ = std::make_unique<Impl>(job_of(world), std::move(module), std::move(agreed), config.message());
 }
 
 DistributedModel::DistributedModel(DistributedModel&&) noexcept = default;
@@ -106,8 +107,8 @@ bool DistributedModel::update(torch::optim::Optimizer& optimizer) {
 }
 
 int DistributedModel::partition() const { return impl_->mesh.partition(); }
-int DistributedModel::replica() const { return impl_->mesh.replica(); }
-int DistributedModel::replicas() const { return impl_->mesh.layout().replicas(); }
+int DistributedModel::replica() const { return impl_->mesh.visible_replica(); }
+int DistributedModel::replicas() const { return impl_->mesh.visible_replicas(); }
 Slice DistributedModel::replica_slice() const { return {replica(), replicas()}; }
 
 Plan DistributedModel::plan() const {

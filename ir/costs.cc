@@ -10,18 +10,13 @@
 namespace pipewright {
 namespace {
 
-constexpr double kFlopsPerSecond = 60e9;
-constexpr double kBytesPerSecond = 12e9;
-constexpr double kLinkBytesPerSecond = 3e9;
-constexpr double kCachedElementsPerSecond = 20e9;
-constexpr double kDispatchSeconds = 3e-6;
-
 double number(int64_t count) { return static_cast<double>(count); }
 
 bool returns_tensor(const Node& node) { return node.op != nullptr && !node.is_check() && node.outputs[0] != kNoValue; }
 
-double flops_of(const Graph& graph, const Node& node) {
-  return returns_tensor(node) && node.op->definition->flops != nullptr ? node.op->definition->flops({graph, node}) : 0;
+Arithmetic arithmetic_of(const Graph& graph, const Node& node) {
+  const auto rule = returns_tensor(node) ? node.op->definition->arithmetic : nullptr;
+  return rule != nullptr ? rule({graph, node}) : Arithmetic();
 }
 
 // Returns the bytes that a plain copy would move in the same time.
@@ -40,56 +35,71 @@ bool has_backward(const Graph& graph, const Node& node) {
          });
 }
 
-Times times_of(const Graph& graph, const Node& node, std::span<const ValueId> inputs, bool fused) {
-  const double flops = flops_of(graph, node);
-  const double seconds =
-      kDispatchSeconds + flops / kFlopsPerSecond + traffic(graph, node, inputs, fused) / kBytesPerSecond;
-  if (!has_backward(graph, node)) return {seconds};
-  if (flops == 0) return {seconds, seconds};
+Tasks tasks_of(const Graph& graph, const Node& node, std::span<const ValueId> inputs, bool fused) {
+  Task task{.bytes = traffic(graph, node, inputs, fused), .arithmetic = arithmetic_of(graph, node)};
+  if (task.arithmetic.flops > 0) task.dtype = graph.type(node.result()).dtype;
+  if (!has_backward(graph, node)) return {{task}};
+  if (task.arithmetic.flops == 0) return {{task}, {task}};
 
-  // The backward of a matrix product is one more matmul for each factor that needs a gradient.
-  const auto needs_gradient = [&](bool parameter) {
-    return std::ranges::any_of(inputs, [&](ValueId input) {
+  // The backward of a matrix product is one more product for each factor that needs a gradient.
+  const auto trained_factors = [&](bool parameter) {
+    return std::ranges::count_if(inputs, [&](ValueId input) {
       const Value& value = graph.values[input];
-      return value.type.requires_grad && (value.source == Value::Source::kParameter) == parameter;
+      return value.type.requires_grad && value.type.sizes.size() > 1 &&
+             (value.source == Value::Source::kParameter) == parameter;
     });
   };
-  if (!needs_gradient(true)) return {seconds, 2 * seconds};
-  return {seconds, needs_gradient(false) ? seconds : 0, seconds};
+  const int64_t weights = std::min<int64_t>(trained_factors(true), 1);
+  const int64_t others = std::min<int64_t>(trained_factors(false), 2 - weights);
+  return {{task}, std::vector(others, task), std::vector(weights, task)};
 }
+
+void append(std::vector<Task>& to, std::span<const Task> more) { to.insert(to.end(), more.begin(), more.end()); }
 
 }  // namespace
 
-Times computed_times(const Graph& graph, const Node& node, std::span<const ValueId> inputs) {
-  return times_of(graph, node, inputs, true);
+Tasks& Tasks::operator+=(const Tasks& other) {
+  append(forward, other.forward);
+  append(backward_input, other.backward_input);
+  append(backward_weight, other.backward_weight);
+  forward_exchanged_bytes += other.forward_exchanged_bytes;
+  backward_exchanged_bytes += other.backward_exchanged_bytes;
+  return *this;
 }
 
-double computed_transfer_seconds(int64_t bytes) { return kDispatchSeconds + number(bytes) / kLinkBytesPerSecond; }
+void Tasks::join_backwards() { append(backward_input, std::exchange(backward_weight, {})); }
 
-Times computed_times_of_rows(const Graph& graph, std::span<const ValueId> inputs, std::span<const ValueId> outputs,
-                             size_t forward, size_t backward) {
+Tasks fused_tasks(const Graph& graph, const Node& node, std::span<const ValueId> inputs) {
+  return tasks_of(graph, node, inputs, true);
+}
+
+Tasks row_tasks(const Graph& graph, std::span<const ValueId> inputs, std::span<const ValueId> outputs, size_t forward,
+                size_t backward) {
   double bytes = 0;
   for (const std::span<const ValueId> values : {inputs, outputs}) {
     for (const ValueId value : values) bytes += number(graph.type(value).bytes());
   }
   const TensorType& result = graph.type(outputs.back());
-  const auto seconds = [&](size_t instructions) {
-    return kDispatchSeconds + bytes / kBytesPerSecond +
-           static_cast<double>(instructions) * number(result.numel()) / kCachedElementsPerSecond;
+  const auto task = [&](size_t instructions) {
+    return Task{bytes, static_cast<double>(instructions) * number(result.numel())};
   };
-  return {seconds(forward), result.requires_grad ? seconds(backward) : 0};
+  return {{task(forward)}, std::vector(result.requires_grad ? 1 : 0, task(backward))};
 }
 
-std::vector<Cost> computed_costs(const Graph& graph, std::span<const Node* const> nodes) {
+std::vector<Cost> counted_costs(const Graph& graph, std::span<const Node* const> nodes) {
   std::vector<Cost> costs;
-  for (const Node* node : nodes) costs.push_back(computed_cost(graph, *node));
+  for (const Node* node : nodes) costs.push_back(counted_cost(graph, *node));
   return costs;
 }
 
-Cost computed_cost(const Graph& graph, const Node& node) {
-  if (node.kernel) return {node.kernel->seconds, {.outputs = {0}}};
-  Cost cost{times_of(graph, node, node.inputs, false)};
-  for (int i = 0; i < std::ssize(node.outputs) && has_backward(graph, node); ++i) cost.kept.outputs.push_back(i);
+Cost counted_cost(const Graph& graph, const Node& node) {
+  Cost cost{node.kernel ? node.kernel->tasks : tasks_of(graph, node, node.inputs, false)};
+  if (!has_backward(graph, node)) return cost;
+  for (int i = 0; i < std::ssize(node.outputs); ++i) cost.kept.outputs.push_back(i);
+  if (!node.kernel && arithmetic_of(graph, node).flops == 0) return cost;
+  for (int i = 0; i < std::ssize(node.inputs); ++i) cost.kept.inputs.push_back(i);
+  if (node.kernel && !cost.tasks.backward_weight.empty())
+    cost.weight_kept = {.inputs = cost.kept.inputs, .bytes = graph.type(node.result()).bytes()};
   return cost;
 }
 

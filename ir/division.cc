@@ -103,7 +103,7 @@ std::optional<Division> divide_by_label(const OperatorView& op, const Axes& axes
   const OperatorDefinition& definition = *node.op->definition;
   const bool is_sum = axes.combiner == Combiner() && node.outputs.size() == 1 && node.writes.empty() &&
                       at::isFloatingType(op.result().dtype) &&
-                      (definition.flops != nullptr || definition.linearity != Linearity::kNone);
+                      (definition.arithmetic != nullptr || definition.linearity != Linearity::kNone);
   division.is_partial = true;
   if (axes.addend && *axes.addend < std::ssize(node.inputs)) division.addend = axes.addend;
   return is_sum ? std::optional(division) : std::nullopt;

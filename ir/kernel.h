@@ -64,7 +64,7 @@ struct Kernel {
   };
 
   std::function<Result(const Call&)> run;
-  Times seconds;  // These are computed, not measured; see computed_times.
+  Tasks tasks;
   // A kernel that can skip dead rows names the values whose rows it means; see live_rows.h.
   ValueIds live_rows_of;
   // The fusion pass fills in these two: "fused::linear", and "aten::addmm" for the last operator that it replaces.
@@ -76,6 +76,8 @@ struct Kernel {
   bool takes_mask_form = false;
   // A kernel without matrix products or sums over ranks sets this, to be among the first that are recomputed.
   bool is_cheap = false;
+  // A kernel sets this if it cannot run on meta tensors, or would keep other memory there than on a real device.
+  bool needs_contents = false;
 };
 
 }  // namespace pipewright

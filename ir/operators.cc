@@ -20,6 +20,13 @@ using namespace axis_rules;  // NOLINT(google-build-using-namespace): the table 
 
 double number(int64_t count) { return static_cast<double>(count); }
 
+// The matrix product has `results` elements in that many columns, and each is a sum of `terms` products.
+Arithmetic product(int64_t results, int64_t columns, int64_t terms, Arithmetic::Kind kind = Arithmetic::Kind::kMatmul) {
+  if (results == 0 || terms == 0) return {};
+  const double harmonic_mean = 3 / (number(columns) / number(results) + 1 / number(columns) + 1 / number(terms));
+  return {2 * number(results) * number(terms), kind, harmonic_mean};
+}
+
 bool has_tensor(const c10::IValue& argument) { return argument.isTensor() && argument.toTensor().defined(); }
 
 // An optional weight or bias must have the input's dtype and these sizes.
@@ -120,15 +127,12 @@ std::optional<Axes> attention_axes(const OperatorView& op) {
   return Axes{{queries, keys, keys, broadcast_from(queries, op, 3)}, queries};
 }
 
-double attention_flops(const OperatorView& op) {
-  return 4 * number(op.result().numel()) * number(op.input(1).sizes.end()[-2]);
-}
-
-// The attention weights are passed over several times, and many more if LibTorch writes them out for dropout.
-double attention_traffic(const OperatorView& op, double bytes, bool fused) {
-  const TensorType& query = op.input(0);
-  const int64_t scores = query.bytes() / std::max<int64_t>(query.sizes.back(), 1) * op.input(1).sizes.end()[-2];
-  return bytes + (!fused && op.argument(4).toDouble() > 0 ? 20 : 4) * number(scores);
+// A causal kernel skips the blocks above the diagonal.
+Arithmetic attention_arithmetic(const OperatorView& op) {
+  constexpr double kBlock = 64;
+  const double keys = number(op.input(1).sizes.end()[-2]);
+  const double seen = op.argument(5).toBool() ? std::min(keys, (keys + kBlock) / 2) : keys;
+  return {4 * number(op.result().numel()) * seen, Arithmetic::Kind::kAttention, keys};
 }
 
 // The arguments are (input, target, class weights, reduction, ...).
@@ -194,12 +198,16 @@ std::optional<Axes> recurrent_axes(const OperatorView& op) {
   return axes;
 }
 
-double recurrent_flops(const OperatorView& op) {
+// Each step multiplies a state by each weight.
+Arithmetic recurrent_arithmetic(const OperatorView& op) {
   double weights = 0;
   for (int i = 1; i < std::ssize(op.node.inputs); ++i) {
     if (rank(op.input(i)) == 2) weights += number(op.input(i).numel());
   }
-  return 2 * weights * number(op.input(0).numel()) / number(std::max<int64_t>(op.input(0).sizes.back(), 1));
+  const int64_t width = op.input(1).sizes.back();
+  const int64_t rows = rank(op.input(1)) > 1 ? op.input(1).sizes.end()[-2] : 1;
+  return {2 * weights * number(op.input(0).numel()) / number(std::max<int64_t>(op.input(0).sizes.back(), 1)),
+          Arithmetic::Kind::kMatmul, product(rows * width, width, width).size};
 }
 
 // The arguments are (input, weight, bias, stride, padding, dilation, groups), or if transposed
@@ -251,9 +259,10 @@ std::optional<Axes> convolution_axes(const OperatorView& op) {
 }
 
 template <bool kTransposed>
-double convolution_flops(const OperatorView& op) {
-  const double filter = number(op.input(1).numel()) / number(std::max<int64_t>(op.input(1).sizes[0], 1));
-  return 2 * filter * number((kTransposed ? op.input(0) : op.result()).numel());
+Arithmetic convolution_arithmetic(const OperatorView& op) {
+  const int64_t filters = std::max<int64_t>(op.input(1).sizes[0], 1);
+  return product((kTransposed ? op.input(0) : op.result()).numel(), filters, op.input(1).numel() / filters,
+                 Arithmetic::Kind::kConvolution);
 }
 
 // An activation gives a result that is like its input, or overwrites that.
@@ -282,8 +291,21 @@ std::optional<Axes> matmul_axes(const OperatorView& op) {
 }
 
 template <int kFirst>
-double matmul_flops(const OperatorView& op) {
-  return 2 * number(op.result().numel()) * number(op.input(kFirst).sizes.back());
+Arithmetic matmul_arithmetic(const OperatorView& op) {
+  const TensorType& result = op.result();
+  return product(result.numel(), result.sizes.empty() ? 1 : result.sizes.back(), op.input(kFirst).sizes.back());
+}
+
+// The arguments are (rows, a matrix for each group, where each group's rows end, bias, dtype). LibTorch pads a result's
+// rows to 16 bytes.
+Tensors grouped_matmul_shape(const Stack& arguments) {
+  const at::Tensor& rows = arguments[0].toTensor();
+  const at::Tensor& matrices = arguments[1].toTensor();
+  TORCH_CHECK(rows.dim() == 2 && matrices.dim() == 3 && rows.size(1) == matrices.size(1) &&
+              rows.dtype() == matrices.dtype());
+  TORCH_CHECK(has_tensor(arguments[2]) && !has_tensor(arguments[3]) && arguments[4].isNone());
+  TORCH_CHECK(matrices.size(2) * rows.element_size() % 16 == 0);
+  return {with_sizes(rows, {rows.size(0), matrices.size(2)})};
 }
 
 // LibTorch's kernel passes over its memory this many times, and a fused one does so once.
@@ -305,23 +327,24 @@ constexpr OperatorDefinition moving(Movement movement, decltype(OperatorDefiniti
   return {.axes = axes, .linearity = kInAll, .movement = movement};
 }
 
-// The columns are the operators' names, and their shape, axes, FLOPs, memory traffic, linearity and movement. The form
-// that works in place has the same axes, linearity and movement, unless it is listed. Autocast is in precision.cc.
+// The columns are the operators' names, and their shape, axes, arithmetic, memory traffic, linearity and movement. The
+// form that works in place has the same axes, linearity and movement, unless it is listed. Autocast is in precision.cc.
 constexpr Entry kOperators[] = {
-    {"linear", {nullptr, linear_axes, matmul_flops<0>, nullptr, kInEach}},
-    {"matmul mm bmm", {nullptr, matmul_axes<0>, matmul_flops<0>, nullptr, kInEach}},
-    {"addmm baddbmm", {nullptr, matmul_axes<1>, matmul_flops<1>, nullptr, kInEach}},
+    {"linear", {nullptr, linear_axes, matmul_arithmetic<0>, nullptr, kInEach}},
+    {"matmul mm bmm", {nullptr, matmul_axes<0>, matmul_arithmetic<0>, nullptr, kInEach}},
+    {"addmm baddbmm", {nullptr, matmul_axes<1>, matmul_arithmetic<1>, nullptr, kInEach}},
+    {"_grouped_mm", {grouped_matmul_shape, nullptr, matmul_arithmetic<0>}},
     {"mv dot", {.axes = matmul_axes<0>, .linearity = kInEach}},
     {"outer ger", {.axes = outer_axes, .linearity = kInEach}},
     {"einsum", {.axes = einsum_axes, .linearity = kInEach}},
     {"cdist", {.axes = distance_axes}},
-    {"conv1d conv2d conv3d", {convolution_shape<false>, convolution_axes<false>, convolution_flops<false>}},
+    {"conv1d conv2d conv3d", {convolution_shape<false>, convolution_axes<false>, convolution_arithmetic<false>}},
     {"conv_transpose1d conv_transpose2d conv_transpose3d",
-     {convolution_shape<true>, convolution_axes<true>, convolution_flops<true>}},
-    {"convolution conv_tbc", {.flops = convolution_flops<false>}},
-    {"scaled_dot_product_attention", {attention_shape, attention_axes, attention_flops, attention_traffic}},
-    {"lstm gru rnn_tanh rnn_relu", {recurrent_shape, recurrent_axes, recurrent_flops}},
-    {"rnn_tanh_cell rnn_relu_cell", {.flops = recurrent_flops}},
+     {convolution_shape<true>, convolution_axes<true>, convolution_arithmetic<true>}},
+    {"convolution conv_tbc", {.arithmetic = convolution_arithmetic<false>}},
+    {"scaled_dot_product_attention", {attention_shape, attention_axes, attention_arithmetic}},
+    {"lstm gru rnn_tanh rnn_relu", {recurrent_shape, recurrent_axes, recurrent_arithmetic}},
+    {"rnn_tanh_cell rnn_relu_cell", {.arithmetic = recurrent_arithmetic}},
     {"embedding", {embedding_shape, embedding_axes, nullptr, embedding_traffic}},
     {"layer_norm rms_norm", {layer_norm_shape, layer_norm_axes}},
     {"batch_norm", {channel_norm_shape, batch_norm_axes, nullptr, passes<2>}},
@@ -405,7 +428,7 @@ const OperatorDefinition& find_definition(const OperatorInfo& op) {
   static constexpr OperatorDefinition kPointwise{.axes = pointwise_axes};
   static constexpr OperatorDefinition kAlongNamedAxes{.axes = named_axes};
   // A packed sequence has other arguments than the rules expect, and so has a call with `out=`.
-  static constexpr OperatorDefinition kPacked{.flops = recurrent_flops, .movement = Movement::kPack};
+  static constexpr OperatorDefinition kPacked{.arithmetic = recurrent_arithmetic, .movement = Movement::kPack};
   const c10::FunctionSchema& schema = op.handle.schema();
   if (std::ranges::any_of(schema.arguments(), &c10::Argument::is_out)) return kUnknown;
   if (const auto found = definitions_by_name().find(op.builtin); found != definitions_by_name().end())

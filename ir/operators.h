@@ -7,6 +7,7 @@
 
 #include <optional>
 
+#include "ir/arithmetic.h"
 #include "ir/axes.h"
 #include "ir/graph.h"
 
@@ -58,8 +59,7 @@ struct OperatorDefinition {
   Tensors (*shape)(const torch::jit::Stack& arguments) = nullptr;
   // This may list labels for optional inputs that the node lacks; see axes_of.
   std::optional<Axes> (*axes)(const OperatorView&) = nullptr;
-  // This counts the operations of the forward that belong to matrix products.
-  double (*flops)(const OperatorView&) = nullptr;
+  Arithmetic (*arithmetic)(const OperatorView&) = nullptr;
   // This gives the bytes that a plain copy would move in the time that the operator spends on memory, when its inputs
   // and outputs have `bytes`. By default it is those bytes.
   double (*traffic)(const OperatorView&, double bytes, bool fused) = nullptr;

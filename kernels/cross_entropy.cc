@@ -11,6 +11,7 @@ namespace {
 // Writes the losses, and turns the logits into their gradient times `gain`.
 void losses_in_place(const at::Tensor& logits, const at::Tensor& labels, int64_t ignored_label,
                      const at::Tensor& losses, float gain) {
+  if (logits.is_meta()) return;
   if (!logits.is_cpu()) return gpu::cross_entropy(logits, labels, ignored_label, losses, gain);
   const int64_t classes = logits.size(1);
   if (logits.scalar_type() != at::kFloat) {

@@ -72,6 +72,7 @@ at::Tensor matmul(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bi
 }
 
 void add_matmul(const at::Tensor& sum, bool empty, const at::Tensor& a, const at::Tensor& b, double factor) {
+  if (sum.is_meta()) return;
   if (sum.dtype() != a.dtype() && has_wide_products(a)) {
     add_wide_product(sum, empty, a, b, factor);
   } else if (sum.dtype() != a.dtype() && a.scalar_type() == at::kHalf) {

@@ -116,7 +116,7 @@ Tensors run_rows(const rows::Program& program, const RowSpace& space, std::span<
   }
   describe(space, read, outputs, launch);
 
-  if (const std::optional<std::string> failure = gpu::launch(launch, device)) {
+  if (const std::optional<std::string> failure = device.is_meta() ? std::nullopt : gpu::launch(launch, device)) {
     TORCH_WARN_ONCE("Pipewright: a fused kernel failed to compile, so its operators run one by one, which is slower: ",
                     *failure);
     run_unfused(program, space, read, outputs, seeds);

@@ -15,21 +15,13 @@ namespace {
 // The executor spends this long on starting a forward or a backward.
 constexpr double kActionSeconds = 20e-6;
 
-proto::Trace::Link or_assumed(proto::Trace::Link link, double latency, double bytes_per_second, double busy_share) {
-  if (link.bytes_per_second() > 0) return link;
-  link.set_latency_seconds(latency);
-  link.set_bytes_per_second(bytes_per_second);
-  link.set_busy_share(busy_share);
-  return link;
-}
-
 // A Cargo counts the tensors that go one way along a link.
 struct Cargo {
   int tensors = 0;
   int64_t bytes = 0;
 
   // Returns the message, and adds to both ends the time for which it keeps them busy.
-  Workload::Message send(const proto::Trace::Link& link, double& sender_seconds, double& receiver_seconds) const {
+  Workload::Message send(const proto::Hardware::Link& link, double& sender_seconds, double& receiver_seconds) const {
     const double moving = static_cast<double>(bytes) / link.bytes_per_second();
     const double busy = link.busy_share() * (tensors * link.latency_seconds() + moving);
     sender_seconds += busy;
@@ -55,16 +47,13 @@ int Estimate::fullest_partition() const {
   return fullest;
 }
 
-// The assumed links are Gloo's over loopback, and over 10 Gbit Ethernet.
 Estimator::Estimator(const proto::Trace& trace, const Chain& chain, const proto::Config& resolved,
                      const Cluster& cluster)
     : trace_(trace),
       chain_(chain),
-      layout_(resolved, cluster.ranks),
+      fabric_(trace, resolved, cluster),
       cluster_(cluster),
-      microbatches_(resolved.microbatches()),
-      within_machine_(or_assumed(trace.within_machine(), 50e-6, 3e9, 0.7)),
-      between_machines_(or_assumed(trace.between_machines(), 150e-6, 1e9, 0.3)) {}
+      microbatches_(resolved.microbatches()) {}
 
 int Estimator::partition_of(const Candidate& candidate, int stage) const {
   return rank_of_stage(order_of(candidate.pipeline), stage, partitions());
@@ -161,17 +150,6 @@ Estimate Estimator::estimate(const Candidate& candidate) const {
   return result;
 }
 
-const proto::Trace::Link& Estimator::link_between(int first, int last, bool over_replicas) const {
-  if (cluster_.machines.empty()) return within_machine_;
-  const auto machine = [&](int partition, int replica) {
-    return cluster_.machines[layout_.rank_of({partition, replica})];
-  };
-  for (int replica = 0; replica < layout_.replicas(); ++replica) {
-    if (machine(first, over_replicas ? 0 : replica) != machine(last, replica)) return between_machines_;
-  }
-  return within_machine_;
-}
-
 std::vector<Workload::Transfer> Estimator::add_transfers(const std::vector<int>& stage_of, const Candidate& candidate,
                                                          std::vector<Workload::Stage>& stages) const {
   std::map<Link, std::pair<Cargo, Cargo>> cargoes;
@@ -195,7 +173,7 @@ std::vector<Workload::Transfer> Estimator::add_transfers(const std::vector<int>&
       transfers.push_back({link, {0, values.bytes}, {0, gradients.bytes}});
       continue;
     }
-    const proto::Trace::Link& wire = link_between(from.rank, to.rank, false);
+    const proto::Hardware::Link& wire = fabric_.link_between(from.rank, to.rank);
     transfers.push_back({link, values.send(wire, from.forward, to.forward),
                          gradients.send(wire, to.backward_input, from.backward_input)});
   }
@@ -233,16 +211,11 @@ void Estimator::add_holdings(const std::vector<int>& stage_of, Estimate& estimat
   for (const auto& [stages, bytes] : tied) add_reduction(stages, bytes, estimate);
 }
 
-// Models a ring all-reduce, in which each rank sends and receives every byte nearly twice.
 void Estimator::add_reduction(std::vector<int> stages, int64_t bytes, Estimate& estimate) const {
-  const int ranks = static_cast<int>(stages.size()) * layout_.replicas() / layout_.shards();
-  if (ranks == 1 || bytes == 0) return;
-  const auto rank_of = [&](int stage) { return estimate.workload.rank_of(stage); };
-  const auto [first, last] = std::ranges::minmax(stages, {}, rank_of);
-  const proto::Trace::Link& link = link_between(rank_of(first), rank_of(last), true);
-  const double seconds = 2 * (ranks - 1) * (link.latency_seconds() + bytes / link.bytes_per_second() / ranks);
-  const double busy = 2 * link.busy_share() * seconds;
-  estimate.reductions.push_back({std::move(stages), std::max(seconds, busy), busy});
+  std::vector<int> partitions;
+  for (const int stage : stages) partitions.push_back(estimate.workload.rank_of(stage));
+  const auto [seconds, busy_seconds] = fabric_.copies(partitions).pass(static_cast<double>(bytes));
+  if (seconds > 0) estimate.reductions.push_back({std::move(stages), 2 * seconds, 2 * busy_seconds});
 }
 
 }  // namespace pipewright

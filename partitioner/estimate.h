@@ -6,8 +6,7 @@
 #include <vector>
 
 #include "partitioner/chain.h"
-#include "partitioner/layout.h"
-#include "partitioner/planner.h"
+#include "partitioner/fabric.h"
 #include "proto/plan.pb.h"
 #include "scheduler/generators.h"
 
@@ -51,13 +50,13 @@ struct Estimate {
   int64_t peak_bytes() const { return peak_bytes(fullest_partition()); }
 };
 
-// An Estimator refers to the trace and the chain, which must outlive it.
+// An Estimator refers to the trace, the chain and the cluster, which must outlive it.
 class Estimator {
  public:
   Estimator(const proto::Trace& trace, const Chain& chain, const proto::Config& resolved, const Cluster& cluster);
 
   const Chain& chain() const { return chain_; }
-  int partitions() const { return layout_.partitions(); }
+  int partitions() const { return fabric_.layout().partitions(); }
   int partition_of(const Candidate& candidate, int stage) const;
   // Returns true if no stage is empty and every pin holds.
   bool allows(const Candidate& candidate) const;
@@ -69,8 +68,6 @@ class Estimator {
   Estimate estimate(const Candidate& candidate) const;
 
  private:
-  // Returns the slowest link between these two partitions' ranks, either within a replica or over all replicas.
-  const proto::Trace::Link& link_between(int first, int last, bool over_replicas) const;
   std::vector<Workload::Transfer> add_transfers(const std::vector<int>& stage_of, const Candidate& candidate,
                                                 std::vector<Workload::Stage>& stages) const;
   void add_holdings(const std::vector<int>& stage_of, Estimate& estimate) const;
@@ -78,11 +75,9 @@ class Estimator {
 
   const proto::Trace& trace_;
   const Chain& chain_;
-  Layout layout_;
-  Cluster cluster_;
+  Fabric fabric_;
+  const Cluster& cluster_;
   int microbatches_;
-  proto::Trace::Link within_machine_;
-  proto::Trace::Link between_machines_;
 };
 
 }  // namespace pipewright

@@ -1,5 +1,7 @@
 #include "partitioner/expectations.h"
 
+#include <absl/strings/str_format.h>
+
 #include <map>
 #include <utility>
 #include <vector>
@@ -35,6 +37,26 @@ Workload workload_with(const proto::Plan& plan, std::span<const Link> links, int
 double step_seconds(const proto::Plan& plan) {
   const proto::Plan::Seconds& seconds = plan.seconds();
   return seconds.record() + seconds.pipeline() + seconds.reduce() + seconds.update();
+}
+
+int ranks_of(const proto::Plan& plan) {
+  return plan.partitions() * plan.replicas() * std::max(plan.tensor_parallel_degree(), 1);
+}
+
+double throughput(const proto::Plan& plan, double seconds) {
+  return seconds > 0 ? (plan.tokens() > 0 ? plan.tokens() : plan.rows()) / seconds / ranks_of(plan) : 0;
+}
+
+std::string describe_throughput(const proto::Plan& plan, double seconds) {
+  const double rate = throughput(plan, seconds);
+  if (rate == 0) return "";
+  return absl::StrFormat("%.*f %s a second on each rank", rate < 100 ? 1 : 0, rate,
+                         plan.tokens() > 0 ? "tokens" : "rows");
+}
+
+double share_of_peak(const proto::Plan& plan, double seconds) {
+  const double possible = plan.peak_flops_per_second() * ranks_of(plan) * seconds;
+  return possible > 0 ? plan.flops() / possible : 0;
 }
 
 int64_t peak_bytes(const proto::Plan::Memory& memory) {

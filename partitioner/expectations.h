@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 
 #include "proto/plan.pb.h"
 #include "scheduler/generators.h"
@@ -11,6 +12,15 @@ namespace pipewright {
 
 // Returns the expected time of train_step and update together.
 double step_seconds(const proto::Plan& plan);
+int ranks_of(const proto::Plan& plan);
+
+// These take the time of a step, expected or measured. The first gives text such as "5120 tokens a second on each
+// rank", in rows if the model has no tokens. The text is empty, and the share 0, if the plan lacks the figures.
+std::string describe_throughput(const proto::Plan& plan, double seconds);
+double share_of_peak(const proto::Plan& plan, double seconds);
+// Returns the number that describe_throughput gives.
+double throughput(const proto::Plan& plan, double seconds);
+
 int64_t peak_bytes(const proto::Plan::Memory& memory);
 // These two return the partition with the highest peak, and that peak.
 int fullest_partition(const proto::Plan& plan);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "partitioner/names.h"
+#include "partitioner/prices.h"
 #include "proto/files.h"
 
 namespace pipewright {
@@ -99,6 +100,19 @@ void add_parameters(const proto::Trace& trace, const Pins& pins, const Chain& ch
 }
 
 }  // namespace
+
+void set_work(proto::Plan& plan, const proto::Trace& trace) {
+  plan.set_rates(describe_rates(trace));
+  if (trace.rows() == 0) return;
+  const auto rows = static_cast<double>(trace.rows());
+  plan.set_rows(trace.batch_rows() > 0 ? static_cast<double>(trace.batch_rows())
+                                       : rows * plan.microbatches() * plan.replicas());
+  plan.set_tokens(static_cast<double>(trace.tokens()) * plan.rows() / rows);
+  plan.set_flops(trace.flops() * plan.rows() / rows);
+  for (const proto::Hardware::Peak& peak : trace.hardware().peaks()) {
+    if (peak.dtype() == trace.dtype()) plan.set_peak_flops_per_second(peak.flops_per_second());
+  }
+}
 
 proto::Plan to_message(const proto::Trace& trace, const Pins& pins, const Chain& chain, const Found& found) {
   const auto& [candidate, estimate] = found;

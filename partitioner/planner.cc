@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <cmath>
 #include <deque>
 #include <optional>
 #include <utility>
@@ -19,7 +20,6 @@
 #include "partitioner/search.h"
 #include "pipewright/error.h"
 #include "proto/limits.h"
-#include "proto/units.h"
 
 namespace pipewright {
 namespace {
@@ -86,13 +86,13 @@ class Planner {
       std::ranges::for_each(orders_to_try(trace, pins_, config.partitions()), add_chain);
     }
     goal_ = {.memory_weight = config.memory_weight(),
-             .memory_limit = proto::parse_bytes(config.memory_limit()).value_or(cluster.memory_bytes),
+             .memory_limit = cluster.memory_limit(config),
              .cuts = config.auto_partition()};
   }
 
-  proto::Plan plan() {
+  proto::Plan plan(double effort) {
     const std::vector<Shape> shapes = shapes_to_try(config_, chains_.front().size());
-    effort_ = total_effort() / std::ssize(shapes) / std::ssize(chains_);
+    effort_ = std::llround(effort * static_cast<double>(total_effort())) / std::ssize(shapes) / std::ssize(chains_);
     for (const Shape shape : shapes) {
       for (const Chain& chain : chains_) try_shape(Estimator(trace_, chain, config_, cluster_), shape);
     }
@@ -105,6 +105,7 @@ class Planner {
     }
     proto::Plan plan = to_message(trace_, pins_, *best_chain_, *best_);
     set_degrees(plan, config_, cluster_.ranks);
+    set_work(plan, trace_);
     plan.set_memory_limit(goal_.memory_limit);
     if (!goal_.fits(best_->estimate)) throw Error(explain_out_of_memory(plan, trace_, config_));
     return plan;
@@ -205,16 +206,16 @@ bool can_cut_as_asked(const proto::Trace& trace, const Config& resolved) try {
   return false;
 }
 
-proto::Plan make_plan(const proto::Trace& trace, const Config& resolved, const Cluster& cluster) {
+proto::Plan make_plan(const proto::Trace& trace, const Config& resolved, const Cluster& cluster, double effort) {
   // The divisor leaves room for virtual stages and links.
   if (int64_t{resolved.partitions()} * resolved.microbatches() > proto::kLargestStep / 16) {
     throw Error(absl::StrFormat("%d microbatches on %d partitions are too many to schedule. Lower microbatches.",
                                 resolved.microbatches(), resolved.partitions()));
   }
-  const proto::Trace own = share_of_rank(trace, resolved, cluster.ranks);
+  const proto::Trace own = share_of_rank(trace, resolved, cluster);
   if (!resolved.plan_file().empty()) return reuse_plan(own, resolved, cluster.ranks, cluster.training);
   check_model_fills(static_cast<int>(anchors_of(own).size()), resolved, cluster.ranks);
-  return Planner(own, resolved, cluster).plan();
+  return Planner(own, resolved, cluster).plan(effort);
 }
 
 }  // namespace pipewright

@@ -23,6 +23,11 @@ double seconds(const proto::Plan::Stage& stage) {
   return stage.forward_seconds() + stage.backward_input_seconds() + stage.backward_weight_seconds();
 }
 
+std::string printable(std::string text) {
+  std::erase_if(text, absl::ascii_iscntrl);
+  return text;
+}
+
 std::string modules(const proto::Plan::Stage& stage) {
   const auto name = [](const proto::Plan::Module& module) {
     return absl::StrCat(absl::Utf8SafeCHexEscape(module.path()), module.tied() ? " (tied)" : "");
@@ -79,6 +84,11 @@ void append_expectations(const proto::Plan& plan, std::string& text) {
   absl::StrAppendFormat(&text, "\nExpected: %s a step%s, and a peak of %s on partition %d\n",
                         proto::format_seconds(step_seconds(plan)), plan.forward_only() ? " of evaluation" : "",
                         proto::format_bytes(highest_peak(plan)), fullest_partition(plan));
+  if (const double share = share_of_peak(plan, step_seconds(plan)); share > 0) {
+    absl::StrAppendFormat(&text, "Speed: %s, and %.0f%% of the peak\n", describe_throughput(plan, step_seconds(plan)),
+                          100 * share);
+  }
+  if (!plan.rates().empty()) absl::StrAppend(&text, printable(plan.rates()), "\n");
 }
 
 void append_tied(const proto::Plan& plan, std::string& text) {

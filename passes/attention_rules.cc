@@ -98,7 +98,10 @@ std::optional<Rewrite> match_attention(const Matcher& matcher, const Node& node)
             }};
   };
   return Rewrite{with_grouped_keys(matcher, node, /*casts=*/false),
-                 {run, computed_times(matcher.graph(), node, node.inputs), {result_of(node)}}};
+                 {.run = run,
+                  .tasks = fused_tasks(matcher.graph(), node, node.inputs),
+                  .live_rows_of = {result_of(node)},
+                  .needs_contents = true}};
 }
 
 // Each of LibTorch's kernels has its own dropout masks, so attention with dropout stays as it is.
@@ -120,7 +123,10 @@ std::optional<Rewrite> match_gpu_attention(const Matcher& matcher, const Node& n
             }};
   };
   return Rewrite{with_grouped_keys(matcher, node, /*casts=*/true),
-                 {.run = run, .seconds = computed_times(matcher.graph(), node, node.inputs), .takes_mask_form = true}};
+                 {.run = run,
+                  .tasks = fused_tasks(matcher.graph(), node, node.inputs),
+                  .takes_mask_form = true,
+                  .needs_contents = true}};
 }
 
 }  // namespace pipewright

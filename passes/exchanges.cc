@@ -37,12 +37,17 @@ Kernel exchange_kernel(const Exchange& exchange, const Split& split, const Tenso
               return {make(move, given[0], split, *peers)};
             }};
   };
-  const auto seconds = [&](Move move) {
-    const int transfers = move == Move::kAllReduce ? 2 : move == Move::kGather || move == Move::kReduceScatter ? 1 : 0;
-    return computed_transfer_seconds(transfers * whole.bytes());
+  const auto exchanged = [&](Move move) {
+    return whole.bytes() * (move == Move::kAllReduce                                ? 2
+                            : move == Move::kGather || move == Move::kReduceScatter ? 1
+                                                                                    : 0);
   };
+  const Task copy{static_cast<double>(whole.bytes())};
   return {.run = run,
-          .seconds = {seconds(exchange.forward), whole.requires_grad ? seconds(exchange.backward) : 0},
+          .tasks = {.forward = {copy},
+                    .backward_input = std::vector(whole.requires_grad ? 1 : 0, copy),
+                    .forward_exchanged_bytes = exchanged(exchange.forward),
+                    .backward_exchanged_bytes = whole.requires_grad ? exchanged(exchange.backward) : 0},
           .name = std::string(exchange.name),
           .replaces = std::string(exchange.name),
           .is_cheap = exchange.forward != Move::kReduceScatter && exchange.forward != Move::kAllReduce};

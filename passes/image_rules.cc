@@ -65,7 +65,9 @@ std::optional<Rewrite> match_convolution(const Matcher& matcher, const Node& nod
       .groups = node.arguments[6].toInt(),
       .transposed = transposed};
   return Rewrite{node.inputs,
-                 {std::bind_front(run_convolution, convolution), computed_times(matcher.graph(), node, node.inputs)}};
+                 {.run = std::bind_front(run_convolution, convolution),
+                  .tasks = fused_tasks(matcher.graph(), node, node.inputs),
+                  .needs_contents = true}};
 }
 
 // The arguments are (input, weight, bias, running mean, running variance, training, momentum, epsilon, cuDNN).
@@ -79,11 +81,13 @@ std::optional<Rewrite> match_batch_norm(const Matcher& matcher, const Node& node
                        matcher.all_are(norm->inputs, at::kFloat) && norm->input_for(2) == 2 &&
                        norm->inputs.size() != 4 && norm->outputs.size() == norm->inputs.size() - 2 && whole_statistics;
   if (!covered) return std::nullopt;
-  Rewrite rewrite{norm->inputs,
-                  {std::bind_front(run_batch_norm, norm->arguments[6].toDouble(), norm->arguments[7].toDouble(), relu),
-                   computed_times(matcher.graph(), *norm, norm->inputs)},
-                  norm,
-                  norm->outputs};
+  Rewrite rewrite{
+      norm->inputs,
+      {.run = std::bind_front(run_batch_norm, norm->arguments[6].toDouble(), norm->arguments[7].toDouble(), relu),
+       .tasks = fused_tasks(matcher.graph(), *norm, norm->inputs),
+       .needs_contents = true},
+      norm,
+      norm->outputs};
   if (relu) rewrite.outputs[0] = result_of(node);
   return rewrite;
 }

@@ -88,7 +88,7 @@ class Grouper {
         is_taken[linear->node - graph_.nodes.data()] = true;
         if (!can_join(*linear, node)) close();
         group_.insert(group_.begin(), {*linear, index});
-      } else if (node.op == nullptr || node.op->definition->flops != nullptr) {
+      } else if (node.op == nullptr || node.op->definition->arithmetic != nullptr) {
         close();
       }
     }
@@ -133,7 +133,7 @@ class Grouper {
       layer.weight = node.inputs.size();
       node.inputs.insert(node.inputs.end(), own.begin() + 1, own.end());
       node.outputs.push_back(result_of(graph_.nodes[layer.last]));
-      kernel.seconds += computed_times(graph_, *layer.linear.node, own);
+      kernel.tasks += fused_tasks(graph_, *layer.linear.node, own);
       signature.add(graph_.nodes[layer.last].signature);
     }
     for (const ValueId input : node.inputs) graph_.type(input).add_to(signature);

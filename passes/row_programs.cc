@@ -222,8 +222,8 @@ class Fuser {
     }
 
     Kernel kernel{.run = std::bind_front(run_row_program, function, space, lowering.draws(), is_differentiable),
-                  .seconds = computed_times_of_rows(graph_, inputs, region.outputs, function->forward.code.size(),
-                                                    function->derivative.program.code.size()),
+                  .tasks = row_tasks(graph_, inputs, region.outputs, function->forward.code.size(),
+                                     function->derivative.program.code.size()),
                   .name = "fused::rows",
                   .replaces = last.name(),
                   .takes_row_flags = true,

@@ -22,7 +22,7 @@ std::optional<int> axis_of(const Axes::Labels& labels, int label) {
 }
 
 bool is_product(const Node& node) {
-  return node.op != nullptr && !node.draw && (node.op->definition->flops != nullptr || node.is("einsum"));
+  return node.op != nullptr && !node.draw && (node.op->definition->arithmetic != nullptr || node.is("einsum"));
 }
 
 class Chooser {
@@ -158,7 +158,7 @@ class Chooser {
     constexpr int64_t kMostPacked = 8;
     const at::IntArrayRef sizes = graph_.type(value).sizes;
     for (const Node* user : users_[value]) {
-      if (depth == kDeepest || user->op == nullptr || user->op->definition->flops != nullptr) continue;
+      if (depth == kDeepest || user->op == nullptr || user->op->definition->arithmetic != nullptr) continue;
       if (const auto begins = slice_begins(graph_, *user, axis)) {
         for (size_t i = 0; const int64_t begin : *begins)
           borders.insert({unit * begin, unit * (begin + graph_.type(user->outputs[i++]).sizes[axis])});

@@ -1,6 +1,7 @@
 // These rules fuse the two ends of a language model: the embedding, and the head with its cross-entropy.
 #include <ATen/ATen.h>
 
+#include <cmath>
 #include <ranges>
 
 #include "kernels/cross_entropy.h"
@@ -116,6 +117,25 @@ std::optional<kernels::RowFunction> adjustment_of(const Matcher& matcher, std::s
   return kernels::RowFunction{forward, kernels::rows::derive(forward, {true}, {true})};
 }
 
+// The forward also computes the input's gradient. If the logits come in chunks, each of those passes over the whole
+// weight, and the weight's gradient needs the logits made again.
+Tasks cross_entropy_tasks(const Graph& graph, const Linear& linear) {
+  const TensorType& logits = graph.type(linear.node->result());
+  const double chunks = std::ceil(static_cast<double>(logits.bytes()) / kernels::LinearCrossEntropy::kMostBytes);
+  const auto weight_bytes = static_cast<double>(graph.type(linear.inputs[1]).bytes());
+  Tasks tasks = fused_tasks(graph, *linear.node, linear.inputs);
+  for (std::vector<Task>* phase : {&tasks.forward, &tasks.backward_input, &tasks.backward_weight}) {
+    for (Task& task : *phase) task.bytes += (chunks - 1) * weight_bytes;
+  }
+  // Each chunk reads and writes the fp32 sum.
+  for (Task& task : tasks.backward_weight)
+    task.bytes += 8 * chunks * static_cast<double>(graph.type(linear.inputs[1]).numel());
+  tasks.forward.push_back(
+      {.bytes = 2 * static_cast<double>(logits.bytes()), .elements = 8 * static_cast<double>(logits.numel())});
+  if (chunks > 1 && !tasks.backward_weight.empty()) tasks += {.backward_weight = tasks.forward};
+  return tasks += {.forward = std::exchange(tasks.backward_input, {})};
+}
+
 }  // namespace
 
 // The arguments are (logits, labels, class weights, reduction, ignored label, smoothing).
@@ -143,21 +163,18 @@ std::optional<Rewrite> match_cross_entropy(const Matcher& matcher, const Node& n
   Rewrite rewrite{linear->inputs,
                   {std::bind_front(run_cross_entropy, *linear, adjustment, split, node.arguments[3].toInt(),
                                    node.arguments[4].toInt()),
-                   computed_times(matcher.graph(), *linear->node, linear->inputs),
+                   cross_entropy_tasks(matcher.graph(), *linear),
                    {logits}}};
   rewrite.inputs.push_back(labels);
-  Times& seconds = rewrite.kernel.seconds;
-  seconds.forward +=
-      std::exchange(seconds.backward_input, 0) + computed_times(matcher.graph(), node, node.inputs).forward;
   return rewrite;
 }
 
 // The arguments are (weight, indices, padding index, scale by frequency, sparse).
 Kernel embedding_kernel(const Graph& graph, const Node& node, const std::optional<Split>& split) {
-  Times seconds = computed_times(graph, node, node.inputs);
-  std::swap(seconds.backward_input, seconds.backward_weight);
+  Tasks tasks = fused_tasks(graph, node, node.inputs);
+  std::swap(tasks.backward_input, tasks.backward_weight);
   return {.run = std::bind_front(run_embedding, node.arguments[2].toInt(), split),
-          .seconds = seconds,
+          .tasks = tasks,
           .name = "split::embedding",
           .replaces = node.name()};
 }

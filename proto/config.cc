@@ -2,8 +2,11 @@
 
 #include <absl/container/flat_hash_set.h>
 #include <absl/strings/ascii.h>
+#include <absl/strings/escaping.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
 #include <google/protobuf/text_format.h>
 
 #include "pipewright/error.h"
@@ -82,6 +85,23 @@ void set_field(Config& config, std::string_view key, std::string_view value) {
   } catch (const Error& error) {
     throw Error(absl::StrCat("config: ", error.what()));
   }
+}
+
+std::string to_settings(const Config& config) {
+  std::vector<const google::protobuf::FieldDescriptor*> fields;
+  Config::GetReflection()->ListFields(config, &fields);
+  std::vector<std::string> settings;
+  for (const google::protobuf::FieldDescriptor* field : fields) {
+    const std::string_view name = field->name();
+    if (field->is_repeated() || name == "plan_file" || name == "report_dir" || name == "hardware") continue;
+    std::string value;
+    google::protobuf::TextFormat::PrintFieldValueToString(config, field, -1, &value);
+    if (field->enum_type() != nullptr) absl::AsciiStrToLower(&value);
+    settings.push_back(absl::StrCat(name, "=", absl::StrReplaceAll(value, {{"\"", ""}, {" ", ""}, {",", "+"}})));
+  }
+  for (const Config::Pin& pin : config.assign())
+    settings.push_back(absl::StrCat("assign=", absl::Utf8SafeCEscape(pin.module()), ":", pin.partition()));
+  return absl::StrJoin(settings, ",");
 }
 
 std::string to_string(const Config& config) {

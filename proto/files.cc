@@ -27,9 +27,12 @@ struct Kind {
   std::string_view noun;
   int format;
   std::string_view remedy;
+  bool needs_format = true;
 };
 constexpr Kind kPlan = {"plan", kPlanFormat, "A run with report_dir set writes one, as plan.txtpb."};
 constexpr Kind kTrace = {"trace", kTraceFormat, "A run with report_dir set writes one, as trace.pb."};
+
+constexpr Kind kHardware = {"hardware profile", kHardwareFormat, "`pipewright calibrate` writes one.", false};
 
 constexpr size_t kMostMib = 512;
 
@@ -77,7 +80,7 @@ T load(const fs::path& file, const Kind& kind) {
                         file.string(), kind.noun, message.format(), kind.format));
   }
   if (fault) throw Error(absl::StrFormat("%s%s Is it a %s? %s", file.string(), *fault, kind.noun, kind.remedy));
-  if (message.format() < 1) {
+  if (kind.needs_format && message.format() < 1) {
     throw Error(absl::StrFormat("%s: this is not a %s, or not a whole one: it has no `format`. %s", file.string(),
                                 kind.noun, kind.remedy));
   }
@@ -93,6 +96,12 @@ T load(const fs::path& file, const Kind& kind) {
 
 Plan load_plan(const fs::path& file) { return load<Plan>(file, kPlan); }
 Trace load_trace(const fs::path& file) { return load<Trace>(file, kTrace); }
+
+Hardware load_hardware(const fs::path& file) {
+  Hardware hardware = load<Hardware>(file, kHardware);
+  if (hardware.name().empty()) hardware.set_name(file.filename().string());
+  return hardware;
+}
 
 void save(const Message& message, const fs::path& file) {
   const std::string extension = absl::AsciiStrToLower(file.extension().string());

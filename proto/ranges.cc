@@ -69,6 +69,7 @@ void check_ranges(const Config& config) {
   check_names(config);
   check_pins(config);
   check_path("plan_file", config.plan_file());
+  check_path("hardware", config.hardware());
   check_path("report_dir", config.report_dir());
   if (config.has_partitions()) check_count("partitions", config.partitions(), kLargestJob);
   if (config.has_tensor_parallel_degree())

@@ -16,15 +16,9 @@ namespace {
 int tensor_ranks(const Config& config) { return std::max(config.tensor_parallel_degree(), 1); }
 bool has_replicas(const Config& config) { return config.ddp() || config.sharded_data_parallel_degree() > 1; }
 
-std::string divisors_of(int number) {
-  std::vector<int> divisors;
-  for (int divisor = 1; divisor <= number; ++divisor) {
-    if (number % divisor == 0) divisors.push_back(divisor);
-  }
-  return absl::StrJoin(divisors, ", ");
-}
+std::string listed_divisors(int number) { return absl::StrJoin(divisors_of(number), ", "); }
 
-Config defaults_for(const Config& given, int ranks) {
+Config merged_with_defaults(const Config& given, int ranks) {
   Config config;
   config.set_partitions(given.has_partitions() ? given.partitions()
                         : has_replicas(given)  ? 1
@@ -53,6 +47,8 @@ Config defaults_for(const Config& given, int ranks) {
   config.set_stop_on_signal(false);
   config.set_loss_scope(Config::BATCH);
   config.set_static_mode(false);
+  config.set_layout(Config::Layout::MANUAL);
+  config.MergeFrom(given);
   return config;
 }
 
@@ -62,7 +58,7 @@ void check_ranks(const Config& config, int ranks) {
     throw Error(absl::StrFormat(
         "tensor_parallel_degree=%1$d does not divide the job's %2$d ranks. Set it to one of %3$s, or start a multiple "
         "of %1$d ranks.",
-        degree, ranks, divisors_of(ranks)));
+        degree, ranks, listed_divisors(ranks)));
   }
   if (!config.has_partitions()) return;
   const int64_t needed = int64_t{config.partitions()} * degree;
@@ -77,7 +73,7 @@ void check_ranks(const Config& config, int ranks) {
   if (ranks % needed != 0) {
     throw Error(
         absl::StrFormat("%s does not divide the job's %d ranks. Set %s to one of %s, or start a multiple of %d ranks.",
-                        asked, ranks, degree > 1 ? "partitions" : "it", divisors_of(ranks / degree), needed));
+                        asked, ranks, degree > 1 ? "partitions" : "it", listed_divisors(ranks / degree), needed));
   }
   if (needed < ranks && !has_replicas(config)) {
     throw Error(absl::StrFormat(
@@ -92,7 +88,7 @@ void check_sharding(const Config& resolved, int ranks) {
   throw Error(absl::StrFormat(
       "sharded_data_parallel_degree=%d does not divide the number of replicas, which is %d on %d ranks. Set it to one "
       "of %s, or start more ranks.",
-      resolved.sharded_data_parallel_degree(), replicas, ranks, divisors_of(replicas)));
+      resolved.sharded_data_parallel_degree(), replicas, ranks, listed_divisors(replicas)));
 }
 
 void check_partition(std::string_view what, int partition, int partitions) {
@@ -113,15 +109,34 @@ void check_cutting(const Config& config) {
   }
 }
 
+// Checks that some layout keeps what the config sets, and then returns the config without any of that.
+Config undecided(Config config, int ranks) {
+  if (!config.plan_file().empty())
+    throw Error("plan_file is for one layout, so layout=auto has nothing to choose. Remove one of the two.");
+  const bool is_cut_by_hand = config.has_auto_partition() && !config.auto_partition();
+  if (!config.has_partitions() && (is_cut_by_hand || !config.assign().empty()))
+    throw Error("assign and auto_partition=false name partitions, so layout=auto needs `partitions` beside them.");
+  Config plainest = config;
+  if (!plainest.has_ddp() || !plainest.has_tensor_parallel_degree()) plainest.set_ddp(true);
+  check_ranks(plainest, ranks);
+  check_sharding(merged_with_defaults(plainest, ranks), ranks);
+  config.clear_partitions();
+  config.clear_ddp();
+  config.clear_tensor_parallel_degree();
+  config.clear_sharded_data_parallel_degree();
+  config.clear_shard_optimizer_state();
+  return config;
+}
+
 }  // namespace
 
 Config resolve(const Config& config, int ranks) {
   ABSL_CHECK_GT(ranks, 0);
   try {
     check_ranges(config);
-    check_ranks(config, ranks);
-    Config resolved = defaults_for(config, ranks);
-    resolved.MergeFrom(config);
+    const Config decided = config.layout() == Config::Layout::AUTO ? undecided(config, ranks) : config;
+    check_ranks(decided, ranks);
+    Config resolved = merged_with_defaults(decided, ranks);
     check_sharding(resolved, ranks);
     check_cutting(resolved);
     if (resolved.fp16() && resolved.bf16())
@@ -134,6 +149,25 @@ Config resolve(const Config& config, int ranks) {
   } catch (const Error& error) {
     throw Error(absl::StrCat("config: ", error.what()));
   }
+}
+
+std::vector<int> divisors_of(int number) {
+  std::vector<int> divisors;
+  for (int divisor = 1; divisor <= number; ++divisor) {
+    if (number % divisor == 0) divisors.push_back(divisor);
+  }
+  return divisors;
+}
+
+Config recording_settings(const Config& config) {
+  Config settings;
+  settings.set_device(config.device());
+  settings.set_bf16(config.bf16());
+  settings.set_fp16(config.fp16());
+  settings.set_rewrites(config.rewrites() || !config.has_rewrites());
+  settings.set_skip_rewrites(config.skip_rewrites());
+  settings.set_loss_scope(config.loss_scope());
+  return settings;
 }
 
 int replicas_of(const Config& resolved, int ranks) { return ranks / resolved.partitions() / tensor_ranks(resolved); }

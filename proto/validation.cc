@@ -13,6 +13,9 @@
 
 #include "pipewright/error.h"
 #include "proto/limits.h"
+#include "proto/ranges.h"
+#include "proto/settings.h"
+#include "proto/units.h"
 
 namespace pipewright::proto {
 namespace {
@@ -23,7 +26,8 @@ using google::protobuf::Message;
 // These limits keep every sum far from overflow, and every table small.
 constexpr double kMostBytes = 0x1p62;
 constexpr double kMostBytesInTrace = 0x1p52;
-constexpr int kMostSeconds = 1'000'000;
+constexpr double kMostSeconds = 1e6;
+constexpr double kMostOfAnything = 1e30;
 constexpr int64_t kMostUses = 1 << 24;
 
 template <class... Arguments>
@@ -32,7 +36,11 @@ void require(bool holds, const absl::FormatSpec<Arguments...>& format, const Arg
 }
 
 void check_real(std::string_view field, double value) {
-  const double most = field == "busy_share" ? 1 : field == "bytes_per_second" ? kMostBytes : kMostSeconds;
+  constexpr std::string_view kCounts[] = {"bytes", "elements", "flops", "rows", "size", "tokens"};
+  const bool is_count = std::ranges::count(kCounts, field) > 0;
+  const double most = field == "busy_share"                        ? 1
+                      : field.ends_with("_per_second") || is_count ? kMostOfAnything
+                                                                   : kMostSeconds;
   require(value >= 0 && value <= most, "%s must be from 0 to %g, not %g.", field, most, value);
 }
 
@@ -141,6 +149,25 @@ void check_uses(const Trace& trace) {
   }
 }
 
+void check_rate(std::string_view field, double rate) {
+  require(rate >= 1, "%s must be 1 or more, not %g.", field, rate);
+}
+
+void check_trace(const Trace& trace) {
+  require(trace.microbatches() >= 0 && trace.microbatches() <= kLargestStep,
+          "microbatches must be from 0 to %d, not %d.", kLargestStep, trace.microbatches());
+  require(!trace.operators().empty(), "it has no operators.");
+  require(trace.batch_rows() == 0 || trace.rows() > 0, "it has batch_rows, but no rows.");
+  require(trace.tensor_parallel_degree() >= 0 && trace.tensor_parallel_degree() <= kLargestJob,
+          "tensor_parallel_degree must be from 0 to %d, not %d.", kLargestJob, trace.tensor_parallel_degree());
+  if (trace.has_within_machine())
+    check_rate("within_machine.bytes_per_second", trace.within_machine().bytes_per_second());
+  if (trace.has_between_machines())
+    check_rate("between_machines.bytes_per_second", trace.between_machines().bytes_per_second());
+  check_values(trace);
+  check_uses(trace);
+}
+
 }  // namespace
 
 void validate(const Plan& plan) {
@@ -160,17 +187,42 @@ void validate(const Plan& plan) {
 
 void validate(const Trace& trace) {
   require(check_amounts(trace) <= kMostBytesInTrace, "its bytes add up to more than can be counted.");
-  require(trace.microbatches() >= 0 && trace.microbatches() <= kLargestStep,
-          "microbatches must be from 0 to %d, not %d.", kLargestStep, trace.microbatches());
-  require(!trace.operators().empty(), "it has no operators.");
-  for (const auto& [name, present, link] :
-       {std::tuple{"within_machine", trace.has_within_machine(), &trace.within_machine()},
-        {"between_machines", trace.has_between_machines(), &trace.between_machines()}}) {
-    require(!present || link->bytes_per_second() >= 1, "%s.bytes_per_second must be 1 or more, not %g.", name,
-            link->bytes_per_second());
+  check_trace(trace);
+  for (const Trace& alternative : trace.alternatives()) {
+    require(alternative.batch_rows() == trace.batch_rows(), "it and its alternatives need the same batch_rows.");
+    check_trace(alternative);
   }
-  check_values(trace);
-  check_uses(trace);
+  check_ranges(trace.settings());
+  if (trace.has_hardware()) validate(trace.hardware());
+}
+
+void validate(const Hardware& hardware) {
+  check_amounts(hardware);
+  const auto is_fallback = [](const Hardware::Rate& rate) {
+    return rate.arithmetic() == Hardware::MATMUL && rate.dtype() == Hardware::FP32;
+  };
+  require(std::ranges::any_of(hardware.rates(), is_fallback),
+          "it needs a rate for matrix products in fp32, as in `rates { flops_per_second: 50e12 }`.");
+  absl::flat_hash_set<std::tuple<int, int, double>> seen;
+  for (int i = 0; const Hardware::Rate& rate : hardware.rates()) {
+    check_rate(absl::StrCat("rates[", i, "].flops_per_second"), rate.flops_per_second());
+    require(seen.emplace(rate.arithmetic(), rate.dtype(), rate.size()).second,
+            "rates[%d] has the arithmetic, the dtype and the size of an earlier one.", i);
+    ++i;
+  }
+  check_rate("memory_bytes_per_second", hardware.memory_bytes_per_second());
+  check_rate("within_machine.bytes_per_second", hardware.within_machine().bytes_per_second());
+  if (hardware.has_between_machines())
+    check_rate("between_machines.bytes_per_second", hardware.between_machines().bytes_per_second());
+  for (const auto& [field, rate] : {std::pair{"update_bytes_per_second", hardware.update_bytes_per_second()},
+                                    {"elements_per_second", hardware.elements_per_second()},
+                                    {"host_bytes_per_second", hardware.host_bytes_per_second()}}) {
+    if (rate > 0) check_rate(field, rate);
+  }
+  require(hardware.memory().empty() || parse_bytes(hardware.memory()).has_value(),
+          "memory must be a size such as \"80GiB\", not %s.", quote(hardware.memory()));
+  require(hardware.ranks_per_machine() >= 0 && hardware.links_per_machine() >= 0,
+          "ranks_per_machine and links_per_machine cannot be negative.");
 }
 
 }  // namespace pipewright::proto

@@ -9,5 +9,6 @@ namespace pipewright::proto {
 // Both throw an Error that names the first field at fault, as in "stages[2].partition".
 void validate(const Plan& plan);
 void validate(const Trace& trace);
+void validate(const Hardware& hardware);
 
 }  // namespace pipewright::proto

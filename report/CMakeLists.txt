@@ -1,4 +1,4 @@
 pipewright_folder(PCH base
-  SOURCES chrome_trace.cc html.cc memory.cc page.cc spans.cc stages.cc timelines.cc
+  SOURCES chrome_trace.cc html.cc loss.cc memory.cc page.cc spans.cc stages.cc timelines.cc
   USES partitioner proto scheduler
   LINKS nlohmann_json::nlohmann_json)

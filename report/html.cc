@@ -10,6 +10,7 @@
 #include "partitioner/table.h"
 #include "report/page.h"
 #include "report/sections.h"
+#include "scheduler/markup.h"
 
 namespace pipewright {
 namespace {
@@ -17,12 +18,36 @@ namespace {
 using Span = proto::Run::Span;
 
 std::string introduction(const proto::Plan& plan, const proto::Run* measured) {
+  std::string layout = absl::StrCat(counted(plan.partitions(), "partition", "partitions"), " × ",
+                                    counted(plan.replicas(), "replica", "replicas"));
+  if (plan.tensor_parallel_degree() > 1)
+    absl::StrAppend(&layout, " × ", plan.tensor_parallel_degree(), " tensor-parallel ranks");
+  if (plan.sharded_data_parallel_degree() > 1)
+    absl::StrAppend(&layout, ", sharded over ", plan.sharded_data_parallel_degree(), " replicas");
   return absl::StrFormat(
-      "<p>%s × %s, %s, %s, pipeline %s%s. %s</p>\n", counted(plan.partitions(), "partition", "partitions"),
-      counted(plan.replicas(), "replica", "replicas"), counted(plan.stages_size(), "stage", "stages"),
+      "<p>%s, %s, %s, pipeline %s%s. %s</p>\n<p>%s</p>\n", layout, counted(plan.stages_size(), "stage", "stages"),
       counted(plan.microbatches(), "microbatch", "microbatches"), pipeline_name(plan),
       plan.forward_only() ? ", forwards only" : "",
-      measured ? absl::StrCat("Measurements are of step ", measured->step(), ".") : "All figures are predictions.");
+      measured ? absl::StrCat("Measurements are of step ", measured->step(), ".") : "All figures are predictions.",
+      plan.rates().empty() ? "The plan does not say where its rates came from." : escape_markup(plan.rates()));
+}
+
+// A step's work is taken to be that of the step that was planned for.
+std::string speed_rows(const proto::Plan& plan, const proto::Run* measured) {
+  std::string html;
+  const auto add = [&](const std::string& name, auto format) {
+    std::vector<std::string> cells = {name, format(step_seconds(plan))};
+    if (measured) cells.insert(cells.end(), {format(measured->step_seconds()), ""});
+    html += table_row(cells);
+  };
+  if (plan.rows() > 0) {
+    add(absl::StrCat(plan.tokens() > 0 ? "tokens" : "rows", " a second on each rank"),
+        [&](double seconds) { return absl::StrFormat("%.0f", throughput(plan, seconds)); });
+  }
+  if (plan.peak_flops_per_second() > 0)
+    add("share of the peak",
+        [&](double seconds) { return absl::StrFormat("%.1f%%", 100 * share_of_peak(plan, seconds)); });
+  return html;
 }
 
 // A part of the step ends when its last rank is done, so that the parts add up.
@@ -61,15 +86,17 @@ std::string step_section(const proto::Plan& plan, const proto::Run* measured) {
                       row("run the pipeline", plan.seconds().pipeline(), parts.pipeline()),
                       row("finish summing gradients", plan.seconds().reduce(), parts.reduce()),
                       row("update", plan.seconds().update(), parts.update()),
-                      row("<b>whole step</b>", step_seconds(plan), run.step_seconds()), "</table>\n");
+                      row("<b>whole step</b>", step_seconds(plan), run.step_seconds()), speed_rows(plan, measured),
+                      "</table>\n");
 }
 
 }  // namespace
 
 std::string html_report(const proto::Plan& plan, const proto::Run* measured) {
-  return page("Pipewright report", absl::StrCat(introduction(plan, measured), step_section(plan, measured),
-                                                timelines_section(plan, measured), stages_section(plan, measured),
-                                                memory_section(plan, measured)));
+  return page(
+      "Pipewright report",
+      absl::StrCat(introduction(plan, measured), step_section(plan, measured), measured ? loss_section(*measured) : "",
+                   timelines_section(plan, measured), stages_section(plan, measured), memory_section(plan, measured)));
 }
 
 }  // namespace pipewright

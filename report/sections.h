@@ -8,6 +8,7 @@
 
 namespace pipewright {
 
+std::string loss_section(const proto::Run& run);
 std::string timelines_section(const proto::Plan& plan, const proto::Run* measured);
 std::string stages_section(const proto::Plan& plan, const proto::Run* measured);
 std::string memory_section(const proto::Plan& plan, const proto::Run* measured);

@@ -26,6 +26,7 @@ struct Recipe {
   Preference preference;
   double shortest_gap = 0;
   bool strict = false;
+  bool frees_late = false;
 };
 
 // No one policy wins everywhere. Each of these won most often where those before it lost, on random workloads.
@@ -38,6 +39,7 @@ constexpr Recipe kSplitRecipes[] = {
     {Depth::kStages, Slope::kCommon, Preference::kForward, 0.25},
     {Depth::kStages, Slope::kCommon, Preference::kBackward, 1},
     {Depth::kStages, Slope::kCommon, Preference::kBackward, 0.5, true},
+    {Depth::kStages, Slope::kCommon, Preference::kInTurn, 0.75, false, true},
 };
 constexpr Recipe kWholeRecipes[] = {
     {Depth::kStages, Slope::kByRank, Preference::kInTurn},
@@ -133,7 +135,7 @@ Schedule generate(const Workload& workload, ScheduleOptions options) {
   for (const Recipe& recipe : tries) {
     std::vector<TimedAction> timeline =
         play(workload, {quotas(workload, recipe, options.active_microbatches), backward, recipe.strict,
-                        recipe.preference, options.active_microbatches, recipe.shortest_gap});
+                        recipe.preference, options.active_microbatches, recipe.shortest_gap, recipe.frees_late});
     if (const double own = score(workload, timeline); own < least) {
       least = own;
       best = std::move(timeline);

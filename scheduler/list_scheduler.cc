@@ -139,7 +139,8 @@ class Player {
   void occupy(const Action& action, double now) {
     const int rank = workload_.rank_of(action.stage);
     ranks_[rank].free_at = now + workload_.seconds(action);
-    ranks_[rank].held += workload_.change_in_live(action);
+    const int whole_change = (action.kind == kForward) - (action.kind == kBackwardWeights);
+    ranks_[rank].held += policy_.frees_late ? whole_change : workload_.change_in_live(action);
     timeline_.push_back({action, now, ranks_[rank].free_at});
     wake(rank, now);
   }

@@ -34,6 +34,9 @@ struct Policy {
   int room = 0;
   // A gap that is known to be shorter than this share of a weight gradient's time is left empty.
   double shortest_gap = 0;
+  // If set, a microbatch takes all its room until its weight gradients are done. With more room, forwards can crowd out
+  // weight gradients that would have fitted in a gap, so less is sometimes faster.
+  bool frees_late = false;
 };
 
 // Returns the actions by start time. Each comes after all that it needs, even where costs are zero. The result is the

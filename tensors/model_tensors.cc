@@ -24,8 +24,9 @@ std::vector<ModelTensors::Entry> distinct(const torch::OrderedDict<std::string, 
   for (const auto& item : named) {
     honour_label(item.value());
     if (item.value().is_meta()) {
-      throw Error(absl::StrCat(
-          "'", item.key(), "' is on the meta device. Build the module on the CPU, on a GPU, or inside `deferred`."));
+      throw Error(absl::StrCat("'", item.key(),
+                               "' is on the meta device. Build the module on the CPU, on a GPU, or inside `deferred`. "
+                               "To plan without weights, call `trace`."));
     }
     if (is_part(item.value()) || (lacks_contents(item.value()) && source_of(item.value()) == nullptr)) {
       throw Error(absl::StrCat("'", item.key(),

@@ -18,7 +18,7 @@ at::Tensor pinned_like(const at::Tensor& tensor) {
 
 at::Tensor upload(const at::Tensor& tensor, at::Device device) {
   if (device.is_cpu() || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
-  if (tensor.layout() != at::kStrided) return tensor.to(device);
+  if (tensor.layout() != at::kStrided || device.is_meta()) return tensor.to(device);
   const at::Tensor block = without_repeats(tensor);
   return pinned_like(block).copy_(block).to(device, block.scalar_type(), /*non_blocking=*/true).expand(tensor.sizes());
 }

@@ -34,11 +34,12 @@ struct DeviceFront::Whereabouts {
   bool needs_gpu = false;
 };
 
-DeviceFront::DeviceFront(Back& back, at::Device device, bool module_is_on_gpu)
+DeviceFront::DeviceFront(Back& back, at::Device device, bool module_is_on_gpu, bool is_for_gpu)
     : outer_(std::exchange(current, this)),
       back_(back),
       device_(device),
       module_is_on_gpu_(module_is_on_gpu),
+      has_gpu_rules_(is_for_gpu || !device.is_cpu()),
       first_autocast_(autocast_dtype(device.type())) {}
 
 DeviceFront::~DeviceFront() { current = outer_; }
@@ -81,7 +82,7 @@ void DeviceFront::call_on_gpu(const OperatorInfo& op, std::optional<Autocast> au
 std::optional<Autocast> DeviceFront::autocast_for(bool takes_gpu_tensor) const {
   std::optional<at::ScalarType> dtype = autocast_dtype(device_.type());
   if (!takes_gpu_tensor && (module_is_on_gpu_ || dtype == first_autocast_)) dtype = autocast_dtype(at::kCPU);
-  return dtype ? std::optional(Autocast{*dtype, !device_.is_cpu()}) : std::nullopt;
+  return dtype ? std::optional(Autocast{*dtype, has_gpu_rules_}) : std::nullopt;
 }
 
 DeviceFront::Whereabouts DeviceFront::whereabouts_of(const OperatorInfo& op,

@@ -30,7 +30,7 @@ class DeviceFront final : public Interceptor {
   };
 
   // `device` runs the stages, and may be the CPU. Make the front under the modes that the step function starts in.
-  DeviceFront(Back& back, at::Device device, bool module_is_on_gpu);
+  DeviceFront(Back& back, at::Device device, bool module_is_on_gpu, bool is_for_gpu);
 
   DeviceFront(const DeviceFront&) = delete;
   DeviceFront& operator=(const DeviceFront&) = delete;
@@ -60,6 +60,7 @@ class DeviceFront final : public Interceptor {
   Back& back_;
   at::Device device_;
   bool module_is_on_gpu_;
+  bool has_gpu_rules_;
   std::optional<at::ScalarType> first_autocast_;  // This is the GPU's, at the start of the step function.
 };
 

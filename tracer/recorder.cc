@@ -48,7 +48,7 @@ class Recorder final : public DeviceFront::Back {
         read_(read),
         recording_(recording),
         script_(script),
-        front_(*this, step.device, !step.model->device().is_cpu()),
+        front_(*this, step.device, !step.model->device().is_cpu(), step.is_for_gpu),
         known_(recording, step, cuts, script),
         bindings_(recording, step, known_),
         functions_(recording, step, bindings_, front_) {}

@@ -18,6 +18,8 @@ struct StepContext {
   ShapeInference& shapes;
   bool training;
   at::Device device = at::kCPU;  // The stages run here.
+  // If this is set, autocast follows a GPU's rules even if `device` is the CPU.
+  bool is_for_gpu = false;
   // This lifts the limit on operators, as `run` needs: generation takes any number of them.
   bool is_unbounded = false;
   bool has_replicas = false;

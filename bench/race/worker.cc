@@ -40,10 +40,12 @@ void serve() {
       world, task.module,
       parse_config(absl::GetFlag(FLAGS_config)).set("device", workload.at("device").get<std::string>()));
 
+  const auto batch = slice_batch(task.batch, model.replica_slice());
+
   for (int steps = 0; commands >> steps;) {
     double loss = 0;
     for (int i = 0; i < steps; ++i) {
-      loss = model.train_step(task.batch, task.loss).loss();
+      loss = model.train_step(batch, task.loss).loss();
       model.update(optimizer);
     }
     // Reading a weight waits for the last update.

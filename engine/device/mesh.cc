@@ -19,7 +19,20 @@ Mesh::Mesh(std::shared_ptr<Job> job, proto::Config resolved)
       config_(std::move(resolved)),
       layout_(config_, job_->size()),
       place_(layout_.place_of(job_->rank())),
-      model_number_(job_->next_model_number()) {
+      model_number_(job_->next_model_number()),
+      hides_replicas_(awaits_layout()) {
+  connect();
+}
+
+void Mesh::lay_out(proto::Config resolved) {
+  resolved.set_seed(config_.seed());
+  config_ = std::move(resolved);
+  layout_ = Layout(config_, job_->size());
+  place_ = layout_.place_of(job_->rank());
+  connect();
+}
+
+void Mesh::connect() {
   const auto along = [&](int Place::* axis) {
     return layout_.ranks_where([&](Place other) {
       other.*axis = place_.*axis;

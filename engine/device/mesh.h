@@ -23,6 +23,15 @@ class Mesh {
   Mesh(const Mesh&) = delete;
   Mesh& operator=(const Mesh&) = delete;
 
+  // Under layout=auto, the ranks form one pipeline until this gives them their layout. The call is collective.
+  void lay_out(proto::Config resolved);
+  bool awaits_layout() const { return config_.layout() == proto::Config::Layout::AUTO; }
+
+  // A program that has left the layout to the planner sees one replica, and the engine deals out its batch.
+  bool hides_replicas() const { return hides_replicas_; }
+  int visible_replica() const { return hides_replicas_ ? 0 : replica(); }
+  int visible_replicas() const { return hides_replicas_ ? 1 : layout_.replicas(); }
+
   Job& job() const { return *job_; }
   const proto::Config& config() const { return config_; }
   const RankDevice& device() const { return *device_; }
@@ -53,11 +62,14 @@ class Mesh {
   void warn_once(const std::string& topic, const std::string& message);
 
  private:
+  void connect();
+
   std::shared_ptr<Job> job_;
   proto::Config config_;
   Layout layout_;
   Place place_;
   int model_number_;
+  bool hides_replicas_;
   std::optional<RankDevice> device_;
   Group* pipeline_ = nullptr;
   Group* links_ = nullptr;

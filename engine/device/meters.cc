@@ -3,6 +3,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "engine/memory/allocator.h"
+#include "engine/memory/meta_allocator.h"
 
 namespace pipewright {
 namespace {
@@ -16,7 +17,7 @@ c10::Event event_now(at::Device device) {
 }  // namespace
 
 Stopwatch::Stopwatch(at::Device device) : device_(device) {
-  if (!device.is_cpu()) event_ = event_now(device);
+  if (!device.is_cpu() && !device.is_meta()) event_ = event_now(device);
 }
 
 double Stopwatch::seconds() const {
@@ -27,10 +28,13 @@ double Stopwatch::seconds() const {
 }
 
 MemoryMeter::MemoryMeter(at::Device device) : device_(device), start_(usage().bytes) {
-  device.is_cpu() ? reset_peak_of_cpu_tensors() : Accelerator::get()->reset_peak(device);
+  device.is_cpu()    ? reset_peak_of_cpu_tensors()
+  : device.is_meta() ? reset_peak_of_meta_tensors()
+                     : Accelerator::get()->reset_peak(device);
 }
 
 Accelerator::Usage MemoryMeter::usage() const {
+  if (device_.is_meta()) return {bytes_in_meta_tensors(), peak_of_meta_tensors()};
   return device_.is_cpu() ? Accelerator::Usage{bytes_in_cpu_tensors(), peak_of_cpu_tensors()}
                           : Accelerator::get()->usage(device_);
 }

@@ -49,18 +49,4 @@ void set_nccl_defaults(const std::string& interface, const std::vector<fs::path>
   set_default("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0");
 }
 
-// A group has one communicator for its collectives, and two for each peer.
-int expected_communicators(const proto::Config& resolved, int ranks, bool several_machines) {
-  const int partitions = resolved.partitions();
-  const int pipeline = partitions > 1 ? 1 + 2 * std::min(partitions - 1, 2) : 0;
-  const int tied_parameters = partitions > 1 ? 1 : 0;
-  // Split and whole parameters have groups of their own for their gradients, beside the group that gathers.
-  const int kinds =
-      (resolved.tensor_parallel_degree() > 1 ? 2 : 1) * (resolved.sharded_data_parallel_degree() > 1 ? 2 : 1);
-  const int replicas = ranks > partitions ? kinds + kinds / 2 : 0;
-  // A link within a machine and one between two are timed, each in a group of its two ends.
-  const int timed_links = resolved.trace_execution_times() ? std::min(ranks - 1, several_machines ? 2 : 1) : 0;
-  return pipeline + tied_parameters + replicas + 3 * timed_links;
-}
-
 }  // namespace pipewright

@@ -7,10 +7,10 @@
 
 #include "engine/device/accelerator.h"
 #include "engine/device/gpu_choice.h"
-#include "engine/device/nccl_settings.h"
 #include "engine/memory/device_memory.h"
 #include "engine/transport/collectives.h"
 #include "kernels/gpu_checks.h"
+#include "proto/profiles.h"
 #include "tensors/tensor_type.h"
 
 namespace pipewright {
@@ -33,10 +33,21 @@ void choose_devices(proto::Config& config) {
   }
 }
 
+std::optional<proto::Hardware> named_hardware(const proto::Config& config) {
+  if (config.hardware().empty()) return std::nullopt;
+  proto::Hardware hardware = proto::find_hardware(config.hardware());
+  if (!config.has_device() || hardware.device() == config.device()) return hardware;
+  throw Error(absl::StrCat("config: hardware=", config.hardware(), " is the profile of a ",
+                           proto::Config::Device_Name(hardware.device()), ", but the stages run on a ",
+                           proto::Config::Device_Name(config.device()),
+                           ". Remove it. To plan for other hardware, use `trace` and `pipewright plan`."));
+}
+
 RankDevice::RankDevice(Job& job, const proto::Config& config)
     : job_(job),
       trials_on_cpu_(config.trace_device() == proto::Config::CPU),
-      memory_bytes_(device_memory_bytes() / job.most_ranks_on_a_machine()) {
+      cluster_{job.size(), job.machines(), device_memory_bytes() / job.most_ranks_on_a_machine()},
+      hardware_(named_hardware(config).value_or(proto::nominal_core())) {
   if (config.device() == proto::Config::CPU) return;
   Accelerator& accelerator = *Accelerator::get();
   const int index = choose_gpu(job).value();
@@ -58,15 +69,12 @@ RankDevice::RankDevice(Job& job, const proto::Config& config)
     TORCH_WARN_ONCE("Pipewright: ", *warning);
   }
 
-  // Each process's context and the allocator's slack take their part, and so do NCCL's buffers.
-  constexpr int64_t kContextBytes = int64_t{1} << 30;
-  const bool several_machines = job.most_ranks_on_a_machine() < job.size();
-  const int communicators = any_gpu_is_shared_ ? 0 : expected_communicators(config, job.size(), several_machines);
-  const int64_t reserved = kContextBytes + communicators * kCommunicatorBytes;
-  memory_bytes_ = INT64_MAX;
+  if (config.hardware().empty()) hardware_ = proto::hardware_of_gpu(own.name);
+  cluster_.uses_nccl = !any_gpu_is_shared_;
+  cluster_.memory_bytes = INT64_MAX;
   for (const nlohmann::json& rank : all) {
     const int64_t share = rank["bytes"].get<int64_t>() / sharers[rank["gpu"]];
-    memory_bytes_ = std::min(memory_bytes_, std::max(share / 10 * 9 - reserved, share / 2));
+    cluster_.memory_bytes = std::min(cluster_.memory_bytes, share);
     faulty_fusions_.merge(rank["faults"].get<std::map<std::string, std::string>>());
   }
 }

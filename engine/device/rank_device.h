@@ -3,13 +3,19 @@
 
 #include <map>
 
+#include <optional>
 #include "engine/transport/job.h"
+#include "partitioner/cluster.h"
 #include "proto/config.pb.h"
+#include "proto/hardware.pb.h"
 
 namespace pipewright {
 
 // Sets `device` and `trace_device` if they are unset. Throws an Error if they ask for a GPU and there is none.
 void choose_devices(proto::Config& config);
+
+// Returns the profile that the config names, or nothing. Throws an Error if that is not one for the config's `device`.
+std::optional<proto::Hardware> named_hardware(const proto::Config& config);
 
 class RankDevice {
  public:
@@ -18,8 +24,10 @@ class RankDevice {
 
   at::Device get() const { return device_; }
   at::Device for_trials() const { return trials_on_cpu_ ? at::kCPU : device_; }
-  // Returns the least memory that any rank has for itself.
-  int64_t memory_bytes() const { return memory_bytes_; }
+  // Its memory is the least that any rank has for itself.
+  const Cluster& cluster() const { return cluster_; }
+  // Returns the profile that the config names, or else the one for this device.
+  const proto::Hardware& hardware() const { return hardware_; }
   // Returns the GPU's fusions that gave a wrong result on some rank, each with the reason; see check_fusions.
   const std::map<std::string, std::string>& faulty_fusions() const { return faulty_fusions_; }
 
@@ -31,7 +39,8 @@ class RankDevice {
   at::Device device_ = at::kCPU;
   bool trials_on_cpu_;
   bool any_gpu_is_shared_ = false;
-  int64_t memory_bytes_;
+  Cluster cluster_;
+  proto::Hardware hardware_;
   std::map<std::string, std::string> faulty_fusions_;
 };
 

@@ -6,6 +6,7 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 
+#include <nlohmann/json.hpp>
 #include "engine/transport/collectives.h"
 #include "pipewright/error.h"
 #include "tensors/deferred.h"
@@ -72,6 +73,27 @@ NamedTensors gather_gradients(const ParameterStore& store) {
   return gather_parameters(store, [](const at::Tensor& parameter) { return parameter.grad(); });
 }
 
+NamedParts gather_outputs(Group& replicas, const NamedParts& own) {
+  std::map<std::string, std::vector<std::string>> types;
+  for (const auto& [name, parts] : own) std::ranges::transform(parts, std::back_inserter(types[name]), encode_type);
+  const std::vector<uint8_t> encoded = nlohmann::json::to_cbor(types);
+
+  NamedParts all;
+  std::vector<Shared> shared;
+  for (int replica = 0; const std::string& text : all_gather(replicas, std::string(encoded.begin(), encoded.end()))) {
+    for (const auto& [name, listed] : nlohmann::json::from_cbor(text).get<decltype(types)>()) {
+      for (size_t i = 0; i < listed.size(); ++i) {
+        const TensorType type = decode_type(listed[i]);
+        shared.push_back({replica == replicas.rank() ? own.at(name)[i] : at::empty(type.sizes, type.dtype), replica});
+        all[name].push_back(shared.back().tensor);
+      }
+    }
+    ++replica;
+  }
+  broadcast_all(replicas, shared);
+  return all;
+}
+
 at::Tensor gather_replicas(const Mesh& mesh, const at::Tensor& rows) {
   Job& job = mesh.job();
   Claim claim = mesh.claim(Call::kGatherReplicas);
@@ -97,6 +119,8 @@ at::Tensor gather_replicas(const Mesh& mesh, const at::Tensor& rows) {
                              first->second.to_string(), " on rank ", first->first,
                              ". Only axis 0 may differ: pad the others."));
   }
+
+  if (mesh.hides_replicas()) return mine;
 
   std::vector<at::Tensor> parts;
   std::vector<Shared> shared;

@@ -29,14 +29,7 @@ ParameterStore::ParameterStore(Mesh& mesh, std::shared_ptr<torch::nn::Module> mo
       placement_(Placement::unplanned(mesh.layout().partitions(), static_cast<int>(tensors_->parameters().size()))),
       parts_(mesh, tensors_->parameters().size()) {
   mesh.job().abort_on_error([&] {
-    if (const Layout& layout = mesh.layout();
-        mesh.config().shard_optimizer_state() && layout.replicas() > layout.shards()) {
-      const std::vector<int> copies = layout.ranks_where([&](Place other) {
-        return other.partition == mesh.partition() && other.tensor_rank == mesh.tensor_rank() &&
-               other.replica % layout.shards() == mesh.replica() % layout.shards();
-      });
-      shards_.emplace(mesh.device().group(Job::Purpose::kGradients, copies), mesh.device().get(), bucket_bytes());
-    }
+    connect_shards();
     tensors_->move_to(mesh.device().get());
     const ModelTensors::BuffersOnHost buffers(*tensors_);
     std::vector<Shared> shared;
@@ -45,6 +38,24 @@ ParameterStore::ParameterStore(Mesh& mesh, std::shared_ptr<torch::nn::Module> mo
     }
     broadcast_all(mesh.job().world(), shared);
   });
+}
+
+void ParameterStore::connect_shards() {
+  if (const Layout& layout = mesh_.layout();
+      mesh_.config().shard_optimizer_state() && layout.replicas() > layout.shards()) {
+    const std::vector<int> copies = layout.ranks_where([&](Place other) {
+      return other.partition == mesh_.partition() && other.tensor_rank == mesh_.tensor_rank() &&
+             other.replica % layout.shards() == mesh_.replica() % layout.shards();
+    });
+    shards_.emplace(mesh_.device().group(Job::Purpose::kGradients, copies), mesh_.device().get(), bucket_bytes());
+  }
+}
+
+void ParameterStore::lay_out(proto::Config resolved) {
+  ABSL_CHECK(!plan_);
+  mesh_.lay_out(std::move(resolved));
+  placement_ = Placement::unplanned(mesh_.layout().partitions(), static_cast<int>(tensors_->parameters().size()));
+  mesh_.job().abort_on_error([&] { connect_shards(); });
 }
 
 PipelineRank ParameterStore::pipeline_rank() const {

@@ -22,6 +22,9 @@ class ParameterStore {
   // the module; see agree_on_model.
   ParameterStore(Mesh& mesh, std::shared_ptr<torch::nn::Module> module, std::shared_ptr<ModelTensors> tensors);
 
+  // See Mesh::lay_out. There must be no plan yet, so that every rank still holds every parameter.
+  void lay_out(proto::Config resolved);
+
   Mesh& mesh() const { return mesh_; }
   // Returns nothing unless the optimizer's state is sharded.
   const std::optional<OptimizerShards>& shards() const { return shards_; }
@@ -70,6 +73,8 @@ class ParameterStore {
   void align_buffers();
 
  private:
+  void connect_shards();
+
   Mesh& mesh_;
   std::shared_ptr<torch::nn::Module> module_;
   std::shared_ptr<ModelTensors> tensors_;

@@ -147,14 +147,21 @@ void relocate(const ParameterStore& store, const Placement& next, const Parts& n
   for (size_t i = 0; received && i < optimizers.size(); ++i) write_states(optimizers[i], all[i]);
 }
 
+bool is_elementwise(const torch::optim::Optimizer& optimizer) {
+  const auto* foreign = ForeignOptimizer::of(optimizer);
+  return is_stock(optimizer) || (foreign != nullptr && foreign->is_elementwise());
+}
+
 void check_fits_layout(const ParameterStore& store, const torch::optim::Optimizer& optimizer) {
   check_optimizer(optimizer);
   const char* setting = setting_that_cuts(store);
   const auto* foreign = ForeignOptimizer::of(optimizer);
-  if (setting == nullptr || is_stock(optimizer) || (foreign != nullptr && foreign->is_elementwise())) return;
+  if (setting == nullptr || is_elementwise(optimizer)) return;
   throw Error(absl::StrCat(
       setting, " cannot split ", foreign != nullptr ? foreign->kind() : c10::demangle(typeid(optimizer).name()),
-      ", which may need each parameter whole. Use Adam, AdamW, SGD, RMSprop or Adagrad, or turn that setting off."));
+      ", which may need each parameter whole. Use Adam, AdamW, SGD, RMSprop or Adagrad, or turn that setting off.",
+      store.mesh().hides_replicas() ? " layout=auto avoids it if prepare is given the optimizer before the first step."
+                                    : ""));
 }
 
 uint64_t check_optimizers(const ParameterStore& store, const Optimizers& optimizers) {

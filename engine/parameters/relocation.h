@@ -12,6 +12,9 @@ namespace pipewright {
 void relocate(const ParameterStore& store, const Placement& next, const Parts& next_parts, const Optimizers& optimizers,
               absl::FunctionRef<std::string(int parameter)> absence);
 
+// Returns whether the optimizer can update a part of a parameter on its own.
+bool is_elementwise(const torch::optim::Optimizer& optimizer);
+
 // These throw an Error for an optimizer that cannot work under this layout. The second returns a digest of which
 // parameters each optimizer holds, which must be the same on all ranks.
 void check_fits_layout(const ParameterStore& store, const torch::optim::Optimizer& optimizer);

@@ -28,7 +28,7 @@ double median_seconds(at::Device device, Work work) {
   return samples[samples.size() / 2];
 }
 
-proto::Trace::Link measure_link(Job& job, const RankDevice& own, int first, int second) {
+proto::Hardware::Link measure_link(Job& job, const RankDevice& own, int first, int second) {
   constexpr int64_t kBytes = 4 << 20;
   Group& world = job.world();
   const at::Device device = own.get();
@@ -43,7 +43,7 @@ proto::Trace::Link measure_link(Job& job, const RankDevice& own, int first, int 
                           }) /
            2;
   };
-  proto::Trace::Link link;
+  proto::Hardware::Link link;
   if (pair != nullptr) {
     pair->connect(1 - pair->rank());
     link.set_latency_seconds(one_way(1));

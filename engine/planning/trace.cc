@@ -123,7 +123,52 @@ uint64_t cost_key(const Graph& graph, const Node& node) {
   return key.value();
 }
 
+void add_tasks(std::span<const Task> tasks, google::protobuf::RepeatedPtrField<proto::Trace::Task>& messages) {
+  constexpr proto::Hardware::Arithmetic kKinds[] = {proto::Hardware::MATMUL, proto::Hardware::ATTENTION,
+                                                    proto::Hardware::CONVOLUTION};
+  for (const Task& task : tasks) {
+    proto::Trace::Task& message = *messages.Add();
+    message.set_flops(task.arithmetic.flops);
+    message.set_arithmetic(kKinds[static_cast<int>(task.arithmetic.kind)]);
+    message.set_dtype(dtype_of(task.dtype));
+    message.set_size(task.arithmetic.size);
+    message.set_bytes(task.bytes);
+    message.set_elements(task.elements);
+  }
+}
+
+void add_work(const Cost& cost, proto::Trace::Operator& op) {
+  add_tasks(cost.tasks.forward, *op.mutable_forward_tasks());
+  add_tasks(cost.tasks.backward_input, *op.mutable_backward_input_tasks());
+  add_tasks(cost.tasks.backward_weight, *op.mutable_backward_weight_tasks());
+  op.set_forward_exchanged_bytes(cost.tasks.forward_exchanged_bytes);
+  op.set_backward_exchanged_bytes(cost.tasks.backward_exchanged_bytes);
+  op.set_forward_seconds(cost.seconds.forward);
+  op.set_backward_input_seconds(cost.seconds.backward_input);
+  op.set_backward_weight_seconds(cost.seconds.backward_weight);
+}
+
 }  // namespace
+
+proto::Hardware::Dtype dtype_of(at::ScalarType dtype) {
+  if (dtype == at::kBFloat16) return proto::Hardware::BF16;
+  if (dtype == at::kHalf) return proto::Hardware::FP16;
+  return dtype == at::kDouble ? proto::Hardware::FP64 : proto::Hardware::FP32;
+}
+
+void scale_work(proto::Trace::Operator& op, double factor) {
+  op.set_forward_seconds(factor * op.forward_seconds());
+  op.set_backward_input_seconds(factor * op.backward_input_seconds());
+  op.set_backward_weight_seconds(factor * op.backward_weight_seconds());
+  for (auto* tasks :
+       {op.mutable_forward_tasks(), op.mutable_backward_input_tasks(), op.mutable_backward_weight_tasks()}) {
+    for (proto::Trace::Task& task : *tasks) {
+      task.set_flops(factor * task.flops());
+      task.set_bytes(factor * task.bytes());
+      task.set_elements(factor * task.elements());
+    }
+  }
+}
 
 proto::Trace make_trace(const Graph& graph, const ModelTensors& model, CostsOf costs_of) {
   proto::Trace trace;
@@ -174,9 +219,7 @@ proto::Trace make_trace(const Graph& graph, const ModelTensors& model, CostsOf c
     }
 
     const Cost& cost = costs[kinds.at(cost_key(graph, node))];
-    op.set_forward_seconds(cost.seconds.forward);
-    op.set_backward_input_seconds(cost.seconds.backward_input);
-    op.set_backward_weight_seconds(cost.seconds.backward_weight);
+    add_work(cost, op);
     op.set_weight_kept_bytes(ledger.charge_deferred(node, cost));
     op.set_weight_scratch_bytes(cost.weight_scratch);
     ledger.charge(node, cost, op);

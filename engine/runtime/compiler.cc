@@ -28,7 +28,10 @@ bool uses_buffers(const Graph& graph) {
 
 }  // namespace
 
-Compiler::Compiler(Mesh& mesh) : rules_(rules_of(mesh.config())), on_gpu_(!mesh.device().get().is_cpu()) {
+Compiler::Compiler(const proto::Config& resolved)
+    : rules_(rules_of(resolved)), on_gpu_(resolved.device() == proto::Config::GPU) {}
+
+Compiler::Compiler(Mesh& mesh) : Compiler(mesh.config()) {
   for (const auto& [name, fault] : mesh.device().faulty_fusions()) {
     std::erase_if(rules_, [&](const NamedRule& rule) { return rule.name == name; });
     mesh.warn_once(name, absl::StrCat("the GPU kernel for ", name,

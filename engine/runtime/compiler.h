@@ -19,6 +19,8 @@ class Compiler {
  public:
   // It uses the fusion rules that the config leaves on, less those whose kernels failed their check on the device.
   explicit Compiler(Mesh& mesh);
+  // This one is for the config's device, which need not be there.
+  explicit Compiler(const proto::Config& resolved);
   // Returns a compiler for the same rank that fuses nothing.
   Compiler without_rewrites() const;
 

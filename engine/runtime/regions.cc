@@ -83,7 +83,7 @@ std::vector<int> find_intervals(const Graph& graph) {
 }
 
 bool is_cheap(const Node& node) {
-  return node.kernel ? node.kernel->is_cheap : node.function || node.op->definition->flops == nullptr;
+  return node.kernel ? node.kernel->is_cheap : node.function || node.op->definition->arithmetic == nullptr;
 }
 
 // A custom operator may return memory that it goes on using, and other replicas would not join a second batch norm.

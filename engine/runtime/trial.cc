@@ -13,6 +13,7 @@
 #include "engine/device/rank_device.h"
 #include "engine/runtime/interpreter.h"
 #include "engine/runtime/kernel_call.h"
+#include "ir/operators.h"
 #include "tensors/backward_node.h"
 #include "tensors/model_tensors.h"
 #include "tensors/transfers.h"
@@ -29,7 +30,7 @@ at::Tensor made_up(const TensorType& type, at::Device device) {
   const at::Tensor tensor = type.dense()
                                 ? at::empty_strided(type.sizes, type.strides, at::dtype(type.dtype).device(device))
                                 : type.empty(device);
-  return tensor.fill_(at::isFloatingType(type.dtype) ? 0.5 : 0.0);
+  return device.is_meta() ? tensor : tensor.fill_(at::isFloatingType(type.dtype) ? 0.5 : 0.0);
 }
 
 // A watch tells whether something else still holds a tensor's storage, without holding the tensor itself.
@@ -193,6 +194,14 @@ void Trial::backward_weight() {
   cost_.weight_scratch = meter.peak();
 }
 
+// Without contents, LibTorch takes attention, convolutions and recurrent layers apart, and so keeps other memory.
+bool can_try(const Node& node, at::Device device, bool timed) {
+  if (node.kernel) return !device.is_meta() || !node.kernel->needs_contents;
+  if (node.op == nullptr || node.op->is_custom()) return timed;
+  const OperatorDefinition& definition = *node.op->definition;
+  return !device.is_meta() || definition.arithmetic == nullptr || definition.linearity == Linearity::kInEach;
+}
+
 std::optional<Cost> try_node(const TrialSubject& subject, const Node& node) {
   try {
     Trial trial(subject, node);
@@ -251,15 +260,13 @@ std::vector<Cost> try_nodes(const TrialSubject& subject, std::span<const Node* c
   std::vector<Cost*> runnable_costs;
   for (size_t i = 0; i < nodes.size(); ++i) {
     const Node& node = *nodes[i];
-    costs[i] = computed_cost(subject.graph, node);
-    const bool is_tried = timed || node.kernel || (node.op != nullptr && !node.op->is_custom());
-    std::optional<Cost> tried = is_tried ? try_node(subject, node) : std::nullopt;
+    costs[i] = counted_cost(subject.graph, node);
+    std::optional<Cost> tried = can_try(node, subject.device, timed) ? try_node(subject, node) : std::nullopt;
+    if (!node.kernel || (tried && tried->seconds.backward_weight == 0)) costs[i].tasks.join_backwards();
     if (!tried) continue;
-    Times seconds = costs[i].seconds;
-    // Where the backward is not split, the weights' share of it cannot be deferred.
-    if (tried->seconds.backward_weight == 0) seconds.backward_input += std::exchange(seconds.backward_weight, 0);
+    tried->tasks = std::move(costs[i].tasks);
+    tried->seconds = {};
     costs[i] = *std::move(tried);
-    costs[i].seconds = seconds;
     runnable.push_back(&node);
     runnable_costs.push_back(&costs[i]);
   }

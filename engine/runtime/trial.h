@@ -19,9 +19,9 @@ struct TrialSubject {
   at::Device device;
 };
 
-// Memory is always measured: which tensors autograd saves is known to nobody else. Times are the mean of several runs
-// if `timed`, and otherwise computed. All is computed for an operator that fails on made-up inputs, and for a custom
-// one unless it is `timed`, since it may have effects of its own.
+// Memory is measured, since which tensors autograd saves is known to nobody else. The meta device will do for that, and
+// does no work. If `timed`, the times are the mean of several runs. An operator that fails on made-up inputs has only
+// its counted cost, and so has a custom one unless it is `timed`, since it may have effects of its own.
 std::vector<Cost> try_nodes(const TrialSubject& subject, std::span<const Node* const> nodes, bool timed);
 
 }  // namespace pipewright

@@ -9,6 +9,7 @@
 #include "engine/saving/saved_optimizer.h"
 #include "engine/saving/weights.h"
 #include "engine/transport/collectives.h"
+#include "partitioner/expectations.h"
 #include "proto/config.h"
 #include "proto/validation.h"
 
@@ -81,7 +82,7 @@ void restore_progress(Mesh& mesh, Progress& progress, const proto::Checkpoint& m
     progress.loss_scale = {manifest.loss_scale().scale(), manifest.loss_scale().steps()};
   const proto::Checkpoint::Rank* nearest = nullptr;
   for (const proto::Checkpoint::Rank& rank : manifest.ranks()) {
-    if (rank.replica() == mesh.replica() && rank.partition() <= mesh.partition()) nearest = &rank;
+    if (rank.replica() == mesh.visible_replica() && rank.partition() <= mesh.partition()) nearest = &rank;
   }
   if (nearest == nullptr) return;
   progress.runs = nearest->runs();
@@ -96,6 +97,37 @@ bool has_same_settings(const Mesh& mesh, const proto::Checkpoint& manifest) try 
   return planning_settings(saved) == planning_settings(mesh.config());
 } catch (const Error&) {
   return false;
+}
+
+// What `given` sets itself stays.
+proto::Config with_layout_of(const proto::Config& chosen, const proto::Config& given) {
+  proto::Config config;
+  config.set_partitions(chosen.partitions());
+  config.set_ddp(chosen.ddp());
+  config.set_microbatches(chosen.microbatches());
+  config.set_tensor_parallel_degree(chosen.tensor_parallel_degree());
+  config.set_sharded_data_parallel_degree(chosen.sharded_data_parallel_degree());
+  config.set_shard_optimizer_state(chosen.shard_optimizer_state());
+  config.set_offload_activations(chosen.offload_activations());
+  config.set_offload_optimizer(chosen.offload_optimizer());
+  config.MergeFrom(given);
+  return config;
+}
+
+// Returns the layout that the planner chose for the saving job, if this one has as many ranks and the same settings.
+std::optional<proto::Config> saved_layout(const Mesh& mesh, proto::Config given,
+                                          const proto::Checkpoint& manifest) try {
+  if (!mesh.awaits_layout() || !manifest.has_chosen_layout()) return std::nullopt;
+  proto::validate(manifest.plan());
+  if (ranks_of(manifest.plan()) != mesh.job().size()) return std::nullopt;
+  const proto::Config saved = proto::parse_config(manifest.config());
+  given.clear_layout();
+  given.set_device(mesh.config().device());
+  given.set_trace_device(mesh.config().trace_device());
+  const proto::Config resolved = proto::resolve(with_layout_of(saved, given), mesh.job().size());
+  return planning_settings(resolved) == planning_settings(saved) ? std::optional(resolved) : std::nullopt;
+} catch (const Error&) {
+  return std::nullopt;
 }
 
 // Returns the saved plan, if it is one for this layout and these parameters. They come in this module's order.
@@ -117,7 +149,7 @@ std::optional<proto::Plan> saved_plan(const ParameterStore& store, const proto::
 
 // These two functions return the same answer on every rank.
 bool takes_over(const ParameterStore& store, const proto::Plan& plan, const proto::Checkpoint& manifest) {
-  return !store.plan_is_final() && has_same_settings(store.mesh(), manifest) &&
+  return !store.plan_is_final() && !store.mesh().awaits_layout() && has_same_settings(store.mesh(), manifest) &&
          store.mesh().config().plan_file().empty() && plan.replicas() == store.mesh().layout().replicas();
 }
 
@@ -138,6 +170,7 @@ std::optional<Resumed> resume(ParameterStore& store, Stepper& stepper, Claim cla
   if (!found) return std::nullopt;
   const proto::Checkpoint& manifest = found->manifest;
 
+  if (const auto layout = saved_layout(store.mesh(), stepper.given_config(), manifest)) store.lay_out(*layout);
   const std::optional<proto::Plan> plan = saved_plan(store, manifest);
   const bool takes_plan = plan && takes_over(store, *plan, manifest);
   const bool same_placement = takes_plan || (plan && is_placed_as(store, *plan));

@@ -137,7 +137,7 @@ void for_own_tensors(const ParameterStore& store, std::span<const Item> items,
 }
 
 void describe_rank(const Mesh& mesh, const Stepper& stepper, const CheckpointOptions& options, proto::Checkpoint& own) {
-  if (mesh.tensor_rank() != 0) return;
+  if (mesh.tensor_rank() != 0 || mesh.replica() >= mesh.visible_replicas()) return;
   proto::Checkpoint::Rank& rank = *own.add_ranks();
   rank.set_replica(mesh.replica());
   rank.set_partition(mesh.partition());
@@ -174,6 +174,7 @@ proto::Checkpoint merge(const ParameterStore& store, const Stepper& stepper, std
     if (store.tensors()->is_transient(buffer)) manifest.add_transient_buffers(buffer.name());
   }
   manifest.set_config(planning_settings(store.mesh().config()));
+  manifest.set_has_chosen_layout(store.mesh().hides_replicas() && store.plan_is_final());
   if (store.plan_is_final()) *manifest.mutable_plan() = *store.plan();
   return manifest;
 }

@@ -26,11 +26,15 @@ AgreedModel agree_on_model(Job& job, const torch::nn::Module* module, const prot
     if (module == nullptr) throw Error("DistributedModel was given a null module.");
     model.resolved = proto::resolve(config, job.size());
     choose_devices(model.resolved);
-    rules_of(model.resolved);  // It throws if the config names a rule that does not exist.
+    // These two throw if the config names what does not exist.
+    rules_of(model.resolved);
+    named_hardware(model.resolved);
     model.tensors = std::make_shared<ModelTensors>(*module);
     if (model.resolved.device() == proto::Config::CPU && !model.tensors->device().is_cpu())
       throw Error("config: device=cpu, but the module is on a GPU. Leave it on the CPU, or remove that setting.");
-    claim.arguments = Digest().add(proto::to_string(model.resolved)).value();
+    const bool is_auto = config.layout() == proto::Config::Layout::AUTO;
+    claim.arguments =
+        Digest().add(proto::to_string(model.resolved)).add(is_auto ? proto::to_string(config) : "").value();
     claim.describe = [&] { return describe(config); };
   });
   agree_on_module(job, claim, *model.tensors);

@@ -11,7 +11,6 @@
 #include "engine/runtime/evaluator.h"
 #include "ir/operators.h"
 #include "proto/limits.h"
-#include "proto/units.h"
 #include "tensors/device_label.h"
 #include "tensors/transfers.h"
 #include "tracer/recorder.h"
@@ -88,6 +87,7 @@ class Session {
     StepContext context(context_.model, context_.shapes, context_.training);
     context.has_replicas = context_.has_replicas;
     context.device = context_.device;
+    context.is_for_gpu = context_.is_for_gpu;
     context.snapshots = context_.snapshots;
     context.buffers.rewind(context_.buffers);
     evaluator_.emplace(rank_);
@@ -210,6 +210,7 @@ class Session {
 detail::BoundBatch cut(const StepRequest& request, const CallScope& scope, at::Device device, detail::Cutting cutting) {
   // Grad mode is the caller's here, so that a slice of a trainable tensor is still seen to be trainable.
   const at::AutoGradMode grad_mode(scope.grad_mode());
+  cutting.part = request.part;
   detail::BoundBatch batch = request.bind(cutting);
   if (batch && !device.is_cpu()) keep_on_host(*batch);
   return batch;
@@ -237,14 +238,13 @@ DerivedLoss record_and_derive(const ParameterStore& store, Session& session, Los
     return session.record_aside([&] { return cut(request, scope, mesh.device().get(), {1, twice})->front(); },
                                 random.child(microbatches.size()));
   };
-  return deriver.derive(
-      microbatches,
-      {.model = *store.tensors(),
-       .is_by_microbatch = is_given || mesh.config().loss_scope() == proto::Config::MICROBATCH,
-       .has_replicas = mesh.layout().replicas() > 1,
-       .accumulates = request.accumulates,
-       .memory_limit = proto::parse_bytes(mesh.config().memory_limit()).value_or(mesh.device().memory_bytes()),
-       .record_again = record_again});
+  return deriver.derive(microbatches,
+                        {.model = *store.tensors(),
+                         .is_by_microbatch = is_given || mesh.config().loss_scope() == proto::Config::MICROBATCH,
+                         .has_replicas = request.as_replica || mesh.layout().replicas() > 1,
+                         .accumulates = request.accumulates,
+                         .memory_limit = mesh.device().cluster().memory_limit(mesh.config()),
+                         .record_again = record_again});
 }
 
 bool has_draws(const Recording& recording) {
@@ -269,7 +269,7 @@ bool has_draws(const Recording& recording) {
 RecordedStep record_step(ParameterStore& store, Compiler& compiler, LossDeriver& deriver, StepContext& context,
                          const CallScope& scope, const StepRequest& request) {
   RecordedStep step;
-  context.has_replicas = store.mesh().layout().replicas() > 1;
+  context.has_replicas = request.as_replica || store.mesh().layout().replicas() > 1;
   context.trains_outputs = request.loss != nullptr;
   Session session(store, context, scope, request.claim);
   const Claim claim =

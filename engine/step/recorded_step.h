@@ -23,6 +23,9 @@ struct StepRequest {
   int microbatches;
   bool accumulates = false;  // Other calls add to the same gradients.
   JoinedLoss loss;
+  Slice part{0, 1};  // Only this part of the batch is recorded.
+  // If this is set, the loss is derived as if there were replicas.
+  bool as_replica = false;
 };
 
 struct RecordedStep {

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "engine/parameters/gathers.h"
 #include "engine/transport/collectives.h"
 #include "tensors/transfers.h"
 
@@ -28,12 +29,25 @@ void StepResultBuilder::share_tensors(const ReadyBatch& batch, BatchResults& res
     shared.push_back({tensor, owner});
   }
   broadcast_all(store_.mesh().pipeline(), shared);
+  std::set<std::string> on_gpu;
+  for (const Microbatch& microbatch : batch.microbatches)
+    on_gpu.insert(microbatch.gpu_outputs.begin(), microbatch.gpu_outputs.end());
+  const bool has_all_rows = store_.mesh().hides_replicas() && store_.mesh().layout().replicas() > 1;
+  if (has_all_rows) {
+    result_.tensors_ = gather_outputs(store_.mesh().replicas(), result_.tensors_);
+    // A replica may have had no rows, but the first always has some.
+    std::string flags;
+    for (const auto& [name, parts] : result_.tensors_) flags += on_gpu.contains(name) ? '1' : '0';
+    if (!flags.empty()) flags = broadcast(store_.mesh().replicas(), flags, 0);
+    for (size_t i = 0; const auto& [name, parts] : result_.tensors_) {
+      if (flags[i++] == '1') on_gpu.insert(name);
+    }
+  }
   for (auto& [name, parts] : result_.tensors_) {
-    const auto was_on_gpu = [&](const Microbatch& microbatch) { return microbatch.gpu_outputs.contains(name); };
-    if (std::ranges::none_of(batch.microbatches, was_on_gpu)) continue;
+    if (!on_gpu.contains(name)) continue;
     for (at::Tensor& part : parts) part = upload(part, store_.mesh().device().get());
   }
-  result_.has_rows_ = !batch.microbatches.empty();
+  result_.has_rows_ = has_all_rows ? totals_.microbatches > 0 : !batch.microbatches.empty();
 }
 
 StepResultBuilder::Flags StepResultBuilder::share_loss(const BatchLoss& loss, Flags own) {

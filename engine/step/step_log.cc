@@ -1,14 +1,8 @@
 #include "engine/step/step_log.h"
 
 #include <algorithm>
-#include <filesystem>
 
-#include "engine/planning/report_dir.h"
 #include "engine/transport/collectives.h"
-#include "pipewright/error.h"
-#include "proto/file_bytes.h"
-#include "report/chrome_trace.h"
-#include "report/html.h"
 
 namespace pipewright {
 namespace {
@@ -69,26 +63,19 @@ void StepLog::begin_update() {
   memory_ = MemoryMeter(device_);
 }
 
-void StepLog::publish(Mesh& mesh, const proto::Plan& plan) {
+proto::Run StepLog::gather(const Mesh& mesh) {
   add(Span::UPDATE, update_start_);
   own_.set_rank(mesh.job().rank());
   own_.set_partition(mesh.partition());
   own_.set_replica(mesh.replica());
   own_.set_peak_bytes(std::max(own_.peak_bytes(), resident_bytes_ + memory_.peak()));
   const std::vector<std::string> logs = all_gather(mesh.job().world(), own_.SerializeAsString());
-  if (mesh.job().rank() != 0) return;
 
   proto::Run run;
   run.set_step(step_);
   for (const std::string& log : logs) ABSL_CHECK(run.add_ranks()->ParseFromString(log));
   align(run);
-  try {
-    const std::filesystem::path folder = report_folder(mesh.config());
-    proto::write_file(folder / "report.html", html_report(plan, &run));
-    proto::write_file(folder / "timeline.json", chrome_trace(plan, run));
-  } catch (const Error& error) {
-    mesh.warn_once("report", error.what());
-  }
+  return run;
 }
 
 }  // namespace pipewright

@@ -1,9 +1,8 @@
-// A log times one step for the report and the timeline in the config's `report_dir`, which rank 0 writes.
+// A log times one step, for the RunReport.
 #pragma once
 
 #include "engine/device/mesh.h"
 #include "engine/device/meters.h"
-#include "proto/plan.pb.h"
 #include "proto/run.pb.h"
 #include "scheduler/schedule.h"
 
@@ -21,9 +20,8 @@ class StepLog {
   void end_train_step();
   void begin_update();
 
-  // Rewrites the report with every rank's log, and writes the timeline. A failure to write is only a warning. The call
-  // is collective, and comes at the end of the update.
-  void publish(Mesh& mesh, const proto::Plan& plan);
+  // Returns every rank's log. The call is collective, and comes at the end of the update.
+  proto::Run gather(const Mesh& mesh);
 
  private:
   void add(proto::Run::Span::Kind kind, double start);

@@ -5,23 +5,27 @@
 #include "engine/parameters/relocation.h"
 #include "engine/planning/planning.h"
 #include "engine/step/advice.h"
+#include "engine/step/plan_request.h"
+#include "engine/step/surveyor.h"
 #include "engine/step/verification.h"
 #include "tensors/transfers.h"
 
 namespace pipewright {
 
-Stepper::Stepper(ParameterStore& store) : store_(store), mesh_(store.mesh()) {
+Stepper::Stepper(ParameterStore& store, proto::Config given)
+    : store_(store), mesh_(store.mesh()), given_(std::move(given)) {
   if (mesh_.config().stop_on_signal()) stop_signal_.emplace();
   if (mesh_.config().fp16()) progress_.loss_scale.emplace();
 }
 
-StepResult Stepper::step(const CallScope& scope, const StepRequest& request, Compiler& compiler, const Execute& execute,
+StepResult Stepper::step(const CallScope& scope, StepRequest request, Compiler& compiler, const Execute& execute,
                          bool* has_draws) {
   const Stopwatch watch;
   const Call call = request.claim.call;
   const bool training = call != Call::kEvalStep;
 
   // The ranks record and agree. A mistake of the user's is an Error on all of them, and the job goes on.
+  deal_out(scope, request, {});
   StepContext context(store_.tensors(), shapes_, training);
   RecordedStep recorded = record_step(store_, compiler, deriver_, context, scope, request);
   const StepTotals totals = total_over_replicas(store_, recorded, context.buffers.changed());
@@ -73,6 +77,7 @@ StepResult Stepper::train(const detail::BindBatch& bind, const StepOptions& opti
   };
   StepResult result = step(scope, request, compiler_, execute);
   ++progress_.train_steps;
+  if (result.weight() > 0) report_.add_loss(closed_steps_ + (options.accumulate ? 1 : 0), result.loss());
   if (!options.accumulate && mesh_.model_copy().size() > 1) updater_.watch_gradients(/*samples=*/is_watched());
   return result;
 }
@@ -122,6 +127,7 @@ Verification Stepper::verify(const detail::BindBatch& bind, const JoinedLoss& lo
   Verification verification;
   verification.loss = step(scope, request, compiler_, execute, &verification.has_draws).loss();
   Compiler without_rewrites = compiler_.without_rewrites();
+  request.claim.replica = mesh_.replica();  // The first step may have chosen the layout.
   request.microbatches = 1;
   verification.reference_loss = step(scope, request, without_rewrites, execute).loss();
   if (gradients.size() == 2)
@@ -135,7 +141,7 @@ NamedTensors Stepper::run(const std::function<NamedTensors()>& code) {
   context.is_unbounded = true;
   store_.copies().drop_outdated(*store_.tensors());
   NamedTensors outputs =
-      record_and_run(store_, context, scope, key_for(Call::kRun, progress_.runs).child(mesh_.replica()), code);
+      record_and_run(store_, context, scope, key_for(Call::kRun, progress_.runs).child(mesh_.visible_replica()), code);
   context.buffers.keep();
   ++progress_.runs;
   return outputs;
@@ -151,10 +157,11 @@ void Stepper::prepare(const detail::BindBatch& bind, const Optimizers& optimizer
     claim.arguments = Digest(check_optimizers(store_, optimizers)).add_all(store_.tensors()->trainable()).value();
     updater_.check_state_follows(optimizers);
   });
+  StepRequest request{
+      claim, key_for(Call::kTrainStep, progress_.train_steps), bind, mesh_.config().microbatches(), false, loss};
+  deal_out(scope, request, optimizers);
   StepContext context(store_.tensors(), shapes_, /*training=*/true);
-  const RecordedStep recorded = record_step(
-      store_, compiler_, deriver_, context, scope,
-      {claim, key_for(Call::kTrainStep, progress_.train_steps), bind, mesh_.config().microbatches(), false, loss});
+  const RecordedStep recorded = record_step(store_, compiler_, deriver_, context, scope, request);
   const StepTotals totals = total_over_replicas(store_, recorded, {});
   if (totals.microbatches == 0)
     throw Error("prepare was given no rows on any replica. Pass the largest batch expected.");
@@ -164,7 +171,7 @@ void Stepper::prepare(const detail::BindBatch& bind, const Optimizers& optimizer
 bool Stepper::update(torch::optim::Optimizer& optimizer) {
   if (log_) log_->begin_update();
   updater_.update(optimizer, /*skip=*/accumulator_.overflowed());
-  if (log_) std::exchange(log_, std::nullopt)->publish(mesh_, store_.plan().value());
+  if (log_) report_.publish(store_.plan().value(), std::exchange(log_, std::nullopt)->gather(mesh_));
   return !accumulator_.overflowed();
 }
 
@@ -177,6 +184,15 @@ void Stepper::adopt(proto::Plan plan, const Optimizers& optimizers) {
   store_.adopt(std::move(plan), optimizers);
   compiler_.adopt({mesh_.tensor_rank(), mesh_.layout().tensor_ranks()}, store_.parts().splits());
   for (torch::optim::Optimizer& optimizer : optimizers) updater_.note_state(optimizer);
+}
+
+void Stepper::deal_out(const CallScope& scope, StepRequest& request, const Optimizers& optimizers) {
+  if (mesh_.awaits_layout()) {
+    choose_layout(store_, compiler_, scope, request, given_, optimizers);
+    request.claim.replica = mesh_.replica();
+    request.microbatches = mesh_.config().microbatches();
+  }
+  if (mesh_.hides_replicas()) request.part = {mesh_.replica(), mesh_.layout().replicas()};
 }
 
 Claim Stepper::begin_call(Call call) {
@@ -200,10 +216,8 @@ StepRequest Stepper::begin_training(Call call, const detail::BindBatch& bind, co
 }
 
 void Stepper::replan(Call call, const RecordedStep& step, const StepTotals& totals, const Optimizers& optimizers) {
-  proto::Plan plan =
-      agree_on_plan(store_, {call, step.microbatches, step.as_recorded, totals.microbatches, totals.largest, optimizers,
-                             totals.needs_forwards, step.loss.tail ? step.loss.tail->bytes() : 0,
-                             totals.depends_on_microbatches, compiler_.options(!step.first_read)});
+  const PlanRequest request = plan_request(*store_.tensors(), step, totals, optimizers, compiler_);
+  proto::Plan plan = agree_on_plan(store_, request, call, totals.largest);
   mesh_.job().abort_on_error([&] { adopt(std::move(plan), optimizers); });
 }
 

@@ -11,6 +11,7 @@
 #include "engine/step/accumulator.h"
 #include "engine/step/recorded_step.h"
 #include "engine/step/result_builder.h"
+#include "engine/step/run_report.h"
 #include "engine/step/step_log.h"
 #include "launcher/stop_signal.h"
 #include "pipewright/step.h"
@@ -30,7 +31,8 @@ struct Progress {
 
 class Stepper {
  public:
-  explicit Stepper(ParameterStore& store);
+  // `given` is the config as the program gave it, which layout=auto completes.
+  Stepper(ParameterStore& store, proto::Config given);
 
   StepResult train(const detail::BindBatch& bind, const StepOptions& options);
   StepResult evaluate(const detail::BindBatch& bind);
@@ -42,6 +44,7 @@ class Stepper {
   bool update(torch::optim::Optimizer& optimizer);
   void adopt(proto::Plan plan, const Optimizers& optimizers);
 
+  const proto::Config& given_config() const { return given_; }
   Updater& updater() { return updater_; }
   Progress& progress() { return progress_; }
   const Progress& progress() const { return progress_; }
@@ -53,8 +56,10 @@ class Stepper {
                                              const StepTotals& totals)>;
 
   // A step for `verify` changes no buffer and returns no outputs, and says whether it has random draws.
-  StepResult step(const CallScope& scope, const StepRequest& request, Compiler& compiler, const Execute& execute,
+  StepResult step(const CallScope& scope, StepRequest request, Compiler& compiler, const Execute& execute,
                   bool* has_draws = nullptr);
+  // Under layout=auto, this chooses the layout if that is still open, and gives the request this replica's part.
+  void deal_out(const CallScope& scope, StepRequest& request, const Optimizers& optimizers);
   Claim begin_call(Call call);
   // Starts a request for a call that has a backward. The ranks must agree on which parameters are `trainable`.
   StepRequest begin_training(Call call, const detail::BindBatch& bind, const JoinedLoss& loss,
@@ -72,6 +77,7 @@ class Stepper {
 
   ParameterStore& store_;
   Mesh& mesh_;
+  proto::Config given_;
   Progress progress_;
   uint64_t closed_steps_ = 0;
   ShapeInference shapes_;
@@ -81,6 +87,7 @@ class Stepper {
   Updater updater_{store_};
   Accumulator accumulator_{store_, progress_.loss_scale, &updater_.norm()};
   std::optional<StepLog> log_;
+  RunReport report_{mesh_};
   std::optional<StopSignal> stop_signal_;
 };
 

@@ -13,6 +13,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <tuple>
 #include <type_traits>
@@ -69,10 +70,12 @@ struct BoundMicrobatch {
   Cuts cuts{};
   bool is_given = false;  // The program made this microbatch itself, as one of Microbatches.
 };
-// A Cutting says into how many microbatches a batch is cut, and whether each has its rows twice.
+// A Cutting says into how many microbatches a batch is cut, and whether each has its rows twice. Only
+// `part` of the batch is used.
 struct Cutting {
   int microbatches;
   bool twice = false;
+  Slice part{0, 1};
 };
 // A BoundBatch is nullopt if this replica has no batch.
 using BoundBatch = std::optional<std::vector<BoundMicrobatch>>;
@@ -105,12 +108,15 @@ BoundBatch bind_batch(const Batch& batch, Cutting cutting, Step& step) {
   } else {
     std::vector<BoundMicrobatch> bound;
     if constexpr (kIs<Batch, Microbatches>) {
-      for (const auto& item : batch.items) {
+      const auto [begin, end] = cutting.part.range(std::ssize(batch.items));
+      for (const auto& item : std::span(batch.items).subspan(begin, end - begin)) {
         if (const int64_t rows = count_rows(item))
           bound.emplace_back(bind_microbatch(item, rows, Slice(0, 1), false, step)).is_given = true;
       }
     } else {
       const int64_t rows = count_rows(batch);
+      if (cutting.part.count() > 1)
+        return bind_batch(slice_batch(batch, cutting.part), {cutting.microbatches, cutting.twice}, step);
       const int count = static_cast<int>(std::min<int64_t>(cutting.microbatches, rows));
       bound.reserve(count);
       for (int i = 0; i < count; ++i)

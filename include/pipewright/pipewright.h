@@ -20,6 +20,7 @@
 #include "pipewright/plan.h"
 #include "pipewright/slice.h"
 #include "pipewright/step.h"
+#include "pipewright/trace.h"
 #include "pipewright/verification.h"
 #include "pipewright/world.h"
 

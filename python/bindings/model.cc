@@ -95,6 +95,8 @@ void bind_values(py::module_& module) {
       .def("to_string", &Plan::to_string)
       .def("__str__", &Plan::to_string)
       .def("save", &Plan::save, "file"_a);
+
+  py::class_<Trace>(module, "Trace").def("save", &Trace::save, "file"_a);
 }
 
 void bind_steps(py::class_<DistributedModel>& model) {
@@ -132,6 +134,17 @@ void bind_steps(py::class_<DistributedModel>& model) {
   });
 }
 
+Trace trace_module(const py::object& root, const py::object& batch, bool cut, const py::function& step,
+                   const Config& config, std::optional<int> ranks, const std::vector<py::object>& optimizers,
+                   const py::object& loss) {
+  const std::shared_ptr<torch::nn::Module> skeleton = skeleton_of(root);
+  const Adapted adapted(optimizers);
+  const TraceOptions options{ranks, adapted.all, joined_loss(loss)};
+  return with_batch(batch, cut, step, [&](const auto& given, const auto& bound) {
+    return trace(skeleton, given, bound, config, options);
+  });
+}
+
 void bind_files(py::class_<DistributedModel>& model) {
   model.def("load_weights", [](DistributedModel& self, const fs::path& path, bool strict, const py::function& rename) {
     const EngineCall call;
@@ -164,6 +177,7 @@ void bind_files(py::class_<DistributedModel>& model) {
 
 void bind_model(py::module_& module) {
   bind_values(module);
+  module.def("trace", &trace_module);
   const py::call_guard<EngineCall> engine;
   py::class_<DistributedModel> model(module, "Model");
   model

@@ -4,13 +4,13 @@ from pipewright import _libtorch  # noqa: F401 - checks the version before the e
 
 # isort: split
 from pipewright._batch import Axis, Microbatches, Whole, slice_batch
-from pipewright._C import Plan, Slice, StepResult, Verification
+from pipewright._C import Plan, Slice, StepResult, Trace, Verification
 from pipewright._C import version as __version__
 from pipewright._config import Config, load_config, parse_config
 from pipewright._data_loader import shield_workers as _shield_workers
 from pipewright._error import Error
 from pipewright._launch import launch
-from pipewright._model import DistributedModel, LoadReport, Resumed, StepOutput, deferred
+from pipewright._model import DistributedModel, LoadReport, Resumed, StepOutput, deferred, trace
 from pipewright._world import World
 
 # A program may start its data loader before it joins a world.
@@ -28,6 +28,7 @@ __all__ = [
     "Slice",
     "StepOutput",
     "StepResult",
+    "Trace",
     "Verification",
     "Whole",
     "World",
@@ -37,4 +38,5 @@ __all__ = [
     "load_config",
     "parse_config",
     "slice_batch",
+    "trace",
 ]

@@ -6,4 +6,5 @@ from pathlib import Path
 
 
 def main() -> None:
+    os.environ.setdefault("PIPEWRIGHT_PYTHON", sys.executable)  # `plan --model` comes back to this package
     os.execv(Path(__file__).parent / "bin/pipewright", sys.argv)

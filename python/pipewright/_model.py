@@ -95,6 +95,34 @@ def _checked(loss: JoinedLoss | None) -> JoinedLoss | None:
     return None if loss is None else functools.partial(_call_loss, loss)
 
 
+def _bind(batch: object, step: Step) -> tuple[object, bool, Callable[[Any], Any]]:
+    bound = functools.partial(_call_step, step)
+    return (batch.items, True, bound) if isinstance(batch, Microbatches) else (batch, False, bound)
+
+
+def _adapt(optimizers: Optimizers) -> list[Adapter]:
+    each = optimizers if isinstance(optimizers, Sequence) else [optimizers]
+    return [Adapter(optimizer) for optimizer in each]
+
+
+def trace(
+    module: nn.Module,
+    batch: object,
+    step: Step,
+    config: Config | Mapping[str, object] | str = "",
+    *,
+    ranks: int | None = None,
+    optimizers: Optimizers = (),
+    loss: JoinedLoss | None = None,
+    **fields: object,
+) -> _C.Trace:
+    """Records a step for `pipewright plan`, without running it. The module may be on the meta device.
+
+    `batch` is the whole batch of a step, over all replicas. By default the trace covers any power of two of `ranks`.
+    """
+    return _C.trace(module, *_bind(batch, step), Config(config, **fields), ranks, _adapt(optimizers), _checked(loss))
+
+
 def _refuse_parts(module: nn.Module, prefix: str, _keep_vars: bool) -> None:
     for name, parameter in module.named_parameters():
         if _C.is_part(parameter):
@@ -114,7 +142,7 @@ class DistributedModel:
         self._unloaded = await_weights(module)
         self._model = _C.Model(world, module, config)
         self._module = module
-        if "_degree" in config.to_string():
+        if "_degree" in config.to_string() or "layout: AUTO" in config.to_string():
             module.register_state_dict_pre_hook(_refuse_parts)
         self._tensors = _stored_tensors(module)
 
@@ -139,7 +167,7 @@ class DistributedModel:
         self, batch: object, step: Step, optimizers: Optimizers = (), *, loss: JoinedLoss | None = None
     ) -> None:
         """Optional: plans, or plans again, for training on this batch, which should be the largest expected."""
-        self._model.prepare(*self._bind(batch, step), self._adapt(optimizers), _checked(loss))
+        self._model.prepare(*self._bind(batch, step), _adapt(optimizers), _checked(loss))
 
     @overload
     def run(self, code: Callable[[], Tensor]) -> Tensor: ...
@@ -223,7 +251,7 @@ class DistributedModel:
         self._check_loaded()
         self._check_same_tensors()
         data = user_data.encode(errors="surrogateescape")
-        self._model.save_checkpoint(folder, self._adapt(optimizers), data, keep, background)
+        self._model.save_checkpoint(folder, _adapt(optimizers), data, keep, background)
 
     def wait_for_checkpoint(self) -> None:
         """Returns when a save in the background is on the disk, and raises if it has failed."""
@@ -232,7 +260,7 @@ class DistributedModel:
     def resume(self, folder: Path, /, optimizers: Optimizers) -> Resumed | None:
         """Loads the newest whole checkpoint, saved under any layout. None if the folder holds none."""
         self._check_same_tensors()
-        user_data = self._model.resume(folder, self._adapt(optimizers))
+        user_data = self._model.resume(folder, _adapt(optimizers))
         if user_data is None:
             return None
         self._unloaded.clear()
@@ -240,12 +268,7 @@ class DistributedModel:
 
     def _bind(self, batch: object, step: Step) -> tuple[object, bool, Callable[[Any], Any]]:
         self._check_loaded()
-        bound = functools.partial(_call_step, step)
-        return (batch.items, True, bound) if isinstance(batch, Microbatches) else (batch, False, bound)
-
-    def _adapt(self, optimizers: Optimizers) -> list[Adapter]:
-        each = optimizers if isinstance(optimizers, Sequence) else [optimizers]
-        return [Adapter(optimizer) for optimizer in each]
+        return _bind(batch, step)
 
     def _check_loaded(self) -> None:
         if self._unloaded:

@@ -85,6 +85,14 @@ TEST_F(Plan, WritesThePlanAndTheReport) {
   EXPECT_THAT(scratch_.read("a.txtpb"), HasSubstr("partitions: 2"));
 }
 
+TEST_F(Plan, AnOldTraceSaysWhatItCannotTakeIntoAccount) {
+  const Outcome outcome = plan({"-n", "2", "--config", "bf16=true"});
+  EXPECT_EQ(outcome.status, 0);
+  EXPECT_THAT(outcome.err, HasSubstr("takes no account of bf16=true"));
+  EXPECT_THAT(plan({"-n", "2", "--hardware", "h100"}).err, HasSubstr("cannot answer for other hardware"));
+  EXPECT_THAT(plan({"-n", "2", "--batch-size", "4"}).err, HasSubstr("cannot answer for another"));
+}
+
 TEST_F(Plan, SaysWhatIsMissing) {
   EXPECT_THAT(pipewright({"plan", "-n", "2"}).err, HasSubstr("needs one trace"));
   EXPECT_THAT(pipewright({"plan", "-n", "2", scratch_.path("absent")}).err, HasSubstr("cannot read the trace"));

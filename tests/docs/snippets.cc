@@ -33,6 +33,12 @@ void read_configs() {
   std::cout << config.to_string() << '\n' << saved.to_string() << '\n';
 }
 
+void trace_for_a_cluster(const pw::models::Gpt2Options& options, const Batch& whole_batch) {
+  Gpt2 large = pw::deferred([&] { return Gpt2(options); });
+  const auto step = [&](const Batch& b) { return pw::models::token_loss(large(b.ids), b.labels); };
+  pw::trace(large.ptr(), whole_batch, step, pw::parse_config("hardware=h100,bf16=true")).save("trace.pb");
+}
+
 void train(const pw::World& world, const pw::Config& config, int steps) {
   const pw::models::Gpt2Options options{11, 8, 8, 2, 2, 0};
   pw::DistributedModel(world, Gpt2(options).ptr(), config).save_weights("gpt2.safetensors");
@@ -64,5 +70,6 @@ void train(const pw::World& world, const pw::Config& config, int steps) {
 int main() {
   const pw::World world = pw::World::join();
   if (world.rank() == 0) read_configs();
+  if (world.rank() == 0) trace_for_a_cluster({11, 8, 8, 2, 2, 0}, batch_of(0));
   train(world, pw::parse_config("microbatches=2"), 100);
 }

@@ -7,13 +7,13 @@ import textwrap
 import pytest
 
 import pipewright as pw
-from tests.jobs import BUILD, ROOT, launchers, succeed
+from tests.jobs import BUILD, PIPEWRIGHT, ROOT, launchers, succeed
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 COMPILED = ["examples/quickstart.cc", "tests/docs/snippets.cc", "tests/install/consumer/CMakeLists.txt"]
 # What the Python blocks take for granted.
 PRELUDE = """
-import torch, transformers
+import torch, transformers, pipewright as pw
 torch.manual_seed(0)
 name = folder = "tiny"
 config = transformers.AutoConfig.from_pretrained(name)
@@ -43,6 +43,8 @@ def test_cpp_runs(tmp_path, monkeypatch):
     (tmp_path / "job.json").write_text(*blocks("json"))
     assert 'module: "h.3"' in succeed(*launchers(2)["pipewright"], BUILD / "bin/docs_snippets").out
     assert (tmp_path / "plan.txtpb").exists()
+    (tmp_path / "mine.txtpb").write_text(*(code for code in blocks("text") if "flops_per_second" in code))
+    assert "my accelerator" in succeed(PIPEWRIGHT, "plan", "trace.pb", "-n=8", "--hardware=mine.txtpb").out
     assert (tmp_path / "run/checkpoint-000001").exists()
 
 

@@ -146,7 +146,8 @@ std::string error_with(const std::function<void(std::vector<Action>&)>& spoil) {
   RecordedStep step =
       record_step(store, compiler, deriver, context, scope,
                   {mesh.claim(Call::kEvalStep), {}, detail::binder(batch, loss), mesh.config().microbatches()});
-  store.adopt(agree_on_plan(store, {Call::kEvalStep, step.microbatches, step.as_recorded, 2, 0, {}}), {});
+  store.adopt(agree_on_plan(store, {*store.tensors(), step.microbatches, step.as_recorded, 2, {}}, Call::kEvalStep, 0),
+              {});
   compiler.place(step.microbatches, store.placement());
 
   std::vector<Action> actions =

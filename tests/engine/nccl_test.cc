@@ -9,6 +9,7 @@
 #include "engine/transport/gloo_group.h"
 #include "engine/transport/job.h"
 #include "launcher/nccl_error.h"
+#include "partitioner/cluster.h"
 #include "tests/engine/shared_folder.h"
 #include "tests/engine/twins.h"
 

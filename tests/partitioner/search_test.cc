@@ -14,6 +14,7 @@
 #include "partitioner/estimate.h"
 #include "partitioner/expectations.h"
 #include "partitioner/placement.h"
+#include "partitioner/planner.h"
 #include "proto/config.h"
 #include "tests/partitioner/traces.h"
 

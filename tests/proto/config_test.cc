@@ -273,7 +273,7 @@ TEST(Resolve, RefusesTwoPrecisions) {
 }
 
 TEST(Resolve, SetsEveryFieldThatHasAFixedDefault) {
-  const std::set<std::string_view> open = {"seed",       "virtual_stages", "memory_limit", "plan_file",
+  const std::set<std::string_view> open = {"seed",       "virtual_stages", "memory_limit", "plan_file",   "hardware",
                                            "report_dir", "skip_rewrites",  "device",       "trace_device"};
   const Config resolved = resolve({}, 4);
   for (int i = 0; i < Config::descriptor()->field_count(); ++i) {

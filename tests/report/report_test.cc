@@ -40,6 +40,17 @@ class Report : public testing::Test {
     ranks { rank: 0 peak_bytes: 750 spans { kind: RECORD finish: 0.5 } spans { kind: UPDATE start: 2 finish: 3 } })");
 };
 
+TEST_F(Report, GivesItsRatesItsSpeedAndTheLosses) {
+  plan_.MergeFrom(
+      parse<proto::Plan>(R"(rates: "Of <mine>." rows: 2 tokens: 1200 flops: 600 peak_flops_per_second: 200)"));
+  run_.MergeFrom(
+      parse<proto::Run>("losses { step: 1 loss: 3 } losses { step: 2 loss: nan } losses { step: 5 loss: 1 }"));
+  EXPECT_THAT(html_report(plan_, &run_),
+              AllOf(HasSubstr("Of &lt;mine&gt;."), HasSubstr("on each rank</td><td>300</td><td>200</td>"),
+                    HasSubstr("peak</td><td>75.0%</td><td>50.0%</td>"), HasSubstr(R"(points="70.0,10.0 990.0,190.0 ")"),
+                    HasSubstr("not finite at 1 of")));
+}
+
 TEST_F(Report, ShowsPredictionsAloneBeforeARun) {
   EXPECT_THAT(html_report(plan_, nullptr), AllOf(HasSubstr("<b>whole step</b></td><td>2.00 s</td></tr>"),
                                                  HasSubstr("forward of microbatch 0 on stage 1: 750 ms to 1000 ms"),

@@ -9,6 +9,8 @@
 #include "models/lstm_language_model.h"
 #include "models/token_loss.h"
 #include "models/unet.h"
+#include "partitioner/prices.h"
+#include "proto/profiles.h"
 #include "tensors/modes.h"
 #include "tests/tracer/tracer.h"
 
@@ -178,7 +180,8 @@ TEST(Trace, NamesEachOperatorsModuleAndCostsAProductByItsSize) {
   const auto linear = [&](const at::Tensor& x, int layer) { return at::linear(x, net[layer]->parameters()[0]); };
   Graph graph = tracer.record([&] { return linear(linear(at::ones({256, 512}), 0).relu(), 2).mean(); }).graph;
   GraphBuilder(graph).take_nodes(3);
-  const proto::Trace trace = make_trace(graph, *tracer.model, std::bind_front(computed_costs, std::cref(graph)));
+  proto::Trace trace = make_trace(graph, *tracer.model, std::bind_front(counted_costs, std::cref(graph)));
+  price(trace, proto::nominal_core());
 
   std::vector<std::string> places;
   for (const auto& op : trace.operators()) places.push_back(op.name() + " in " + op.module());

@@ -56,6 +56,14 @@ def collectives(make, batch):
     return re.findall(r"split::(all_gather|reduce_scatter|all_reduce)", graph)
 
 
+@pytest.mark.parametrize("pinned", [{}, {"partitions": 1, "tensor_parallel_degree": 1}])
+def test_a_layout_that_the_planner_chooses_is_exact(pinned):
+    make, batch = MODELS["t5"]
+    twins = Twins(make, {"layout": "auto"} | pinned)
+    twins.step(seeded(batch), loss, 2e-5)
+    assert twins.model.replicas() == 1
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_split_models_are_exact_and_each_rank_holds_half(name):
     make, batch = MODELS[name]
