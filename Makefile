@@ -9,7 +9,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export CTEST_PARALLEL_LEVEL := 2
 
 .PHONY: all demo python test test-bench test-hub test-root test-spark test-sanitized fuzz lint lint-all
-.PHONY: install package test-packages test-gcc
+.PHONY: test-architectures install package test-packages test-gcc
 .PHONY: cuda cuda-sources test-gpu bench bench-ablation bench-host bench-large bench-planner bench-parts bench-saving
 .PHONY: bench-clusters bench-layouts bench-negatives bench-recomputing
 .NOTPARALLEL:
@@ -81,10 +81,21 @@ bench-parts: all
 test-bench: race-programs
 	python -m unittest discover --start-directory tests/bench
 
-# These need the Hugging Face hub, three builds of their own, root, and Spark.
+# These take long, or need three builds of their own, root, or Spark.
 test-spark: .deps/environment-spark.done
-test-hub test-packages test-root test-spark: test-%: python all
+test-architectures test-packages test-root test-spark: test-%: python all
 	pytest -s tests/$*
+
+# This needs the Hugging Face hub, and runs with the latest releases of the libraries that users train with.
+test-hub: python all .deps/hub.done
+	.deps/hub/bin/python -m pytest -s tests/hub
+
+# fastai brings PyPI's torchvision, which does not load beside conda's PyTorch.
+.deps/hub.done: third_party/requirements-hub.txt .deps/environment-dev.done
+	python -m venv --system-site-packages .deps/hub
+	.deps/hub/bin/pip install --quiet --upgrade "$$(pip list --format=freeze | grep ^torch==)" --requirement $<
+	.deps/hub/bin/pip uninstall --quiet --yes torchvision
+	@touch $@
 
 # Builds with CUDA and NCCL, and runs that build's CPU tests. It needs no GPU.
 cuda: build/cuda/build.ninja

@@ -11,7 +11,9 @@
 
 namespace pipewright {
 
-inline constexpr int kCheckpointFormat = 2;
+inline constexpr int kCheckpointFormat = 3;
+// A checkpoint that leaves out no weights needs only this format, which earlier releases can read too.
+inline constexpr int kWholeCheckpointFormat = 2;
 
 // Damage is thrown if a file of a checkpoint is missing, unreadable, cut off or altered. The message names the file.
 class Damage : public Error {

@@ -137,12 +137,13 @@ class Matcher {
 }  // namespace
 
 WeightMatch match_weights(const ModelTensors& model, const FileTensors& tensors, const LoadOptions& options,
-                          std::string_view where) {
+                          std::string_view where, const std::set<std::string>& excused) {
   const Matcher matcher(model, tensors, options, where);
   WeightMatch match{.report = {.unexpected = matcher.unexpected()}};
   const auto take = [&](const ModelTensors::Entry& entry, const TensorType& whole) {
     std::optional<FileTensor> found = matcher.find(entry, whole);
-    if (!found && !model.is_transient(entry)) match.report.missing.push_back(entry.name());
+    const bool is_excused = std::ranges::any_of(entry.names, [&](const auto& name) { return excused.contains(name); });
+    if (!found && !is_excused && !model.is_transient(entry)) match.report.missing.push_back(entry.name());
     return found;
   };
   for (int index = 0; const ModelTensors::Entry& parameter : model.parameters())

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "checkpoint/safetensors.h"
@@ -17,8 +18,9 @@ struct WeightMatch {
 };
 
 // A tied tensor needs only one of its names. This throws an Error, which starts with `where`, for quantised weights,
-// for a shape or a kind of dtype that does not fit, and under `strict` for a missing or an unexpected name.
+// for a shape or a kind of dtype that does not fit, and under `strict` for a missing or an unexpected name. Tensors
+// that are `excused` are not missed.
 WeightMatch match_weights(const ModelTensors& model, const FileTensors& tensors, const LoadOptions& options,
-                          std::string_view where);
+                          std::string_view where, const std::set<std::string>& excused);
 
 }  // namespace pipewright

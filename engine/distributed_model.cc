@@ -8,6 +8,7 @@
 #include "engine/parameters/gathers.h"
 #include "engine/parameters/optimizer_state.h"
 #include "engine/parameters/optimizer_step.h"
+#include "engine/parameters/parameter_norms.h"
 #include "engine/parameters/parameter_store.h"
 #include "engine/parameters/relocation.h"
 #include "engine/saving/checkpoints.h"
@@ -144,6 +145,27 @@ NamedTensors DistributedModel::gather_gradients() {
   const CallScope scope;
   agree(impl_->mesh.job(), impl_->claim_outside_sum(Call::kGatherGradients));
   return impl_->mesh.job().abort_on_error([&] { return pipewright::gather_gradients(impl_->store); });
+}
+
+NamedTensors DistributedModel::gather_weights(const std::vector<std::string>& names) {
+  const CallScope scope(*impl_->store.tensors());
+  return pipewright::gather_weights(impl_->store, impl_->mesh.claim(Call::kGatherWeights), names);
+}
+
+NamedTensors DistributedModel::weight_types() const { return pipewright::weight_types(*impl_->store.tensors()); }
+
+std::map<std::string, double> DistributedModel::gradient_norms() {
+  const CallScope scope;
+  agree(impl_->mesh.job(), impl_->claim_outside_sum(Call::kGradientNorms));
+  return impl_->mesh.job().abort_on_error(
+      [&] { return pipewright::parameter_norms(impl_->store, /*of_gradients=*/true); });
+}
+
+std::map<std::string, double> DistributedModel::parameter_norms() {
+  const CallScope scope;
+  agree(impl_->mesh.job(), impl_->mesh.claim(Call::kParameterNorms));
+  return impl_->mesh.job().abort_on_error(
+      [&] { return pipewright::parameter_norms(impl_->store, /*of_gradients=*/false); });
 }
 
 LoadReport DistributedModel::load_weights(const std::filesystem::path& safetensors_file_or_folder,

@@ -50,6 +50,14 @@ void GraphBuilder::replace(int index, Node node) {
   graph_.nodes[index] = std::move(node);
 }
 
+ValueId GraphBuilder::reroute(ValueId value) {
+  const auto twin = static_cast<ValueId>(graph_.values.size());
+  graph_.structure.add(value);
+  graph_.values.push_back(graph_.values[value]);
+  std::ranges::replace(graph_.nodes[std::exchange(graph_.values[value].index, kNoNode)].outputs, value, twin);
+  return twin;
+}
+
 void GraphBuilder::set_producer(const Node& node, int index) {
   for (const ValueId output : node.outputs) {
     if (output != kNoValue) graph_.values[output].index = index;

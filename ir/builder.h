@@ -28,6 +28,9 @@ class GraphBuilder {
   // Puts `node` in the place and the region of the node at `index`. Whichever nodes made its outputs so far no longer
   // do.
   void replace(int index, Node node);
+  // Has the node that makes `value` make a new value in its place, and returns that. A node that makes `value` from it
+  // must be added before any user.
+  ValueId reroute(ValueId value);
 
  private:
   void set_producer(const Node& node, int index);

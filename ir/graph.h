@@ -13,6 +13,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -128,11 +129,21 @@ struct RecordedFunction {
   ValueIds output_gradients;  // `backward` is given one gradient for each output.
   ValueIds input_gradients;   // It leaves one gradient for each differentiable input.
 
+  // A function that stands for a gradient hook records nothing, and calls the program when the gradients are there.
+  struct Hook {
+    int index;  // This is a place in the microbatch's list of hooks.
+    int group;  // The hooks of one group run on one stage.
+  };
+  std::optional<Hook> hook;
+
   // Returns the inputs of its node that `input_gradients` belong to.
   std::span<const ValueId> differentiable_inputs(const Node& node) const {
     return std::span(node.inputs).subspan(node.outputs.size(), input_gradients.size());
   }
 };
+
+// A GradientHook takes the gradients of some activations, any of which may be undefined, and returns those that go on.
+using GradientHook = std::function<Tensors(const Tensors&)>;
 
 struct Graph {
   std::vector<Value> values;

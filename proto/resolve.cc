@@ -113,6 +113,9 @@ void check_cutting(const Config& config) {
 Config undecided(Config config, int ranks) {
   if (!config.plan_file().empty())
     throw Error("plan_file is for one layout, so layout=auto has nothing to choose. Remove one of the two.");
+  if (config.loss_scope() == Config::REPLICA)
+    throw Error(
+        "under loss_scope=replica the loss depends on the layout, so layout=auto cannot choose that. Remove one.");
   const bool is_cut_by_hand = config.has_auto_partition() && !config.auto_partition();
   if (!config.has_partitions() && (is_cut_by_hand || !config.assign().empty()))
     throw Error("assign and auto_partition=false name partitions, so layout=auto needs `partitions` beside them.");

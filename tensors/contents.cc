@@ -1,10 +1,20 @@
 #include "tensors/contents.h"
 
+#include "pipewright/error.h"
+
 namespace pipewright {
+namespace {
+
+void forbid(const c10::Storage& storage, const std::string& message) {
+  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
+      detail::in_program_names(message));
+}
+
+}  // namespace
 
 c10::Storage forbidden_storage(const std::string& message, c10::DataPtr context) {
   c10::Storage storage(c10::Storage::use_byte_size_t(), 0, std::move(context));
-  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+  forbid(storage, message);
   return storage;
 }
 
@@ -31,7 +41,7 @@ void replace_contents(const at::Tensor& tensor, const at::Tensor& contents) {
 
 void forbid_access(const at::Tensor& tensor, const std::string& message) {
   tensor.storage().mutable_data();  // This ends a WriteWatch, which could not do so itself afterwards.
-  tensor.storage().unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+  forbid(tensor.storage(), message);
 }
 
 }  // namespace pipewright

@@ -43,9 +43,9 @@ torch::autograd::Node* AutogradMarker::foreign_history(const at::Tensor& tensor)
   return history == node_.get() ? nullptr : history;
 }
 
-bool AutogradMarker::hooked() const {
-  return node_->tensor_pre_hooks().size() > 1 || !node_->pre_hooks().empty() || !node_->post_hooks().empty() ||
-         !node_->retains_grad_hooks().empty();
+size_t AutogradMarker::hooks() const {
+  return node_->tensor_pre_hooks().size() - 1 + node_->pre_hooks().size() + node_->post_hooks().size() +
+         node_->retains_grad_hooks().size();
 }
 
 bool has_hooks(const at::Tensor& tensor) {
@@ -54,6 +54,19 @@ bool has_hooks(const at::Tensor& tensor) {
   if (meta->post_acc_grad_hooks_ != nullptr) return true;
   if (meta->cpp_hooks_list_ == nullptr) return meta->retains_grad_ || !meta->hooks_.empty();
   return std::ranges::any_of(*meta->cpp_hooks_list_, [](const auto& hook) { return hook != nullptr; });
+}
+
+GradientHook registered_hooks(const at::Tensor& tensor) {
+  const torch::autograd::AutogradMeta* meta = torch::autograd::impl::get_autograd_meta(tensor);
+  if (meta == nullptr || meta->cpp_hooks_list_ == nullptr) return nullptr;
+  return [hooks = meta->cpp_hooks_list_](Tensors gradients) {
+    for (const auto& hook : *hooks) {
+      const at::Tensor result =
+          hook != nullptr && gradients[0].defined() ? at::Tensor(hook(gradients[0])) : at::Tensor();
+      if (result.defined()) gradients[0] = result;
+    }
+    return gradients;
+  };
 }
 
 }  // namespace pipewright

@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "ir/graph.h"
 #include "tensors/backward_node.h"
 
 namespace pipewright {
@@ -19,8 +20,8 @@ class AutogradMarker {
   std::optional<int> handle_at(const torch::autograd::Edge& edge) const;
   // Returns the grad_fn of `tensor`, if that is a torch::autograd::Function's.
   torch::autograd::Node* foreign_history(const at::Tensor& tensor) const;
-  // Returns whether any marked tensor was given a hook, or asked to retain its gradient.
-  bool hooked() const;
+  // Returns how many marked tensors have hooks, and how many retain their gradients, and adds the marker's own hooks.
+  size_t hooks() const;
 
  private:
   AutogradNodePtr node_;
@@ -29,5 +30,7 @@ class AutogradMarker {
 
 // Returns whether this tensor itself was given a hook, or asked to retain its gradient.
 bool has_hooks(const at::Tensor& tensor);
+// Returns one hook for all that C++'s register_hook has put on the tensor, or null if it was never called.
+GradientHook registered_hooks(const at::Tensor& tensor);
 
 }  // namespace pipewright

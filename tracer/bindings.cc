@@ -211,24 +211,58 @@ void Bindings::finish() {
       recording_.graph.states[memory.buffer] = memory.base;
     }
   }
-  if (!step_.training) return;
+  if (step_.training && marker_.hooks() > 0) note_hooks();
+}
 
-  constexpr std::string_view kRemedy =
-      " has a hook or retains its gradient, which cannot be recorded. Change a gradient on its way with a "
-      "torch::autograd::Function; read or change parameters' gradients after train_step.";
-  for (size_t i = 0; i < uses_.size(); ++i) {
-    const ModelTensors::Entry& parameter = step_.model->parameters()[i];
-    if (uses_[i] > 0 && has_hooks(parameter.tensor))
-      throw Error(absl::StrCat("parameter '", parameter.name(), "'", kRemedy));
+// Nothing tells when a hook was registered, so it is clear what it is a hook of only if the tensor never changed.
+void Bindings::note_hooks() {
+  size_t noted = 0;
+  std::string place;
+  for (const auto& [tensor, binding, base_seen] : handles_) {
+    if (!tensor.defined()) continue;
+    GradientHook hook = Placeholder::in(tensor) != nullptr ? registered_hooks(tensor) : nullptr;
+    if (hook != nullptr && tensor._version() == 0 && !tensor.retains_grad()) {
+      recording_.hooks.push_back({{binding.value}, static_cast<int>(recording_.hooks.size()), std::move(hook)});
+      ++noted;
+    } else if (has_hooks(tensor)) {
+      place = " " + step_.model->describe_place(recording_.graph.values[memories_[binding.memory].base].anchor);
+    }
   }
-  if (!marker_.hooked()) return;
-  const auto hooked =
-      std::ranges::find_if(handles_, [](const Handle& h) { return h.tensor.defined() && has_hooks(h.tensor); });
-  const std::string place =
-      hooked == handles_.end()
-          ? ""
-          : " " + step_.model->describe_place(recording_.graph.values[memories_[hooked->binding.memory].base].anchor);
-  throw Error(absl::StrCat("an activation", place, kRemedy));
+  if (noted == marker_.hooks()) return;
+  throw Error(
+      absl::StrCat("an activation", place,
+                   " has a hook on its grad_fn, or has a hook and is written to, or retains its gradient, which "
+                   "cannot be recorded. Call register_hook on a tensor that stays as it is, or use a "
+                   "torch::autograd::Function."));
+}
+
+void Bindings::note_kept() {
+  const auto note = [&](const at::Tensor& tensor, const Handle& handle) {
+    const auto& [original, binding, base_seen] = handle;
+    if (binding.memory < 0 || memories_[binding.memory].refusal != nullptr) return;
+    const ValueId base = memories_[binding.memory].base;
+    KeptTensor kept{decltype(KeptTensor::tensor)(tensor.getIntrusivePtr()), binding.value};
+    if (base_seen != base) {
+      if (binding.reinterprets) return;
+      kept.value = base;
+      kept.view = TensorType::of(tensor);
+      kept.view->offset -= recording_.graph.type(base).offset;
+    }
+    recording_.kept.push_back(std::move(kept));
+  };
+  for (const Handle& handle : handles_) {
+    if (!handle.tensor.defined() || handle.tensor.is_uniquely_owned()) continue;
+    const Placeholder* placeholder = Placeholder::in(handle.tensor);
+    // A real tensor that an activation was written into has lost its contents, unless it is a buffer.
+    if (placeholder != nullptr ? !placeholder->is_shallow_copy() : !step_.model->buffer_in(handle.tensor))
+      note(handle.tensor, handle);
+  }
+  for (const auto& weak : std::exchange(owner_->copies, {})) {
+    if (auto copy = weak.lock()) {
+      const at::Tensor tensor(std::move(copy));
+      note(tensor, handles_[Placeholder::in(tensor)->origin().handle]);
+    }
+  }
 }
 
 int Bindings::add_memory(ValueId base) {
@@ -313,7 +347,8 @@ void Bindings::adopt(const at::Tensor& tensor) {
   known_.editions().remove(tensor);
   forbid_access(tensor,
                 absl::StrCat("a step function wrote an activation into this tensor (", TensorType::of(root).to_string(),
-                             "), so it has no contents. To keep it between steps, register it as a buffer or "
+                             "), so it has no contents until that step has run. To share it among microbatches, "
+                             "register it as a buffer or "
                              "return it in StepOutput::tensors; otherwise make it inside the step function."));
 }
 

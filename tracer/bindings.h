@@ -64,8 +64,10 @@ class Bindings {
 
   // Returns the values that the program can still reach.
   std::vector<ValueId> live_values();
-  // Refuses hooks, and notes in the graph what is left in each buffer.
+  // Notes the hooks of the activations, and what is left in each buffer.
   void finish();
+  // Notes the tensors without contents that the program may still have.
+  void note_kept();
 
   // Returns the handle of the tensor that `edge` was taken from. That is a marked tensor, or a real view, whose grad_fn
   // LibTorch made itself.
@@ -93,6 +95,7 @@ class Bindings {
   std::optional<int> handle_of(const at::Tensor& tensor);
   ValueId add_known(const at::Tensor& tensor);
   Binding use_parameter(int parameter, const at::Tensor& tensor);
+  void note_hooks();
   void add_state(int buffer);
   void adopt(const at::Tensor& tensor);
   ValueId add_view_node(const OperatorInfo& op, std::vector<c10::IValue> arguments, ValueId input, TensorType type);
@@ -100,7 +103,7 @@ class Bindings {
   Recording& recording_;
   StepContext& step_;
   KnownValues& known_;
-  std::shared_ptr<const PlaceholderOwner> owner_;
+  std::shared_ptr<PlaceholderOwner> owner_;
   AutogradMarker marker_;
 
   std::vector<Memory> memories_;

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "ir/operator_info.h"
 #include "tensors/contents.h"
@@ -13,21 +14,24 @@ namespace pipewright {
 // The placeholders of one recording share an owner. They may outlive the recording.
 struct PlaceholderOwner {
   std::shared_ptr<const ModelTensors> model;
+  std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> copies{};  // See is_shallow_copy.
 };
 
 // A Placeholder stands for an activation while a step function is recorded.
 class Placeholder final : public c10::TensorImpl {
  public:
   struct Origin {
-    std::shared_ptr<const PlaceholderOwner> owner;
+    std::shared_ptr<PlaceholderOwner> owner;
     int handle;  // The handle indexes the recording's table in Bindings.
     const OperatorInfo* op;
     int anchor;
   };
 
   static at::Tensor make(const TensorType& type, Origin origin);
-  // Returns null if the tensor is not a placeholder.
+  // Returns null if the tensor is not a placeholder, or is one no longer.
   static const Placeholder* in(const at::Tensor& tensor);
+  // Makes a placeholder, or a tensor that one was written into, an ordinary tensor without history.
+  static void fill(const at::Tensor& placeholder, const at::Tensor& contents);
 
   Placeholder(const TensorType& type, Origin origin);
 

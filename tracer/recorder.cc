@@ -1,6 +1,7 @@
 #include "tracer/recorder.h"
 
 #include <ATen/ATen.h>
+#include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
 
 #include <algorithm>
@@ -90,6 +91,20 @@ class Recorder final : public DeviceFront::Back {
     std::ranges::move(results, std::back_inserter(stack));
   }
 
+  int add_hook(const Tensors& activations, GradientHook call, std::optional<int> group) {
+    RequestedHook hook{{}, group.value_or(static_cast<int>(recording_.hooks.size())), std::move(call)};
+    for (const at::Tensor& tensor : activations) {
+      if (bindings_.is_stray(tensor)) refuse_stray(tensor, "register_hook was given");
+      functions_.before_use(tensor);
+      hook.values.push_back(bindings_.resolve(tensor).value);
+      if (recording_.graph.producer(hook.values.back()) == nullptr || bindings_.in_backward())
+        throw Error("a hook can be recorded only for the result of an operator of the forward. Hook a clone().");
+    }
+    return recording_.hooks.emplace_back(std::move(hook)).group;
+  }
+
+  void note_kept() { bindings_.note_kept(); }
+
   void finish(const StepOutput& output) {
     const auto resolve = [&](const at::Tensor& tensor) {
       if (bindings_.is_stray(tensor)) refuse_stray(tensor, "the step function returned");
@@ -113,6 +128,7 @@ class Recorder final : public DeviceFront::Back {
     bindings_.finish();
     for (const auto& [buffer, value] : graph.states) graph.structure.add(buffer).add(value);
     if (script_ != nullptr) script_->end_step_function();
+    if (script_ != nullptr && !recording_.hooks.empty()) script_->refuse("registers a gradient hook");
     if (script_ != nullptr && known_.editions().any_was_addressed())
       script_->refuse("takes the contents of a tensor through a pointer, tolist() or numpy()");
   }
@@ -186,6 +202,8 @@ class Recorder final : public DeviceFront::Back {
                     std::span<c10::IValue> arguments) {
     switch (op.role) {
       case Role::kRefused:
+        // A module's to() gives each parameter its own data again if it has nothing to convert.
+        if (op.builtin == "_has_compatible_shallow_copy_type" && arguments[0].is(arguments[1])) return {true};
         throw Error(absl::StrCat(op.public_name(),
                                  " replaces a tensor's memory, which cannot be recorded where an activation or a "
                                  "parameter takes part. Use copy_(), or make a new tensor."));
@@ -330,18 +348,30 @@ class Recorder final : public DeviceFront::Back {
   absl::flat_hash_map<std::pair<ValueId, at::ScalarType>, at::Tensor> known_casts_;
 };
 
+thread_local Recorder* current_recorder = nullptr;
+
 }  // namespace
 
 void record(const detail::BoundMicrobatch& microbatch, StepContext& context, const ReadValue& read,
             Recording& recording, Script* script) {
   recording.rows = microbatch.rows;
   Recorder recorder(microbatch.cuts, context, read, recording, script);
+  const absl::Cleanup leave = [&, outer = std::exchange(current_recorder, &recorder)] {
+    current_recorder = outer;
+    recorder.note_kept();
+  };
   const StepOutput output = [&] {
     const Interception interception(recorder.interceptor());
     return microbatch.step();
   }();
   const c10::impl::ExcludeDispatchKeyGuard untraced(kTracerKey);
   recorder.finish(output);
+}
+
+int record_hook(const Tensors& activations, GradientHook hook, std::optional<int> group) {
+  if (current_recorder == nullptr) refuse_stray(activations.front(), "register_hook was given");
+  const c10::impl::ExcludeDispatchKeyGuard untraced(kTracerKey);
+  return current_recorder->add_hook(activations, std::move(hook), group);
 }
 
 }  // namespace pipewright

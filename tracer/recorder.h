@@ -23,4 +23,8 @@ using ReadValue = std::function<at::Tensor(ValueId value, std::span<const ValueI
 void record(const detail::BoundMicrobatch& microbatch, StepContext& context, const ReadValue& read,
             Recording& recording, Script* script = nullptr);
 
+// Has `hook` see the gradients of activations, as they are now, of the step function that this thread is in. If there
+// are several, none may have been used yet. Returns a group, whose further hooks will run on the same stage.
+int record_hook(const Tensors& activations, GradientHook hook, std::optional<int> group = std::nullopt);
+
 }  // namespace pipewright

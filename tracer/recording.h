@@ -42,6 +42,20 @@ struct LossTerm {
   bool differentiable;
 };
 
+// The program has asked for `call` to see the gradients of these values.
+struct RequestedHook {
+  ValueIds values;
+  int group;  // See RecordedFunction::Hook.
+  GradientHook call;
+};
+
+// A KeptTensor is a placeholder that outlived its recording, and is owed its contents for as long as it lives.
+struct KeptTensor {
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
+  ValueId value;
+  std::optional<TensorType> view;  // If this is set, the tensor is this view of the value's memory.
+};
+
 // A Recording holds one call of a step function: a graph, and the numbers that go with it.
 struct Recording {
   int64_t rows = 1;
@@ -69,6 +83,8 @@ struct Recording {
   std::vector<double> pool_weights;
   std::set<std::string> gpu_outputs;  // The program saw these outputs on the GPU.
   bool lacks_term = false;            // A term has been left out because it is a mean over nothing.
+  std::vector<RequestedHook> hooks;
+  std::vector<KeptTensor> kept;
 
   std::map<int, BufferWrite> known_writes;
   std::map<uint64_t, int> regions;  // This maps each current_region() to its number in the graph.

@@ -74,7 +74,7 @@ Claim Mesh::claim(Call call) const {
 
 void Mesh::warn_once(const std::string& topic, const std::string& message) {
   if (job_->rank() != 0 || !warned_.insert(topic).second) return;
-  TORCH_WARN("Pipewright: ", message);
+  TORCH_WARN("Pipewright: ", detail::in_program_names(message));
 }
 
 }  // namespace pipewright

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <map>
-
 #include <optional>
+
 #include "engine/transport/job.h"
 #include "partitioner/cluster.h"
 #include "proto/config.pb.h"

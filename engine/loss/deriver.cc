@@ -85,7 +85,8 @@ DerivedLoss LossDeriver::derive(std::span<Recording* const> microbatches, const 
     for (size_t i = 0; !uneven_mean && own.means.size() == first.means.size() && i < own.means.size(); ++i) {
       if (own.means[i].terms != first.means[i].terms) uneven_mean = own.means[i].place;
     }
-    loss.gradients_scale &= own.gradients_scale;
+    // A hook must see the gradients at their final scale.
+    loss.gradients_scale &= own.gradients_scale && microbatch->hooks.empty();
     for (const auto* kinds : {&own.writes, &microbatch->known_writes}) {
       for (const auto& [buffer, kind] : *kinds) writes[buffer] = std::max(writes[buffer], kind);
     }
@@ -167,7 +168,7 @@ void LossDeriver::derive_tail(std::span<Recording* const> microbatches, bool is_
     weigh_microbatches(microbatches);
     return;
   }
-  loss.gradients_scale = analysis.gradients_scale;
+  loss.gradients_scale = analysis.gradients_scale && subject.hooks.empty();
   for (const NumberShare& number : tail.part.numbers)
     loss.constants.push_back(number.role == proto::LossPart::Number::CONSTANT ? number.value : NAN);
   for (size_t i = 0; !analysis.injections.empty() && i < microbatches.size(); ++i)

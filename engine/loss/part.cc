@@ -105,7 +105,8 @@ Part Part::from_message(const proto::LossPart& message) {
             message.items(),
             {},
             read_shares(message.known_totals()),
-            read_shares(message.totals())};
+            read_shares(message.totals()),
+            message.is_apart()};
   for (const Number& number : message.numbers())
     part.numbers.push_back({number.value(), number.role(), number.is_fixed()});
   return part;
@@ -116,6 +117,7 @@ proto::LossPart Part::to_message() const {
   message.set_form(form);
   message.set_rows(rows);
   message.set_items(items);
+  message.set_is_apart(is_apart);
   for (const auto& [value, role, is_fixed] : numbers) {
     Number& number = *message.add_numbers();
     number.set_value(value);
@@ -127,12 +129,12 @@ proto::LossPart Part::to_message() const {
   return message;
 }
 
-double weight_of_form(const Part& part, const Ledger& ledger) {
+double weight_of_loss(const Part& part, const Ledger& ledger) {
   int64_t own = 0;
   int64_t all = 0;
   for (const Part* other : ledger) {
-    own += other->form == part.form ? other->rows : 0;
-    all += other->rows;
+    own += part.joins(*other) ? other->weight() : 0;
+    all += other->weight();
   }
   return static_cast<double>(own) / static_cast<double>(all);
 }

@@ -41,6 +41,12 @@ struct Part {
   std::vector<NumberShare> numbers;
   std::vector<Portion> known_totals;
   std::vector<Portion> totals;
+  bool is_apart = false;  // Under loss_scope=replica, each part has a loss of its own.
+
+  // Returns whether the two parts, which are in one ledger, go into one loss.
+  bool joins(const Part& other) const { return is_apart ? this == &other : form == other.form; }
+  // Losses that are not joined are averaged with these weights.
+  int64_t weight() const { return is_apart ? 1 : rows; }
 
   static Part from_message(const proto::LossPart& message);
   proto::LossPart to_message() const;
@@ -49,7 +55,7 @@ struct Part {
 // A Ledger lists the parts that one loss is taken over.
 using Ledger = std::vector<const Part*>;
 
-// Losses of different forms are averaged by their rows. This returns the weight of the part's form in that mean.
-double weight_of_form(const Part& part, const Ledger& ledger);
+// Returns what the loss that the part goes into counts for, among all the ledger's losses.
+double weight_of_loss(const Part& part, const Ledger& ledger);
 
 }  // namespace pipewright

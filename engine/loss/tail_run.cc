@@ -62,7 +62,7 @@ TailRun::TailRun(const Tail& tail, std::span<const Term> terms, const Part& own,
       model_(model),
       device_(tail.inner_nodes > 0 ? device : at::kCPU),
       interpreter_(graph_, tail.recording.known, tail.recording.random, model, device_, *this) {
-  std::ranges::copy_if(ledger, std::back_inserter(parts_), [&](const Part* part) { return part->form == own.form; });
+  std::ranges::copy_if(ledger, std::back_inserter(parts_), [&](const Part* part) { return own.joins(*part); });
   for (size_t i = 0; i < tail.known_totals.size(); ++i) {
     const auto& [value, spread] = tail.known_totals[i];
     std::vector<Portion> shares;

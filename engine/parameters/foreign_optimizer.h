@@ -22,6 +22,8 @@ class ForeignOptimizer : public torch::optim::Optimizer {
   // Returns whether the update of one parameter may depend on others. The answer may take a while.
   virtual bool reaches_across_parameters() const = 0;
   virtual bool needs_sparse_gradients() const = 0;
+  // Returns whether it works on the weights alone, as a moving average does. An overflow then does not concern it.
+  virtual bool ignores_gradients() const = 0;
 
   virtual bool has_state(const at::Tensor& parameter) const = 0;
   virtual void erase_state(const at::Tensor& parameter) const = 0;

@@ -8,7 +8,9 @@
 #include <ranges>
 #include <tuple>
 
+#include "engine/parameters/parameter_hooks.h"
 #include "engine/parameters/scale_and_square.h"
+#include "tracer/autograd_marker.h"
 
 namespace pipewright {
 namespace {
@@ -33,7 +35,8 @@ std::vector<int> completion_order(const Placement& placement, const std::vector<
 }  // namespace
 
 GradientBuckets::GradientBuckets(const ParameterStore& store, std::vector<bool> trainable)
-    : model_(*store.tensors()),
+    : store_(store),
+      model_(*store.tensors()),
       device_(store.mesh().device()),
       trainable_(std::move(trainable)),
       slots_(trainable_.size()) {
@@ -147,14 +150,18 @@ at::Tensor GradientBuckets::close(std::optional<double> loss_scale, bool measure
     Slot& slot = slots_[parameter];
     if (!slot.sum.defined()) continue;
     at::Tensor gradient = std::exchange(slot.carried, {});
-    // The unscaling goes with the measuring, in one pass over memory, unless there is a gradient to add in between.
+    const at::Tensor& tensor = model_.parameters()[parameter].tensor;
+    const bool is_hooked = wanted_[parameter] && has_hooks(tensor);
+    // The unscaling goes with the measuring, in one pass over memory, unless there is something to do in between.
     double factor = wanted_[parameter] ? 1 / loss_scale.value_or(1) : 1;
-    if (wanted_[parameter] && gradient.defined() && factor != 1) slot.sum.mul_(std::exchange(factor, 1));
+    if ((gradient.defined() || is_hooked) && factor != 1) slot.sum.mul_(std::exchange(factor, 1));
+    if (is_hooked) call_gradient_hooks(store_, static_cast<int>(parameter), slot.sum);
     if (wanted_[parameter]) gradient = gradient.defined() ? slot.sum.add_(gradient) : slot.sum;
     if (!gradient.defined()) continue;
 
-    const at::Tensor& tensor = model_.parameters()[parameter].tensor;
     tensor.mutable_grad() = gradient.to(tensor.scalar_type());
+    if (is_hooked) call_accumulation_hooks(store_, static_cast<int>(parameter));
+    if (!tensor.grad().defined()) continue;
     if (measures && buckets_[slot.bucket].is_measured) {
       squares.push_back(scale_and_square(device_, tensor.grad(), factor));
     } else if (factor != 1) {

@@ -63,6 +63,7 @@ class GradientBuckets {
 
   void allocate(Bucket& bucket, int index);
 
+  const ParameterStore& store_;
   const ModelTensors& model_;
   const RankDevice& device_;
   std::vector<bool> trainable_;

@@ -44,7 +44,8 @@ proto::Plan agree_on_plan(const ParameterStore& store, const PlanRequest& reques
   const int planner = store.mesh().layout().rank_of({.replica = largest_replica});
   const auto on_rank = [&](int rank, auto work) {
     Claim claim = store.mesh().claim(call);
-    job.rank() == rank ? agree_after(job, claim, work) : agree(job, claim);
+    if (job.rank() == rank) claim.attempt(work);
+    agree(job, claim);
   };
 
   const bool timed = store.mesh().config().trace_execution_times();

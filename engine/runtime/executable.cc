@@ -11,7 +11,7 @@
 namespace pipewright {
 namespace {
 
-using Owners = std::map<int, int>;  // This maps each buffer to the stage that owns it.
+using Owners = std::map<int, int>;  // This maps each buffer, or each group of hooks, to the stage that owns it.
 
 ParameterUse use_of(const Value& value) { return {value.index, value.ordinal}; }
 
@@ -35,20 +35,28 @@ int place_inputs(const Graph& graph, std::span<const ValueId> inputs, const Plac
   return stage;
 }
 
-// Returns whether a buffer is written on a later stage than its owner, which then moves there.
-bool assign_stages(Executable& executable, const Placement& placement, Owners& owners) {
+// Returns whether a buffer is written on a later stage than its owner, or a hook has come later than the rest of its
+// group. Those then move there.
+bool assign_stages(Executable& executable, const Placement& placement, Owners& owners, Owners& hook_groups) {
   const Graph& graph = *executable.graph;
   executable.stage_of.assign(graph.values.size(), -1);
   for (size_t i = 0; i < graph.values.size(); ++i) {
     if (graph.values[i].source == Value::Source::kState) executable.stage_of[i] = owners[graph.values[i].index];
   }
   executable.stages.assign(placement.stages(), {});
+  bool moved = false;
   for (const Node& node : graph.nodes) {
-    executable.stages[place_node(graph, node, placement, executable.stage_of)].instructions.push_back({&node});
+    int stage = place_node(graph, node, placement, executable.stage_of);
+    if (node.function && node.function->hook) {
+      int& of_group = hook_groups.try_emplace(node.function->hook->group, stage).first->second;
+      moved |= stage > of_group;
+      stage = of_group = std::max(stage, of_group);
+      for (const ValueId output : node.outputs) executable.stage_of[output] = stage;
+    }
+    executable.stages[stage].instructions.push_back({&node});
   }
   for (const ValueId result : graph.results()) place_result(graph, result, placement, executable.stage_of);
 
-  bool moved = false;
   for (const auto& [buffer, value] : graph.states) {
     moved |= executable.stage_of[value] > owners[buffer];
     owners[buffer] = std::max(owners[buffer], executable.stage_of[value]);
@@ -172,9 +180,11 @@ Executables make_executables(const Graphs& graphs, const Placement& placement) {
   std::vector<Executable> executables;
   for (const auto& graph : graphs) executables.push_back({graph});
   Owners owners;
+  std::vector<Owners> hook_groups(executables.size());
   for (bool moved = true; moved;) {
     moved = false;
-    for (Executable& executable : executables) moved |= assign_stages(executable, placement, owners);
+    for (size_t i = 0; i < executables.size(); ++i)
+      moved |= assign_stages(executables[i], placement, owners, hook_groups[i]);
   }
   Executables result;
   for (Executable& executable : executables) {

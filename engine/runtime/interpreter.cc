@@ -68,7 +68,7 @@ void Interpreter::add_live_rows(const Node& node, const LiveRows& live, Kernel::
 }
 
 Tensors Interpreter::call(const Node& node, Tensors inputs, InputSet direct) try {
-  if (!node.kernel) return replay(graph_, node, std::move(inputs), random_);
+  if (!node.kernel) return replay(graph_, node, std::move(inputs), random_, environment_.hooks());
   Kernel::Call call{.random = random_,
                     .sum_over_replicas = node.spans_replicas ? environment_.sum_over_replicas() : nullptr,
                     .peers = environment_.peers()};

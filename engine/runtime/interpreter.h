@@ -39,6 +39,7 @@ class Interpreter {
     virtual SumOverReplicas sum_over_replicas() const { return nullptr; }
     virtual const LiveRows* live_rows() const { return nullptr; }
     virtual TensorPeers* peers() { return nullptr; }
+    virtual std::span<const GradientHook> hooks() const { return {}; }
 
    protected:
     ~Environment() = default;

@@ -22,6 +22,8 @@ struct Microbatch {
   std::vector<double> pool_weights;
   bool lacks_term;
   std::set<std::string> gpu_outputs;  // See Recording.
+  std::vector<KeptTensor> kept;
+  std::vector<GradientHook> hooks;
   LiveRows live_rows;
   std::shared_ptr<const Executable> executable;  // It is null until Compiler::place.
   SumOverReplicas sum_over_replicas;             // See Kernel::Call.

@@ -139,12 +139,33 @@ Tensors replay_operator(const Graph& graph, const Node& node, Tensors inputs, Ra
   return results;
 }
 
-Tensors replay_function(const Graph& graph, const Node& node, Tensors inputs, RandomKey random) {
+Gradients call_hook(const GradientHook& hook, const Gradients& gradients) {
+  const Tensors results = hook(Tensors(gradients.begin(), gradients.end()));
+  if (results.size() != gradients.size())
+    throw Error(absl::StrCat("a gradient hook returned ", results.size(), " gradients for ", gradients.size(), "."));
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (!results[i].defined() || !gradients[i].defined()) continue;
+    if (results[i].sizes() == gradients[i].sizes() && results[i].options().type_equal(gradients[i].options())) continue;
+    throw Error(absl::StrCat("a gradient hook turned ", TensorType::of(gradients[i]).to_string(), " on ",
+                             gradients[i].device().str(), " into ", TensorType::of(results[i]).to_string(), " on ",
+                             results[i].device().str(), ". Return a tensor like the one that it is given."));
+  }
+  return {results.begin(), results.end()};
+}
+
+Tensors replay_function(const Graph& graph, const Node& node, Tensors inputs, RandomKey random,
+                        std::span<const GradientHook> hooks) {
   const RecordedFunction& function = *node.function;
   const size_t outputs = node.outputs.size();
   Tensors results;
   for (size_t i = 0; i < outputs; ++i) results.push_back(inputs[i].detach());
   if (!at::GradMode::is_enabled()) return results;
+
+  const auto differentiable = std::span(inputs).subspan(outputs, function.input_gradients.size());
+  if (function.hook && !hooks.empty()) {
+    attach_backward(results, differentiable, std::bind_front(call_hook, hooks[function.hook->index]));
+    return results;
+  }
 
   absl::flat_hash_map<ValueId, at::Tensor> saved;
   for (size_t i = 0; i < inputs.size(); ++i) saved[node.inputs[i]] = inputs[i].detach();
@@ -164,14 +185,15 @@ Tensors replay_function(const Graph& graph, const Node& node, Tensors inputs, Ra
     for (const ValueId gradient : function.input_gradients) result.push_back(values.at(gradient));
     return result;
   };
-  attach_backward(results, std::span(inputs).subspan(outputs, function.input_gradients.size()), std::move(backward));
+  attach_backward(results, differentiable, std::move(backward));
   return results;
 }
 
 }  // namespace
 
-Tensors replay(const Graph& graph, const Node& node, Tensors inputs, RandomKey random) {
-  return node.function ? replay_function(graph, node, std::move(inputs), random)
+Tensors replay(const Graph& graph, const Node& node, Tensors inputs, RandomKey random,
+               std::span<const GradientHook> hooks) {
+  return node.function ? replay_function(graph, node, std::move(inputs), random, hooks)
                        : replay_operator(graph, node, std::move(inputs), random);
 }
 

@@ -47,6 +47,7 @@ class StageRun final : Interpreter::Environment {
   SumOverReplicas sum_over_replicas() const override;
   TensorPeers* peers() override { return &peers_; }
   const LiveRows* live_rows() const override { return &microbatch_.live_rows; }
+  std::span<const GradientHook> hooks() const override { return microbatch_.hooks; }
 
   // Leaves the stage's results in the interpreter.
   void compute(Messages received, bool tracked);

@@ -178,11 +178,14 @@ std::optional<Resumed> resume(ParameterStore& store, Stepper& stepper, Claim cla
   WeightMatch weights;
   std::vector<SavedOptimizer> saved;
   agree_after(store.mesh().job(), claim, [&] {
-    weights = match_weights(*store.tensors(), weights_among(found->tensors), {}, found->path.string());
+    weights = match_weights(*store.tensors(), weights_among(found->tensors), {}, found->path.string(),
+                            {manifest.left_out().begin(), manifest.left_out().end()});
     // A parameter that has a master in the checkpoint may be frozen now, and not for long.
     std::vector<bool> has_master = store.tensors()->trainable();
-    for (size_t i = 0; i < has_master.size(); ++i)
-      has_master[i] = has_master[i] || weights.parameters[i].value().type().dtype == at::kFloat;
+    for (size_t i = 0; const std::optional<FileTensor>& stored : weights.parameters) {
+      if (stored && stored->type().dtype == at::kFloat) has_master[i] = true;
+      ++i;
+    }
     store.make_masters(has_master);
     if (!optimizers.empty() && std::ssize(optimizers) != manifest.optimizers_size()) {
       throw Error(absl::StrCat(found->path.string(), " has the state of ", manifest.optimizers_size(),

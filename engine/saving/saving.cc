@@ -88,12 +88,17 @@ void list_global_state(const Mesh& mesh, const GlobalState& state, int number, s
 }
 
 // Lists the items, and describes in `own` what this rank writes of the optimizers.
-std::vector<Item> list_items(const ParameterStore& store, const Optimizers& optimizers, proto::Checkpoint& own) {
+std::vector<Item> list_items(const ParameterStore& store, const Optimizers& optimizers, bool with_frozen,
+                             proto::Checkpoint& own) {
   std::vector<Item> items;
   const std::vector<int> writers = choose_writers(store);
   const int me = store.mesh().job().rank();
   for (int index = 0; index < std::ssize(writers); ++index) {
     const ModelTensors::Entry& parameter = store.tensors()->parameters()[index];
+    if (!with_frozen && !parameter.tensor.requires_grad()) {
+      if (me == 0) own.add_left_out(parameter.name());
+      continue;
+    }
     const bool is_part = store.parts().is_cut(index) && is_in_partition(store.mesh(), writers[index]);
     if (!is_part && writers[index] != me) continue;
     items.push_back({{weight_key(parameter.name()), store.tensors()->whole_type(index)},
@@ -162,7 +167,7 @@ proto::Checkpoint merge(const ParameterStore& store, const Stepper& stepper, std
     manifest.MergeFrom(piece);
   }
   const Progress& progress = stepper.progress();
-  manifest.set_format(kCheckpointFormat);
+  manifest.set_format(manifest.left_out().empty() ? kWholeCheckpointFormat : kCheckpointFormat);
   manifest.set_seed(store.mesh().seed().value);
   manifest.set_train_steps(progress.train_steps);
   manifest.set_eval_steps(progress.eval_steps);
@@ -230,9 +235,10 @@ std::string planning_settings(proto::Config config) {
 void save_checkpoint(ParameterStore& store, const Stepper& stepper, Claim claim, const fs::path& folder,
                      const Optimizers& optimizers, const CheckpointOptions& options, const Damaged& damaged) {
   Job& job = store.mesh().job();
-  claim.arguments =
-      Digest().add(folder.string()).add(optimizers.size()).add(options.keep).add(options.background).value();
-  claim.arguments_are = "folders, numbers of optimizers, `keep` or `background`";
+  Digest arguments = Digest().add(folder.string()).add(optimizers.size()).add(options.keep).add(options.background);
+  if (!options.frozen) arguments.add_all(store.tensors()->trainable());
+  claim.arguments = arguments.value();
+  claim.arguments_are = "folders, numbers of optimizers, `keep` or `background`, or parameters left out";
   proto::Checkpoint own;
   std::vector<Item> items;
   agree_after(job, claim, [&] {
@@ -240,7 +246,7 @@ void save_checkpoint(ParameterStore& store, const Stepper& stepper, Claim claim,
     if (options.keep < 1)
       throw Error(absl::StrCat("CheckpointOptions::keep must be 1 or more, not ", options.keep, "."));
     check_optimizers(store, optimizers);
-    items = list_items(store, optimizers, own);
+    items = list_items(store, optimizers, options.frozen, own);
     describe_rank(store.mesh(), stepper, options, own);
   });
 

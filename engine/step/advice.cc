@@ -27,7 +27,7 @@ void check_loss(const StepTotals& totals, bool training, const Ledger& earlier) 
   }
   std::set<int> pools = totals.pool_counts;
   for (const Part* part : earlier) {
-    if (part->form == 0) pools.insert(static_cast<int>(part->totals.size()));
+    if (part->form == 0 && !part->is_apart) pools.insert(static_cast<int>(part->totals.size()));
   }
   if (pools.size() > 1) {
     throw Error(absl::StrCat("the loss has ", *pools.begin() - 1,
@@ -65,7 +65,7 @@ void advise(const ParameterStore& store, const RecordedStep& step, const StepTot
 
   if (totals.microbatches < 2 && !accumulates) return;
   for (const auto& [topic, message] : totals.warnings) mesh.warn_once(topic, message);
-  if (has_several_forms(totals, earlier)) {
+  if (mesh.config().loss_scope() != proto::Config::REPLICA && has_several_forms(totals, earlier)) {
     mesh.warn_once("rows",
                    "the loss is put together in different ways on different replicas or in accumulated batches, so "
                    "there is no one loss of the whole batch. Each kind is taken over its own rows, and the kinds are "

@@ -30,7 +30,11 @@ BatchLoss::BatchLoss(const ParameterStore& store, const ReadyBatch& batch, const
   trains_ = !trained_pools.empty();
   // Replicas that share a batch norm must run their backwards together, so none of them may go ahead.
   if (!derived.gradients_scale || totals.synchronizes_norms) return;
-  if (tail_ ? tail_->scales_alike : trained_pools.size() == 1) scaling_ = tail_ ? own().form : *trained_pools.begin();
+  if (own().is_apart && !needs_forwards_) {
+    scaling_ = 0;
+  } else if (tail_ ? tail_->scales_alike : trained_pools.size() == 1) {
+    scaling_ = tail_ ? own().form : *trained_pools.begin();
+  }
 }
 
 void BatchLoss::add_parts_to(Ledger& ledger) const {
@@ -56,9 +60,9 @@ void BatchLoss::settle(BatchResults& results) {
   broadcast_all(mesh.pipeline(), shared);
   if (any_tail_) exchange_totals(ledger);
   if (!tail_ || mesh.partition() != 0) return;
-  int64_t rows = 0;
-  for (const Part* part : ledger) rows += part->rows;
-  share_of_loss_ = run_tail(terms(/*tracked=*/false), ledger).finish().item<double>() * own().rows / rows;
+  int64_t weight = 0;
+  for (const Part* part : ledger) weight += part->weight();
+  share_of_loss_ = run_tail(terms(/*tracked=*/false), ledger).finish().item<double>() * own().weight() / weight;
 }
 
 void BatchLoss::exchange_totals(const Ledger& ledger) {
@@ -82,7 +86,7 @@ Seeds BatchLoss::seeds(const Ledger& ledger, double scale) const {
     const ModeGuard tracked(true);
     const std::vector<Term> leaves = terms(/*tracked=*/true);
     gradients = term_gradients(run_tail(leaves, ledger).finish(), leaves);
-    scale *= weight_of_form(own(), ledger);
+    scale *= weight_of_loss(own(), ledger);
   }
   Seeds seeds(microbatches_);
   for (size_t i = 0; const Entry& entry : entries_) {
@@ -95,8 +99,8 @@ Seeds BatchLoss::seeds(const Ledger& ledger, double scale) const {
 
 double BatchLoss::factor_of(const Entry& entry, const Ledger& ledger) const {
   double total = 0;
-  for (const Part* part : ledger) total += part->form == 0 ? part->totals[entry.term.pool].weight : 0;
-  return entry.term.coefficient * entry.weight / total * weight_of_form(own(), ledger);
+  for (const Part* part : ledger) total += own().joins(*part) ? part->totals[entry.term.pool].weight : 0;
+  return entry.term.coefficient * entry.weight / total * weight_of_loss(own(), ledger);
 }
 
 std::vector<Term> BatchLoss::terms(bool tracked) const {

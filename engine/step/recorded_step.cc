@@ -7,12 +7,15 @@
 #include <deque>
 
 #include "engine/loss/joined_outputs.h"
+#include "engine/parameters/gathers.h"
 #include "engine/parameters/shard_exchange.h"
 #include "engine/runtime/evaluator.h"
+#include "engine/step/kept_tensors.h"
 #include "ir/operators.h"
 #include "proto/limits.h"
 #include "tensors/device_label.h"
 #include "tensors/transfers.h"
+#include "tracer/gradient_hooks.h"
 #include "tracer/recorder.h"
 
 namespace pipewright {
@@ -46,7 +49,13 @@ class Session {
     context.device = store.mesh().device().get();
     // The replicas are about to serve each other's reads, so all must be making this call.
     if (is_sharded()) agree(store.mesh().job(), claim_);
+    current = this;
   }
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session() { current = nullptr; }
+
+  static inline thread_local Session* current = nullptr;
 
   // Agrees within the replica. The others may need its shards until they have stopped reading.
   void agree_in_replica(const Claim& claim) const {
@@ -77,6 +86,7 @@ class Session {
             context_.model->describe_place(recording.latest_parameter), ": ", message_of(std::current_exception()))));
       }
     }
+    std::ranges::for_each(recordings_, insert_hooks);
   }
   bool has_batch() const { return has_batch_; }
   const char* not_static() const { return not_static_; }
@@ -94,6 +104,8 @@ class Session {
     begin(aside_, random);
     const bool has_failed = failure_of([&] { record_one(bind(), context, aside_, nullptr); }) != nullptr;
     rethrow_verdict();
+    insert_hooks(aside_);
+    hand_over_kept(aside_, recordings_.back());
     return has_failed ? nullptr : &aside_;
   }
 
@@ -112,11 +124,30 @@ class Session {
     return contents;
   }
 
+  at::Tensor gather(const at::Tensor& rows) {
+    rethrow_verdict();
+    at::Tensor all;
+    verdict_ = failure_of([&] {
+      if (is_sharded()) agree_in_replica(current_claim());
+      serve_others();
+      all = gather_replicas(store_.mesh(), rows);
+    });
+    rethrow_verdict();
+    return all;
+  }
+
+  // Gives every rank of the replica the same outputs for what the program keeps.
+  void add_kept_outputs() {
+    store_.mesh().job().abort_on_error(
+        [&] { pipewright::add_kept_outputs(store_.mesh().whole_replica(), recordings_); });
+  }
+
   // Runs `work`, and returns this rank's claim after it. If an earlier read has failed, it throws that failure.
   template <class Work>
   Claim claim_after(Work&& work) {
     claim_.attempt(std::forward<Work>(work));
     rethrow_verdict();
+    for (Recording& recording : recordings_) claim_.flag |= forget_dropped(recording);
     return current_claim();
   }
 
@@ -230,6 +261,8 @@ DerivedLoss record_and_derive(const ParameterStore& store, Session& session, Los
   for (Recording& recording : session.recordings()) microbatches.push_back(&recording);
   if (microbatches.empty()) return {};
   if (request.loss) {
+    if (mesh.config().loss_scope() == proto::Config::REPLICA)
+      throw Error("a `loss` of the outputs is over all replicas, but the config has loss_scope=replica. Remove one.");
     const RandomKey shared = request.random.child(mesh.layout().replicas());
     return {std::make_shared<const Tail>(tail_of_outputs(request.loss, shared, microbatches))};
   }
@@ -238,13 +271,16 @@ DerivedLoss record_and_derive(const ParameterStore& store, Session& session, Los
     return session.record_aside([&] { return cut(request, scope, mesh.device().get(), {1, twice})->front(); },
                                 random.child(microbatches.size()));
   };
-  return deriver.derive(microbatches,
-                        {.model = *store.tensors(),
-                         .is_by_microbatch = is_given || mesh.config().loss_scope() == proto::Config::MICROBATCH,
-                         .has_replicas = request.as_replica || mesh.layout().replicas() > 1,
-                         .accumulates = request.accumulates,
-                         .memory_limit = mesh.device().cluster().memory_limit(mesh.config()),
-                         .record_again = record_again});
+  const bool joins_parts = mesh.config().loss_scope() != proto::Config::REPLICA;
+  DerivedLoss loss = deriver.derive(
+      microbatches, {.model = *store.tensors(),
+                     .is_by_microbatch = is_given || mesh.config().loss_scope() == proto::Config::MICROBATCH,
+                     .has_replicas = joins_parts && (request.as_replica || mesh.layout().replicas() > 1),
+                     .accumulates = joins_parts && request.accumulates,
+                     .memory_limit = mesh.device().cluster().memory_limit(mesh.config()),
+                     .record_again = record_again});
+  for (const Recording* microbatch : microbatches) check_hooks_are_reached(*microbatch, *store.tensors());
+  return loss;
 }
 
 bool has_draws(const Recording& recording) {
@@ -276,7 +312,7 @@ RecordedStep record_step(ParameterStore& store, Compiler& compiler, LossDeriver&
       session.claim_after([&] { step.loss = record_and_derive(store, session, deriver, scope, request); });
   if (session.is_sharded()) session.agree_in_replica(claim);
   session.serve_others();
-  agree(store.mesh().job(), claim);
+  if (agree(store.mesh().job(), claim)) session.add_kept_outputs();
   step.has_batch = session.has_batch();
   step.not_static = session.not_static();
 
@@ -294,8 +330,9 @@ RecordedStep record_step(ParameterStore& store, Compiler& compiler, LossDeriver&
     }
     step.microbatches.push_back({graph, recording.rows, std::move(recording.known), recording.random,
                                  std::move(recording.terms), std::move(recording.pool_weights), recording.lacks_term,
-                                 std::move(recording.gpu_outputs)});
+                                 std::move(recording.gpu_outputs), std::move(recording.kept)});
     Microbatch& microbatch = step.microbatches.back();
+    for (RequestedHook& hook : recording.hooks) microbatch.hooks.push_back(std::move(hook.call));
     if (graph->liveness)
       microbatch.live_rows =
           store.mesh().job().abort_on_error([&] { return graph->liveness->find(*graph, microbatch.known); });
@@ -304,6 +341,12 @@ RecordedStep record_step(ParameterStore& store, Compiler& compiler, LossDeriver&
     if (!step.first_synchronized_norm) step.first_synchronized_norm = recording.first_synchronized_norm;
   }
   return step;
+}
+
+at::Tensor gather_in_step(const at::Tensor& rows) {
+  ABSL_CHECK(Session::current != nullptr);
+  const c10::impl::ExcludeDispatchKeyGuard untraced(kTracerKey);
+  return Session::current->gather(rows);
 }
 
 void compile_again(RecordedStep& step, Compiler& compiler) {
@@ -326,7 +369,8 @@ NamedTensors record_and_run(ParameterStore& store, StepContext& context, const C
   Session session(store, context, scope, store.mesh().claim(Call::kRun));
   const Claim claim =
       session.claim_after([&] { session.record({{1, [&] { return StepOutput{.tensors = code()}; }}}, random); });
-  if (claim.failure) session.agree_in_replica(claim);
+  session.agree_in_replica(claim);
+  session.add_kept_outputs();
 
   const Recording& recording = session.recordings().front();
   const Graph& graph = recording.graph;
@@ -334,8 +378,13 @@ NamedTensors record_and_run(ParameterStore& store, StepContext& context, const C
   session.serve_others();
   auto next = contents.begin();
   NamedTensors outputs;
-  for (const auto& [name, value] : graph.outputs)
-    outputs[name] = upload(*next++, recording.gpu_outputs.contains(name) ? context.device : at::kCPU);
+  for (const auto& [name, value] : graph.outputs) {
+    if (is_kept_output(name)) {
+      fill_kept(recording.kept, name, graph.type(value), *next++);
+    } else {
+      outputs[name] = upload(*next++, recording.gpu_outputs.contains(name) ? context.device : at::kCPU);
+    }
+  }
   for (const auto& [buffer, value] : graph.states) context.model->buffers()[buffer].tensor.copy_(*next++);
   return outputs;
 }

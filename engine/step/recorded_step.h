@@ -48,6 +48,10 @@ struct RecordedStep {
 RecordedStep record_step(ParameterStore& store, Compiler& compiler, LossDeriver& deriver, StepContext& context,
                          const CallScope& scope, const StepRequest& request);
 
+// Works like gather_replicas, from inside the step function or the code of `run` that this thread is in. Every replica
+// must come to the same calls. `rows` is on the CPU, and is no activation.
+at::Tensor gather_in_step(const at::Tensor& rows);
+
 // Takes the microbatches through the passes once more, after the compiler has adopted other splits.
 void compile_again(RecordedStep& step, Compiler& compiler);
 

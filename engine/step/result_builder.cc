@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "engine/parameters/gathers.h"
+#include "engine/step/kept_tensors.h"
 #include "engine/transport/collectives.h"
 #include "tensors/transfers.h"
 
@@ -10,6 +11,7 @@ namespace pipewright {
 
 void StepResultBuilder::share_tensors(const ReadyBatch& batch, BatchResults& results) {
   std::vector<Shared> shared;
+  std::vector<std::tuple<const Microbatch*, std::string, at::Tensor>> kept;
   std::map<int, int> buffer_owners;
   for (size_t i = 0; i < batch.microbatches.size(); ++i) {
     const Executable& executable = *batch.microbatches[i].executable;
@@ -18,7 +20,8 @@ void StepResultBuilder::share_tensors(const ReadyBatch& batch, BatchResults& res
       const at::Tensor copy = executable.graph->type(value).empty();
       if (owner(value) == store_.mesh().partition())
         copy.copy_(std::exchange(results.outputs[i].at(name), {}).to_dense());
-      result_.tensors_[name].push_back(copy);
+      is_kept_output(name) ? kept.push_back({&batch.microbatches[i], name, copy})
+                           : result_.tensors_[name].push_back(copy);
       shared.push_back({copy, owner(value)});
     }
     for (const auto& [buffer, value] : executable.graph->states) buffer_owners[buffer] = owner(value);
@@ -29,6 +32,8 @@ void StepResultBuilder::share_tensors(const ReadyBatch& batch, BatchResults& res
     shared.push_back({tensor, owner});
   }
   broadcast_all(store_.mesh().pipeline(), shared);
+  for (const auto& [microbatch, name, contents] : kept)
+    fill_kept(microbatch->kept, name, microbatch->graph->type(microbatch->graph->outputs.at(name)), contents);
   std::set<std::string> on_gpu;
   for (const Microbatch& microbatch : batch.microbatches)
     on_gpu.insert(microbatch.gpu_outputs.begin(), microbatch.gpu_outputs.end());

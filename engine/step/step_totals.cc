@@ -37,15 +37,16 @@ uint64_t digest_of_synchronized_norms(const RecordedStep& step) {
   return digest.value();
 }
 
-proto::StepSummary summarize(const RecordedStep& step, const std::set<int>& changed_buffers) {
+proto::StepSummary summarize(const RecordedStep& step, const std::set<int>& changed_buffers, bool is_apart) {
   const std::shared_ptr<const Tail>& tail = step.loss.tail;
   proto::StepSummary summary;
   summary.set_has_batch(step.has_batch);
   summary.set_has_draws(step.has_draws);
-  summary.mutable_constants()->Assign(step.loss.constants.begin(), step.loss.constants.end());
+  if (!is_apart) summary.mutable_constants()->Assign(step.loss.constants.begin(), step.loss.constants.end());
   summary.set_microbatches(static_cast<int>(step.microbatches.size()));
   summary.mutable_changed_buffers()->Assign(changed_buffers.begin(), changed_buffers.end());
   *summary.mutable_part() = (tail ? tail->part : part_of_pools(step.microbatches)).to_message();
+  summary.mutable_part()->set_is_apart(is_apart);
   summary.set_needs_forwards(tail && !tail->is_linear);
   summary.set_synchronized_norms(digest_of_synchronized_norms(step));
   summary.set_depends_on_microbatches(step.loss.depends_on_microbatches);
@@ -55,7 +56,7 @@ proto::StepSummary summarize(const RecordedStep& step, const std::set<int>& chan
 
   absl::flat_hash_set<const Graph*> graphs;
   for (const Microbatch& microbatch : step.microbatches) {
-    if (!tail && !microbatch.pool_weights.empty())
+    if (!tail && !is_apart && !microbatch.pool_weights.empty())
       summary.add_pool_counts(static_cast<int>(microbatch.pool_weights.size()));
     if (!microbatch.terms.empty()) summary.set_has_term(true);
     if (!microbatch.graph->roots.empty()) summary.set_has_trained_term(true);
@@ -72,7 +73,9 @@ proto::StepSummary summarize(const RecordedStep& step, const std::set<int>& chan
 
 StepTotals total_over_replicas(const ParameterStore& store, const RecordedStep& step,
                                const std::set<int>& changed_buffers) {
-  std::vector<proto::StepSummary> summaries(store.mesh().layout().replicas(), summarize(step, changed_buffers));
+  const bool is_apart = store.mesh().config().loss_scope() == proto::Config::REPLICA;
+  std::vector<proto::StepSummary> summaries(store.mesh().layout().replicas(),
+                                            summarize(step, changed_buffers, is_apart));
   if (summaries.size() > 1) {
     const std::vector<std::string> texts = store.mesh().job().abort_on_error(
         [&] { return all_gather(store.mesh().replicas(), summaries.front().SerializeAsString()); });

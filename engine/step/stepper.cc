@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "engine/parameters/foreign_optimizer.h"
 #include "engine/parameters/relocation.h"
 #include "engine/planning/planning.h"
 #include "engine/step/advice.h"
@@ -169,6 +170,10 @@ void Stepper::prepare(const detail::BindBatch& bind, const Optimizers& optimizer
 }
 
 bool Stepper::update(torch::optim::Optimizer& optimizer) {
+  if (const auto* foreign = ForeignOptimizer::of(optimizer); foreign != nullptr && foreign->ignores_gradients()) {
+    updater_.update(optimizer, /*skip=*/false);
+    return true;
+  }
   if (log_) log_->begin_update();
   updater_.update(optimizer, /*skip=*/accumulator_.overflowed());
   if (log_) report_.publish(store_.plan().value(), std::exchange(log_, std::nullopt)->gather(mesh_));

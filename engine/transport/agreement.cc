@@ -26,6 +26,7 @@ struct Record {
   uint64_t rows;
   uint64_t graph;
   uint64_t known;
+  int64_t flag;
 };
 
 class Exchange {
@@ -56,7 +57,8 @@ Record record_of(const Job& job, const Claim& claim) {
           claim.arguments,
           claim.rows,
           claim.graph,
-          claim.known};
+          claim.known,
+          claim.flag ? 1 : 0};
 }
 
 std::string name_of(const Record& record) {
@@ -78,7 +80,10 @@ std::string name_of(const Record& record) {
                                      "save_checkpoint",
                                      "resume",
                                      "wait_for_checkpoint",
-                                     "verify"};
+                                     "verify",
+                                     "gather_weights",
+                                     "gradient_norms",
+                                     "parameter_norms"};
   return kNames.at(record.call);
 }
 
@@ -172,7 +177,7 @@ void judge(Job& job, Group& group, std::span<const Record> records, const Claim&
 }
 
 // A rank of the same pipeline may be waiting in agree_within, so the claim goes to each pipeline's group as well.
-void agree_with_world(Job& job, const Claim& claim, const Group* told) {
+bool agree_with_world(Job& job, const Claim& claim, const Group* told) {
   const std::vector<Record> records = job.abort_on_error([&] {
     const Record mine = record_of(job, claim);
     std::vector<Exchange> exchanges;
@@ -184,14 +189,18 @@ void agree_with_world(Job& job, const Claim& claim, const Group* told) {
     return with_world.finish();
   });
   judge(job, job.world(), records, claim);
+  return std::ranges::any_of(records, [](const Record& record) { return record.flag != 0; });
 }
 
 }  // namespace
 
-void agree(Job& job, const Claim& claim) { agree_with_world(job, claim, nullptr); }
+bool agree(Job& job, const Claim& claim) { return agree_with_world(job, claim, nullptr); }
 
 void agree_within(Job& job, Group& pipeline, const Claim& claim, const std::function<void()>& on_failure) {
-  if (&pipeline == &job.world()) return agree(job, claim);
+  if (&pipeline == &job.world()) {
+    agree(job, claim);
+    return;
+  }
   const std::vector<Record> records =
       job.abort_on_error([&] { return Exchange(pipeline, record_of(job, claim)).finish(); });
   const auto in_run = [](const Record& record) { return record.call == static_cast<int64_t>(Call::kRun); };

@@ -32,6 +32,9 @@ enum class Call : uint8_t {
   kResume,
   kWaitForCheckpoint,
   kVerify,
+  kGatherWeights,
+  kGradientNorms,
+  kParameterNorms,
 };
 
 // A claim says what one rank is about to do.
@@ -46,6 +49,8 @@ struct Claim {
   uint64_t rows = 0;
   uint64_t graph = 0;
   uint64_t known = 0;
+  // The ranks need not agree on this, and learn whether any has set it.
+  bool flag = false;
 
   std::exception_ptr failure;
   // This callback describes this rank's side in words. It is called only if ranks differ.
@@ -58,7 +63,8 @@ struct Claim {
   }
 };
 
-void agree(Job& job, const Claim& claim);
+// Returns whether any rank's claim has its flag set.
+bool agree(Job& job, const Claim& claim);
 // Agrees among the ranks of one pipeline, while other replicas do something else. A failure reaches those replicas too,
 // unless it happens inside `run`. Before that, `on_failure` lets them finish whatever they need this pipeline for.
 void agree_within(Job& job, Group& pipeline, const Claim& claim, const std::function<void()>& on_failure = [] {});

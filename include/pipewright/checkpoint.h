@@ -1,7 +1,10 @@
 // These types are the options and results of DistributedModel's calls that save and load.
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -12,6 +15,8 @@ struct CheckpointOptions {
   int keep = 2;             // This many checkpoints stay in the folder, the new one among them.
   // If this is set, the call returns once each rank has copied its part into host memory, and a thread writes the copy.
   bool background = false;
+  // Unless this is set, frozen parameters are left out, and `resume` leaves them as they are.
+  bool frozen = true;
 };
 
 struct Resumed {
@@ -23,6 +28,10 @@ struct LoadOptions {
   bool strict = true;
   // The function maps a name in the file to the module's name. An empty result leaves that tensor out.
   std::function<std::string(const std::string&)> rename{};
+  // These make the module's tensors that the file has in another form. The key is the module's name. Each is called on
+  // the ranks that hold its tensor, and for a deferred model not before that is planned. A null function says
+  // that the tensor is to stay as it is, and is not missing.
+  std::map<std::string, std::function<at::Tensor()>> converted{};
 };
 
 struct LoadReport {

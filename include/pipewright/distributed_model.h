@@ -5,8 +5,11 @@
 
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "pipewright/batch.h"
 #include "pipewright/checkpoint.h"
@@ -84,6 +87,15 @@ class DistributedModel {
   NamedTensors gather_state();
   // Gathers the gradients in the same way. It leaves out parameters that have none.
   NamedTensors gather_gradients();
+  // Returns copies of the named parameters and buffers, as save_weights would write them, on the CPU of rank 0. The
+  // other ranks get nothing.
+  NamedTensors gather_weights(const std::vector<std::string>& names);
+  // Returns a meta tensor with the shape and the dtype that gather_weights gives, for each name that a file of weights
+  // may have. The call is not collective.
+  NamedTensors weight_types() const;
+  // These return the norm of each whole gradient or parameter, under the first of its names, on every rank.
+  std::map<std::string, double> gradient_norms();
+  std::map<std::string, double> parameter_norms();
 
   // Loads a safetensors file, or a folder as Hugging Face publishes it. Each rank reads the tensors that it holds.
   LoadReport load_weights(const std::filesystem::path& safetensors_file_or_folder, const LoadOptions& options = {});

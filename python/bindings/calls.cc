@@ -1,6 +1,7 @@
 #include "python/bindings/calls.h"
 
 #include "launcher/failure.h"
+#include "proto/python_names.h"
 
 namespace pipewright::python {
 namespace {
@@ -14,6 +15,8 @@ py::str decoded(const char* text) { return py::bytes(text).attr("decode")("utf-8
 
 // On the rank whose own Python code failed, the original exception is raised again, with a note of where it happened.
 void raise(const Error& error) {
+  // PyTorch leaves the exception of a parameter's hook set.
+  if (PyErr_Occurred() != nullptr) return;
   try {
     std::rethrow_if_nested(error);
   } catch (const Raised& raised) {
@@ -64,8 +67,10 @@ void bind_errors(py::module_& /*module*/) {
 }  // namespace pipewright::python
 
 PYBIND11_MODULE(_C, module) {
+  pipewright::proto::use_python_names();
   pipewright::python::bind_errors(module);
   pipewright::python::bind_job(module);
   pipewright::python::bind_module(module);
   pipewright::python::bind_model(module);
+  pipewright::python::bind_weight_files(module);
 }

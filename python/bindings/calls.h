@@ -64,5 +64,6 @@ void bind_errors(py::module_& module);
 void bind_job(py::module_& module);
 void bind_model(py::module_& module);
 void bind_module(py::module_& module);
+void bind_weight_files(py::module_& module);
 
 }  // namespace pipewright::python

@@ -5,6 +5,7 @@
 #include "launcher/membership.h"
 #include "launcher/stop_signal.h"
 #include "pipewright/pipewright.h"
+#include "proto/config.h"
 #include "python/bindings/calls.h"
 
 namespace pipewright::python {
@@ -18,7 +19,10 @@ void bind_job(py::module_& module) {
   py::class_<Config>(module, "Config")
       .def(py::init(&parse_config), "text"_a)
       .def("set", &Config::set, "key"_a, "value"_a)
-      .def("to_string", &Config::to_string);
+      .def("to_string", &Config::to_string)
+      .def("_settings", [](const Config& config) { return proto::to_settings(config.message()); })
+      .def("_resolve",
+           [](const Config& config, int ranks) { return Config(proto::resolve(config.message(), ranks)).to_string(); });
   module.def("load_config", [](const std::filesystem::path& file) { return load_config(file).to_string(); });
 
   py::class_<World>(module, "World")

@@ -146,20 +146,26 @@ Trace trace_module(const py::object& root, const py::object& batch, bool cut, co
 }
 
 void bind_files(py::class_<DistributedModel>& model) {
-  model.def("load_weights", [](DistributedModel& self, const fs::path& path, bool strict, const py::function& rename) {
+  model.def("load_weights", [](DistributedModel& self, const fs::path& path, bool strict, const py::function& rename,
+                               const std::map<std::string, py::object>& converted) {
+    LoadOptions options{
+        strict, [&](const std::string& name) { return with_gil([&] { return rename(name).cast<std::string>(); }); }};
+    for (const auto& [name, make] : converted) {
+      auto& function = options.converted[name];
+      if (!make.is_none())
+        function = [held = Object(make)] { return with_gil([&] { return (*held)().cast<at::Tensor>(); }); };
+    }
     const EngineCall call;
-    const LoadReport report = self.load_weights(
-        path,
-        {strict, [&](const std::string& name) { return with_gil([&] { return rename(name).cast<std::string>(); }); }});
+    const LoadReport report = self.load_weights(path, options);
     return std::pair(report.missing, report.unexpected);
   });
   model.def("save_weights", &DistributedModel::save_weights, py::call_guard<EngineCall>());
   model.def("save_checkpoint",
             [](DistributedModel& self, const fs::path& folder, const std::vector<py::object>& optimizers,
-               const std::string& user_data, int keep, bool background) {
+               const std::string& user_data, int keep, bool background, bool frozen) {
               const Adapted adapted(optimizers);
               const EngineCall call;
-              self.save_checkpoint(folder, adapted.all, {user_data, keep, background});
+              self.save_checkpoint(folder, adapted.all, {user_data, keep, background, frozen});
             });
   model.def("wait_for_checkpoint", &DistributedModel::wait_for_checkpoint, py::call_guard<EngineCall>());
   model.def("resume", [](DistributedModel& self, const fs::path& folder, const std::vector<py::object>& optimizers) {
@@ -200,7 +206,11 @@ void bind_model(py::module_& module) {
           },
           engine)
       .def("gather_state", &DistributedModel::gather_state, engine)
-      .def("gather_gradients", &DistributedModel::gather_gradients, engine);
+      .def("gather_gradients", &DistributedModel::gather_gradients, engine)
+      .def("gather_weights", &DistributedModel::gather_weights, engine)
+      .def("weight_types", &DistributedModel::weight_types)
+      .def("gradient_norms", &DistributedModel::gradient_norms, engine)
+      .def("parameter_norms", &DistributedModel::parameter_norms, engine);
   bind_steps(model);
   bind_files(model);
 }

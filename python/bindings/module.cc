@@ -4,6 +4,7 @@
 
 #include "engine/device/accelerator.h"
 #include "engine/parameters/remote_gradients.h"
+#include "engine/step/recorded_step.h"
 #include "pipewright/deferred.h"
 #include "pipewright/error.h"
 #include "tensors/contents.h"
@@ -12,6 +13,8 @@
 #include "tensors/model_tensors.h"
 #include "tracer/device_front.h"
 #include "tracer/interception.h"
+#include "tracer/placeholder.h"
+#include "tracer/recorder.h"
 
 namespace pipewright::python {
 namespace {
@@ -45,6 +48,19 @@ struct Unloaded final : Source {
   }
 };
 
+int record_python_hook(const std::vector<at::Tensor>& activations, const py::function& hook, std::optional<int> group) {
+  const auto call = [held = Object(hook)](const Tensors& gradients) {
+    return with_gil([&] {
+      Tensors results;
+      const py::object given = py::cast(std::vector(gradients.begin(), gradients.end()));
+      for (const py::handle result : (*held)(given))
+        results.push_back(result.is_none() ? at::Tensor() : result.cast<at::Tensor>());
+      return results;
+    });
+  };
+  return record_hook({activations.begin(), activations.end()}, call, group);
+}
+
 // The operator's tag makes the recorder read the argument, and hand out what the kernel makes of that.
 TORCH_LIBRARY(pipewright, library) {
   library.def("read(Tensor x) -> Tensor", {at::Tag::dynamic_output_shape});
@@ -69,6 +85,10 @@ void bind_module(py::module_& module) {
     const SynchronizedNorms synchronized;
     return call();
   });
+  module.def("in_step", &Interception::active);
+  module.def("gather_in_step", &gather_in_step, py::call_guard<EngineCall>());
+  module.def("is_activation", [](const at::Tensor& tensor) { return Placeholder::in(tensor) != nullptr; });
+  module.def("record_hook", &record_python_hook);
   module.def("enter_region", &enter_region);
   module.def("leave_region", &leave_region);
   module.def("is_part", &is_part);

@@ -32,6 +32,7 @@ class PythonOptimizer final : public ForeignOptimizer {
   bool is_elementwise() const override { return call<bool>("is_elementwise"); }
   bool reaches_across_parameters() const override { return call<bool>("reaches_across_parameters"); }
   bool needs_sparse_gradients() const override { return call<bool>("needs_sparse_gradients"); }
+  bool ignores_gradients() const override { return call<bool>("ignores_gradients"); }
   bool has_state(const at::Tensor& parameter) const override { return call<bool>("has_state", parameter); }
   void erase_state(const at::Tensor& parameter) const override { call<void>("erase_state", parameter); }
   ParameterStates read_states() const override { return by_parameter(call<TreesByPlace>("read_states")); }

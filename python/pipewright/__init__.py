@@ -3,6 +3,7 @@
 from pipewright import _libtorch  # noqa: F401 - checks the version before the engine is loaded
 
 # isort: split
+from pipewright._average import WeightAverage
 from pipewright._batch import Axis, Microbatches, Whole, slice_batch
 from pipewright._C import Plan, Slice, StepResult, Trace, Verification
 from pipewright._C import version as __version__
@@ -30,6 +31,7 @@ __all__ = [
     "StepResult",
     "Trace",
     "Verification",
+    "WeightAverage",
     "Whole",
     "World",
     "__version__",

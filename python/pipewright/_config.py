@@ -34,6 +34,19 @@ class Config(_C.Config):
         return f"Config({self.to_string()!r})"
 
 
+def settings_of(config: Config, *, resolved_for_ranks: int | None = None) -> dict[str, str]:
+    """The fields that are set, apart from paths. Resolving gives the others their defaults."""
+    if resolved_for_ranks is not None:
+        config = Config(config._resolve(resolved_for_ranks))
+    return dict(setting.partition("=")[::2] for setting in config._settings().split(",") if setting)
+
+
+def config_from(file_or_settings: str) -> Config:
+    """As a flag or a variable gives it. Settings have an equals sign or a colon, which few paths do."""
+    is_file = os.path.isfile(file_or_settings) or not set(file_or_settings) & set("=:{")  # noqa: PTH113 - it takes any text
+    return load_config(file_or_settings) if is_file and file_or_settings.strip() else Config(file_or_settings)
+
+
 def parse_config(text: str) -> Config:
     return Config(text)
 

@@ -5,10 +5,15 @@ from torch import nn
 
 from pipewright import _C
 from pipewright._error import Error
+from pipewright._hub import is_transformers_model
 
 
 def await_weights(root: nn.Module) -> set[str]:
     """Makes its parameters deferred ones, and gives its buffers memory. Returns the names that must be loaded."""
+    if is_transformers_model(root):
+        from pipewright._hub.reading import initialize_unsaved
+
+        initialize_unsaved(root)
     waiting = set()
     for path, module in root.named_modules():
         prefix = f"{path}." if path else ""
@@ -30,13 +35,22 @@ def await_weights(root: nn.Module) -> set[str]:
     return waiting
 
 
+def _owner_of(root: nn.Module, module: nn.Module) -> nn.Module:
+    """The innermost transformers model around the module, which knows how to initialize it."""
+    owners = (one for one in root.modules() if "_init_weights" in dir(type(one)) and module in one.modules())
+    return [root, *owners][-1]
+
+
 def _compute_buffers(root: nn.Module, module: nn.Module, buffers: dict[str, torch.Tensor]) -> None:
     """No file holds these. A transformers model can make them again, which shows in that two tries agree."""
+    owner = _owner_of(root, module)
     tries = []
     for filling in (0, 1):
         for buffer in buffers.values():
-            buffer.fill_(filling)
-        getattr(root, "_init_weights", lambda _: None)(module)
+            vars(buffer.fill_(filling)).pop("_is_hf_initialized", None)
+        # Some models fill their layers' buffers when they are asked to initialize themselves.
+        for one in (module, owner):
+            getattr(owner, "_init_weights", lambda _: None)(one)
         tries.append([buffer.clone() for buffer in buffers.values()])
     for name, first, second in zip(buffers, *tries, strict=True):
         if not torch.equal(first, second):

@@ -4,18 +4,19 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar, overload
+from typing import Any, TypeAlias, TypeVar, cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pipewright import _C
 from pipewright._batch import Microbatches, unwrap
-from pipewright._config import Config
+from pipewright._config import Config, settings_of
 from pipewright._error import Error
+from pipewright._hub import is_transformers_model
 from pipewright._meta import await_weights
 from pipewright._optimizer import Adapter
-from pipewright._recording import recording
+from pipewright._recording import recording, without_garbage
 from pipewright._world import World
 
 T = TypeVar("T")
@@ -70,7 +71,7 @@ def _named_tensors(tensors: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def _call_step(step: Step, microbatch: object) -> tuple[Tensor | None, float | None, dict[str, Tensor]]:
-    with recording():
+    with recording(), without_garbage():
         output = step(unwrap(microbatch))
         if isinstance(output, Tensor):
             return output, None, {}
@@ -142,9 +143,14 @@ class DistributedModel:
         self._unloaded = await_weights(module)
         self._model = _C.Model(world, module, config)
         self._module = module
-        if "_degree" in config.to_string() or "layout: AUTO" in config.to_string():
+        settings = settings_of(config)
+        if settings.get("layout") == "auto" or any(name.endswith("_degree") for name in settings):
             module.register_state_dict_pre_hook(_refuse_parts)
         self._tensors = _stored_tensors(module)
+
+    @property
+    def module(self) -> nn.Module:
+        return self._module
 
     def train_step(
         self, batch: object, step: Step, *, accumulate: bool = False, loss: JoinedLoss | None = None
@@ -169,21 +175,23 @@ class DistributedModel:
         """Optional: plans, or plans again, for training on this batch, which should be the largest expected."""
         self._model.prepare(*self._bind(batch, step), _adapt(optimizers), _checked(loss))
 
-    @overload
-    def run(self, code: Callable[[], Tensor]) -> Tensor: ...
-    @overload
-    def run(self, code: Callable[[], Mapping[str, Tensor]]) -> dict[str, Tensor]: ...
-    def run(self, code: Callable[[], Tensor | Mapping[str, Tensor]]) -> Tensor | dict[str, Tensor]:
+    def run(self, code: Callable[[], T]) -> T:
         """Any code that uses the module without gradients, such as generation. Collective within one pipeline."""
+        kept: list[T] = []
 
         def call() -> dict[str, Tensor]:
             with recording():
                 result = code()
-            return _named_tensors(result if isinstance(result, Mapping) else {"": result})
+            # An output is a copy, and may be of a parameter or a buffer. Activations get their contents either way.
+            tensors: Any = {"": result} if isinstance(result, Tensor) else result
+            if type(tensors) is dict and all(isinstance(value, Tensor) for value in tensors.values()):
+                return tensors
+            kept.append(result)
+            return {}
 
         self._check_loaded()
         outputs = self._model.run(call)
-        return outputs.get("", outputs)
+        return kept[0] if kept else cast(T, outputs.get("", outputs))
 
     def clip_grad_norm(self, max_norm: float) -> float:
         """Returns the whole model's norm before clipping."""
@@ -225,14 +233,48 @@ class DistributedModel:
     def gather_gradients(self) -> dict[str, Tensor]:
         return self._model.gather_gradients()
 
+    def gather_weights(self, names: Sequence[str]) -> dict[str, Tensor]:
+        """Copies of these parameters and buffers, as save_weights would write them, on rank 0. Others get none."""
+        self._check_loaded()
+        self._check_same_tensors()
+        return self._model.gather_weights(names)
+
+    def weight_types(self) -> dict[str, Tensor]:
+        """A meta tensor like that of gather_weights for each name that a file may have. Tied names share theirs."""
+        types = self._model.weight_types()
+        return {name: types[name] for name in self._tensors if name in types}
+
+    def gradient_norms(self) -> dict[str, float]:
+        """The norm of each parameter's whole gradient, on every rank."""
+        return self._model.gradient_norms()
+
+    def parameter_norms(self) -> dict[str, float]:
+        self._check_loaded()
+        return self._model.parameter_norms()
+
     def load_weights(
         self, path: Path, /, *, strict: bool = True, rename: Callable[[str], str | None] = str
     ) -> LoadReport:
         """From a safetensors file or a Hugging Face folder. `rename` gives the module's name, or None to skip one."""
         self._check_same_tensors()
-        report = LoadReport(*self._model.load_weights(path, strict, lambda name: rename(name) or ""))
-        self._unloaded &= set(report.missing)
+        converted: dict[str, Callable[[], Tensor] | None] = {}
+        if is_transformers_model(self._module):
+            from pipewright._hub.reading import translate
+
+            rename, converted = translate(self._module, self.weight_types(), path, rename)
+        report = LoadReport(*self._model.load_weights(path, strict, lambda name: rename(name) or "", converted))
+        self._unloaded &= {*report.missing, *(name for name, make in converted.items() if make is None)}
         return report
+
+    def save_pretrained(self, folder: Path, /, *, max_shard_size: int | str = "5GB", merge: bool = False) -> None:
+        """Writes what from_pretrained loads. Of a PEFT model that is the adapter, or with `merge` a plain model."""
+        if not is_transformers_model(self._module):
+            raise Error(f"a {type(self._module).__name__} is no transformers or PEFT model. Use save_weights.")
+        from pipewright._hub.writing import save_pretrained
+
+        self._check_loaded()
+        self._check_same_tensors()
+        save_pretrained(self, folder, max_shard_size, merge=merge)
 
     def save_weights(self, file: Path, /) -> None:
         self._check_loaded()
@@ -240,18 +282,27 @@ class DistributedModel:
         self._model.save_weights(file)
 
     def save_checkpoint(
-        self, folder: Path, /, optimizers: Optimizers, *, user_data: str = "", keep: int = 2, background: bool = False
+        self,
+        folder: Path,
+        /,
+        optimizers: Optimizers,
+        *,
+        user_data: str = "",
+        keep: int = 2,
+        background: bool = False,
+        frozen: bool = True,
     ) -> None:
         """Adds a checkpoint to `folder`, and keeps the newest `keep`. `user_data` is this replica's own text.
 
-        With `background`, it returns once the state is copied, and a thread writes it.
+        With `background`, it returns once the state is copied, and a thread writes it. Without `frozen`, it leaves
+        out the parameters that are frozen, such as the base model of an adapter.
         """
         if not isinstance(user_data, str):
             raise Error(f"user_data is a {type(user_data).__name__}. Pass a str, such as json.dumps of it.")
         self._check_loaded()
         self._check_same_tensors()
         data = user_data.encode(errors="surrogateescape")
-        self._model.save_checkpoint(folder, _adapt(optimizers), data, keep, background)
+        self._model.save_checkpoint(folder, _adapt(optimizers), data, keep, background, frozen)
 
     def wait_for_checkpoint(self) -> None:
         """Returns when a save in the background is on the disk, and raises if it has failed."""

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, optim
 
 from pipewright import _C
+from pipewright._average import WeightAverage
 from pipewright._optimizer_reach import reaches_across_parameters
 from pipewright._state_dict import StateDict, has_stock_loading, parameters_of, with_wrapped
 from pipewright._state_tree import Codec, Tree
@@ -17,6 +18,7 @@ _ELEMENTWISE: dict[type, int] = {
     optim.Adagrad: 1,
     optim.ASGD: 1,
     optim.RMSprop: 1,
+    WeightAverage: 1,
     optim.Adadelta: 2,
     optim.Adam: 2,
     optim.Adamax: 2,
@@ -110,6 +112,9 @@ class Adapter:
 
     def needs_sparse_gradients(self) -> bool:
         return any(isinstance(one, optim.SparseAdam) for one in with_wrapped(self._optimizer))
+
+    def ignores_gradients(self) -> bool:
+        return isinstance(self._optimizer, WeightAverage)
 
     def step(self) -> None:
         fused = [group for group in self._optimizer.param_groups if self._may_fuse(group)]

@@ -2,25 +2,30 @@
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.utils import checkpoint
 
-from pipewright import _C
+from pipewright import _C, _hooks
 from pipewright._error import Error
+
+
+def contents_of(tensor: Tensor) -> Tensor:
+    """Inside a step function, this reads an activation, or tells the recorder that a known tensor is read."""
+    if _C.lacks_contents(tensor):
+        return cast(Tensor, torch.ops.pipewright.read(tensor.detach()))
+    _C.note_raw_read(tensor)
+    return tensor
 
 
 def _reading(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if _C.lacks_contents(tensor):
-            tensor = torch.ops.pipewright.read(tensor.detach())
-        else:
-            _C.note_raw_read(tensor)
-        return method(tensor, *args, **kwargs)
+        return method(contents_of(tensor), *args, **kwargs)
 
     return call
 
@@ -125,6 +130,8 @@ _STAND_INS = [
     *((Tensor, name, _reading(getattr(Tensor, name))) for name in ("tolist", "numpy", "__repr__")),
     *((Tensor, name, _on_plain_tensor(getattr(Tensor, name))) for name in ("new", "new_tensor")),
     *((Tensor, name, _traced(getattr(Tensor, name))) for name in ("__float__", "__index__", "__int__", "__complex__")),
+    (Tensor, "register_hook", _hooks.register_hook),
+    (torch.nn.modules.module, "BackwardHook", _hooks.BackwardHook),
     (torch.amp.GradScaler, "scale", _without_scaler(torch.amp.GradScaler.scale)),
     # It would move the weights into one block of memory, which each rank's own weights have to be free to leave.
     (torch.nn.RNNBase, "flatten_parameters", lambda _: None),
@@ -141,6 +148,22 @@ _GPU_STAND_INS = [
     *((torch, name, _made_on_host(getattr(torch, name))) for name in ("tensor", "as_tensor")),
     *((torch, name, _on_both_devices(getattr(torch, name))) for name in ("set_autocast_enabled", "set_autocast_dtype")),
 ]
+
+
+@contextlib.contextmanager
+def without_garbage() -> Iterator[None]:
+    """An activation in a reference cycle would pass for one that the program keeps, and be computed and sent.
+
+    While the collector rests, all new objects stay in its youngest generation, which is quick to collect.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect(0)
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import pipewright as pw
+from pipewright._config import settings_of
 
 
 def _model_class(config: Any) -> Any:
@@ -27,7 +28,7 @@ def trace_model(name: str, sequence_length: int, batch_size: int, config: pw.Con
     described = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     described.use_cache = False
     # Weights that are published in 16 bits are trained in mixed precision, unless the config says how.
-    if "f16" not in config.to_string() and "fp16" not in config.to_string():
+    if not settings_of(config).keys() & {"bf16", "fp16"}:
         precision = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(described.dtype)
         config = config if precision is None else pw.Config(config).set(precision, True)
     with torch.device("meta"):

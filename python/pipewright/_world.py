@@ -1,8 +1,10 @@
 import functools
+import json
 import sys
 import traceback
 from collections.abc import Callable
 from types import TracebackType
+from typing import Any
 
 from pipewright import _C
 from pipewright._error import Error
@@ -22,6 +24,21 @@ class World(_C.World):
         _C.World.__init__(world)
         sys.excepthook = functools.partial(_on_uncaught, world.rank(), sys.excepthook)
         return world
+
+
+def on_rank_0(work: Callable[[], Any]) -> Any:
+    """Gives every rank what `work` returns on rank 0, through JSON, or raises on all of them. It is collective."""
+    world, outcome, cause = World.join(), {}, None
+    try:
+        outcome["result"] = work() if world.rank() == 0 else None
+    except Exception as exception:
+        outcome["failure"], cause = str(exception) or repr(exception), exception
+    outcome = json.loads(world.all_gather(json.dumps(outcome))[0])
+    if "failure" in outcome:
+        error = Error(f"rank 0: {outcome['failure']}")
+        error.rank = 0
+        raise error from cause
+    return outcome["result"]
 
 
 def _on_uncaught(

@@ -17,7 +17,7 @@ TOLERANCE = 2e-5
 # Every warning of another result has these words, and no advice on speed has.
 DIFFERS = "whole batch"
 # An operator raises a refusal as a plain RuntimeError, so only its words tell it from a failure.
-REFUSALS = ("cannot be recorded", "comes from outside the wrapped module", "outside the call of the step function")
+REFUSALS = ("cannot be recorded", "comes from outside the wrapped module", "of another call of the step function")
 
 
 def describe(error):
@@ -103,14 +103,17 @@ class Trial:
         folder = self.stock_folder()
         self.world.barrier()
         net = on_meta(self.name, self.plain.dtype)
+        registered = dict(net.named_buffers())
         model = pw.DistributedModel(self.world, net, CONFIG)
         model.load_weights(folder)
         if not self.is_refused:
             model.prepare(self.batch, lambda part: loss(net, part))
         state, stored = model.gather_state(), self.plain.state_dict()
+        if unsaved := self.plain._keys_to_ignore_on_save:
+            stored |= {name: tensor for name, tensor in self.reloaded(folder)[0].items() if name in unsaved}
         assert_equal({name: state[name] for name in stored}, stored)
         # Buffers that are in no file are computed again, some of them in float32.
-        buffers = dict(self.plain.named_buffers())
+        buffers = {name: buffer for name, buffer in self.plain.named_buffers() if name in registered}
         torch.testing.assert_close({name: state[name] for name in buffers}, buffers, rtol=1e-5, atol=1e-5)
         return "ok", ""
 

@@ -5,8 +5,8 @@ pipewright_program(engine_test PCH nn_test
   SOURCES
     agreement_test.cc batch_test.cc checkpoint_folder_test.cc checkpoint_test.cc compiler_test.cc cores_test.cc
     dead_rows_test.cc deferred_test.cc ending_test.cc equality_test.cc formats_test.cc function_test.cc
-    gpu_autocast_test.cc gpu_choice_test.cc gpu_script_test.cc gpu_test.cc layout_test.cc loss_test.cc main.cc
-    masters_test.cc module_test.cc nccl_test.cc
+    gpu_autocast_test.cc gpu_choice_test.cc gpu_script_test.cc gpu_test.cc hook_test.cc layout_test.cc loss_test.cc
+    main.cc masters_test.cc module_test.cc nccl_test.cc
     parallel_test.cc planning_test.cc precision_test.cc property_test.cc random_loss.cc random_model.cc reading_test.cc
     recording_test.cc refusal_test.cc rewrite_test.cc safetensors_header_test.cc sharding_test.cc state_test.cc
     static_mode_test.cc toy.cc trace_test.cc twins.cc update_test.cc weights_test.cc

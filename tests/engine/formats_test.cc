@@ -28,6 +28,10 @@ struct FixedRun {
   static Batch batch(int step) {
     return {{"x", wave({8, kWidth}, step)}, {"y", (at::arange(8, at::kLong) + step) % kWidth}};
   }
+  void freeze_first_layer() const {
+    for (const Subject* subject : {&twins.plain, &twins.spread})
+      subject->module->named_parameters()["l0.weight"].requires_grad_(false);
+  }
   void step_ours(int step) {
     twins.model.train_step(slice_batch(batch(step), twins.model.replica_slice()), twins.spread.loss);
     twins.model.update(ours);
@@ -50,10 +54,18 @@ TEST(Formats, DISABLED_WriteTheCurrentOnes) {
   run.twins.model.save_checkpoint("formats", {run.ours}, {"two steps"});
 }
 
+TEST(Formats, DISABLED_WriteOneThatLeavesOutWeights) {
+  FixedRun run(pipeline("microbatches=4,seed=1"));
+  run.freeze_first_layer();
+  for (int step = 0; step < 2; ++step) run.step_ours(step);
+  run.twins.model.save_checkpoint("formats", {run.ours}, {.user_data = "two steps", .frozen = false});
+}
+
 TEST(Formats, ACheckpointFromFourPartitionsGoesOnAsAdamWould) {
-  for (const char* format : {"1", "2"}) {
+  for (const std::string_view format : {"1", "2", "3"}) {
     for (const std::string& config : layouts("microbatches=2")) {
       FixedRun run(config);
+      if (format == "3") run.freeze_first_layer();
       EXPECT_THAT(run.twins.model.resume(kFormats / format, {run.ours}).value().user_data,
                   ::testing::ElementsAre("two steps"));
       for (int step = 0; step < 4; ++step) run.step_theirs(step);

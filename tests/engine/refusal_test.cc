@@ -38,11 +38,11 @@ TEST(Refusal, OfRawAccess) {
   EXPECT_THAT(refusal([](Toy&, Activation h) { return h + std::ssize(c10::str(h)); }), expected);
 }
 
-TEST(Refusal, OfHooks) {
+TEST(Refusal, OfHooksThatCannotBePlaced) {
   const auto expected = AllOf(HasSubstr("has a hook"), HasSubstr("'l1'"), HasSubstr("torch::autograd::Function"));
   EXPECT_THAT(refusal([](Toy&, Activation h) {
                 h.register_hook([](const at::Tensor& gradient) { return gradient * 2; });
-                return h;
+                return h.mul_(2);
               }),
               expected);
   EXPECT_THAT(refusal([](Toy&, Activation h) {
@@ -50,13 +50,6 @@ TEST(Refusal, OfHooks) {
                 return h;
               }),
               expected);
-
-  Twins twins(toy(toy_loss), pipeline("microbatches=2"));
-  const at::Tensor bias = twins.spread.module->named_parameters()["l2.bias"];
-  const unsigned hook = bias.register_hook([](const at::Tensor& gradient) { return gradient * 2; });
-  EXPECT_THAT(error_of([&] { twins.expect_same_step(toy_batch(8)); }), HasSubstr("parameter 'l2.bias' has a hook"));
-  bias.remove_hook(hook);
-  twins.expect_same_step(toy_batch(8));
 }
 
 TEST(Refusal, OfAutogradInsideTheStep) {
@@ -85,7 +78,7 @@ TEST(Refusal, OfAnActivationKeptInTheModule) {
               return net.count.item<double>() > 1 ? throw Error("enough") : h;
             }).ends_with("enough"),
             true);
-  EXPECT_THAT(error_of([&] { escaped.sum(); }), HasSubstr("outside the call of the step function"));
+  EXPECT_THAT(error_of([&] { escaped.sum(); }), HasSubstr("an activation of another call of the step function"));
   EXPECT_THROW(escaped.data_ptr(), c10::Error);
 }
 

@@ -199,28 +199,6 @@ def test_tolist_numpy_printing_and_data_see_real_values():
     assert "tolist" not in vars(torch.Tensor)
 
 
-def test_a_hook_is_refused():
-    def hooked_loss(net, x):
-        h = net(x)
-        h.register_hook(lambda gradient: -gradient)
-        return h.mean()
-
-    with pytest.raises(pw.Error, match="has a hook"):
-        Twins(mlp).step(rows(), hooked_loss)
-
-
-def test_hooks_on_modules_and_parameters_are_refused():
-    for add_hook in (
-        lambda net: net[2].register_full_backward_hook(lambda *_: None),
-        lambda net: net[2].register_full_backward_pre_hook(lambda *_: None),
-        lambda net: net.scale.register_post_accumulate_grad_hook(lambda _: None),
-    ):
-        twins = Twins(mlp)
-        add_hook(twins.spread)
-        with pytest.raises(RuntimeError, match="has a hook"):
-            twins.step(rows(), loss)
-
-
 def test_new_tensor_works_in_a_step_and_in_deferred():
     Twins(mlp).step(
         rows(), lambda net, x: (net(x) * net(x).new_tensor([2.0]) + net.scale.new(1).fill_(1)).square().mean()
