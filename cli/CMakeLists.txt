@@ -5,7 +5,7 @@ pipewright_configure(pipewright_cli_io PCH base SOURCES npy.cc progress.cc token
 # The reading of arguments, and the commands that need no LibTorch.
 add_library(pipewright_cli_planning STATIC)
 pipewright_configure(pipewright_cli_planning PCH base
-  SOURCES command.cc flags.cc plan.cc plan_output.cc plan_source.cc simulate.cc
+  SOURCES command.cc flags.cc plan.cc plan_output.cc plan_source.cc python.cc simulate.cc
   LINKS pipewright_report absl::flags absl::flags_reflection)
 
 pipewright_program(pipewright_command PCH nn

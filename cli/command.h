@@ -36,6 +36,8 @@ struct Command {
   bool flags_follow_operands = false;
   // Runs the command and returns the exit status.
   int (*run)(const Arguments&);
+  // If this is set, it sees the words after the command's name first, and may replace the process.
+  void (*divert)(std::span<const std::string>) = nullptr;
 };
 
 Command calibrate_command();

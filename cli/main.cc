@@ -37,7 +37,9 @@ int dispatch(std::vector<std::string> words) {
   }
   std::vector<std::string> names;
   for (const Command& command : commands) {
-    if (names.emplace_back(command.name) == words[0]) return run(command, words);
+    if (names.emplace_back(command.name) != words[0]) continue;
+    if (command.divert != nullptr) command.divert(std::span(words).subspan(1));
+    return run(command, words);
   }
   throw Error(
       absl::StrCat("there is no command ", words[0], ".", suggestion(words[0], names), " See `pipewright --help`."));

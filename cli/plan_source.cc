@@ -4,13 +4,12 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 #include <google/protobuf/util/message_differencer.h>
-#include <spawn.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <cstring>
 #include <filesystem>
 
+#include "cli/python.h"
 #include "partitioner/prices.h"
 #include "pipewright/error.h"
 #include "proto/config.h"
@@ -21,31 +20,6 @@ namespace pipewright::cli {
 namespace {
 
 using proto::Config;
-
-// The current folder may be the model's own, so nothing is imported from it.
-constexpr const char* kTraceModel =
-    "import sys; sys.path = [folder for folder in sys.path if folder]; from pipewright._trace_model import main; "
-    "main()";
-
-// Returns the wait status. What the program prints goes to standard error, so that it cannot spoil the JSON.
-int run_program(std::vector<std::string> words) {
-  std::vector<char*> arguments;
-  for (std::string& word : words) arguments.push_back(word.data());
-  arguments.push_back(nullptr);
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  const absl::Cleanup destroy = [&] { posix_spawn_file_actions_destroy(&actions); };
-  posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
-  pid_t child = 0;
-  if (const int error = posix_spawnp(&child, arguments[0], &actions, nullptr, arguments.data(), environ)) {
-    throw Error(absl::StrCat("--model needs Python, and ", words[0], " cannot be started: ", std::strerror(error),
-                             ". Name an interpreter that has Pipewright in PIPEWRIGHT_PYTHON."));
-  }
-  int status = 0;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
-  }
-  return status;
-}
 
 // Returns the settings of `asked` that differ from what the trace was recorded with.
 Config unanswered(const Config& recorded, const Config& asked) {
@@ -92,11 +66,13 @@ proto::Trace trace_model(const ModelRequest& request, const Config& config) {
     std::filesystem::remove_all(folder, error);
   };
   const std::string file = folder + "/trace.pb";
-  const char* python = std::getenv("PIPEWRIGHT_PYTHON");
-  const int status = run_program(
-      {python != nullptr ? python : "python3", "-c", kTraceModel, "--model=" + request.folder_or_hub_name,
-       absl::StrCat("--sequence-length=", request.sequence_length), absl::StrCat("--batch-size=", request.batch_size),
-       absl::StrCat("--ranks=", request.ranks), "--config=" + proto::to_string(config), "--output=" + file});
+  const std::string arguments[] = {"--model=" + request.folder_or_hub_name,
+                                   absl::StrCat("--sequence-length=", request.sequence_length),
+                                   absl::StrCat("--batch-size=", request.batch_size),
+                                   absl::StrCat("--ranks=", request.ranks),
+                                   "--config=" + proto::to_string(config),
+                                   "--output=" + file};
+  const int status = run_python(python_command("_trace_model", arguments));
   if (status == 0) return proto::load_trace(file);
   throw Error(absl::StrCat(request.folder_or_hub_name,
                            " could not be traced, for the reason above. --model needs a "

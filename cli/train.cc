@@ -13,6 +13,7 @@
 #include "cli/flags.h"
 #include "cli/gpt2_folder.h"
 #include "cli/launch.h"
+#include "cli/python.h"
 #include "cli/training.h"
 #include "engine/device/rank_device.h"
 #include "launcher/environment.h"
@@ -51,7 +52,8 @@ models::Gpt2Options find_model(const std::string& name, const std::string& weigh
   }
   if (const auto options = models::gpt2_preset(name.empty() ? "gpt2-tiny" : name)) return *options;
   throw Error(absl::StrCat("there is no model ", name, ". Choose one of ",
-                           absl::StrJoin(models::gpt2_preset_names(), ", "), "."));
+                           absl::StrJoin(models::gpt2_preset_names(), ", "),
+                           ", or give a folder or a hub name such as openai-community/gpt2."));
 }
 
 // Four microbatches a partition keep a pipeline busy for over 80% of a step.
@@ -170,17 +172,32 @@ int run_train(const Arguments& arguments) {
   return rank && (rank->size > 1 || rank->launcher == Launcher::kPipewright) ? run_rank() : start_ranks(arguments);
 }
 
+// A model that is not one of our own is trained by the Python package, which has flags of its own.
+void divert_to_python(std::span<const std::string> words) {
+  std::string model;
+  for (size_t i = 0; i < words.size(); ++i) {
+    if (words[i].starts_with("--model=")) model = words[i].substr(words[i].find('=') + 1);
+    if (words[i] == "--model" && i + 1 < words.size()) model = words[i + 1];
+  }
+  if (std::error_code error; models::gpt2_preset(model) ||
+                             (model.find('/') == std::string::npos && !std::filesystem::is_directory(model, error)))
+    return;
+  become_python(python_command("_fine_tune.command", words));
+}
+
 }  // namespace
 
 Command train_command() {
   return {
       .name = "train",
-      .summary = "Train a GPT-2 on a file of text or token ids",
+      .summary = "Train a language model on a file of text",
       .usage = "[-n N] --data FILE [FLAGS]",
       .details = absl::StrCat(
           "Starts N ranks (one by default), prints where the model was cut, and trains it with AdamW. Text is read as\n"
           "bytes. Unless the config says otherwise, the ranks form one pipeline. A batch has 16 sequences of 128\n"
-          "tokens by default, and the model is that of --weights, or gpt2-tiny.\n\nModels: ",
+          "tokens by default, and the model is that of --weights, or gpt2-tiny.\n\n"
+          "If --model is a folder or a hub name, this fine-tunes that transformers model instead, through its own\n"
+          "tokenizer. `pipewright train --model OWNER/NAME --help` lists the flags for that.\n\nModels: ",
           absl::StrJoin(models::gpt2_preset_names(), ", ")),
       .flags = {{FLAGS_n, "N"},
                 {FLAGS_data, "FILE"},
@@ -202,6 +219,7 @@ Command train_command() {
                 {FLAGS_checkpoint_every, "N"},
                 {FLAGS_checkpoint_in_background}},
       .run = run_train,
+      .divert = divert_to_python,
   };
 }
 

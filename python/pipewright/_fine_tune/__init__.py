@@ -1,0 +1,1 @@
+"""`pipewright train` for a causal language model of `transformers`."""
