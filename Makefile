@@ -3,13 +3,14 @@
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 BUILD := build/default
+CALLERS_PATH := $(PATH)
 export PATH := $(CURDIR)/.deps/env/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/$(BUILD)/python
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export CTEST_PARALLEL_LEVEL := 2
 
 .PHONY: all demo python test test-bench test-hub test-root test-spark test-sanitized fuzz lint lint-all
-.PHONY: test-architectures install package test-packages test-gcc
+.PHONY: install package wheel test-architectures test-packages test-gcc
 .PHONY: cuda cuda-sources test-gpu bench bench-ablation bench-host bench-large bench-planner bench-parts bench-saving
 .PHONY: bench-clusters bench-layouts bench-negatives bench-recomputing
 .NOTPARALLEL:
@@ -153,6 +154,21 @@ install: $(BUILD)/build.ninja
 # $(BUILD)/pipewright-VERSION-Linux.tar.gz
 package: all
 	cd $(BUILD) && cpack
+
+# A wheel in dist/ that carries its own libraries, for one PYTHON and one version of pip's TORCH.
+PYTHON ?= python3
+TORCH ?= $(shell sed -n 's/^  - libtorch=\([0-9.]*\).*/\1/p' third_party/environment.yml)
+wheel: export PATH := $(CALLERS_PATH)
+wheel: export PYTHONPATH :=
+wheel: .deps/wheel.done
+	venv=build/wheel/$$("$(PYTHON)" -c 'import sysconfig; print(sysconfig.get_config_var("SOABI"))')-torch-$(TORCH) && \
+	  { test -x $$venv/bin/pip || "$(PYTHON)" -m venv $$venv; } && \
+	  $$venv/bin/pip install --quiet torch==$(TORCH) --requirement third_party/requirements-wheel.txt && \
+	  $$venv/bin/python tools/build_wheel.py .deps/wheel $$venv/build dist
+
+.deps/wheel.done: third_party/environment-wheel.yml
+	@CONDA_OVERRIDE_CUDA=13.0 third_party/install-environment.sh $< .deps/wheel
+	@touch $@
 
 $(BUILD)/build.ninja: CMakePresets.json | .deps/environment.done
 	cmake --preset default
