@@ -11,7 +11,7 @@ from tests.jobs import BUILD, PIPEWRIGHT, ROOT, launchers, succeed
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 COMPILED = ["examples/quickstart.cc", "tests/docs/snippets.cc", "tests/install/consumer/CMakeLists.txt"]
-# What the Python blocks take for granted.
+# What the Python blocks take for granted. A block that needs TRL is marked `py`, and is not run.
 PRELUDE = """
 import torch, transformers, pipewright as pw
 torch.manual_seed(0)
@@ -19,6 +19,9 @@ name = folder = "tiny"
 config = transformers.AutoConfig.from_pretrained(name)
 prompt = torch.randint(11, (8, 4))
 batches = [{"input_ids": prompt, "labels": prompt}] * 2
+dataset = [{"input_ids": row, "labels": row} for row in prompt]
+pairs = [{"chosen": batches[0], "rejected": {"input_ids": prompt.flip(1), "labels": prompt.flip(1)}}]
+texts = [{key: {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)} for key in ("queries", "passages")}]
 """
 
 
@@ -58,6 +61,10 @@ def test_python_runs(tmp_path, monkeypatch):
     succeed(*launchers(2)["pipewright"], sys.executable, "-c", script)
     for graph in ("graph-recorded.txt", "graph-optimized.txt"):
         assert (tmp_path / "example" / graph).read_text() in blocks("text")
+
+
+def test_the_readme_shows_the_python_example():
+    assert (ROOT / "examples/quickstart.py").read_text() in blocks("python")
 
 
 def test_configs_are_read():

@@ -67,6 +67,15 @@ def assert_wheel_stands_alone(venv):
         assert [path.parent for path in loaded if re.match("lib[gi]?omp", path.name)] == [package.parent / "torch/lib"]
 
 
+def assert_one_command_fine_tunes():
+    flags = ["-n=2", "--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--steps=10", "--batch-size=4", "--output=tuned"]
+    out = succeed("pipewright", "train", *flags, "--data", shutil.copy(ROOT / "README.md", "."), seconds=AN_HOUR).out
+    first, last = map(float, re.search(r"first loss (\S+), last loss (\S+)", out).groups())
+    assert last < first
+    assert out.partition("sample:")[2].strip()
+    succeed("python", "-c", "import transformers; transformers.AutoModelForCausalLM.from_pretrained('tuned')")
+
+
 def assert_another_torch_is_named(venv):
     (version,) = venv.glob("lib/*/site-packages/torch/version.py")
     original = version.read_text()
@@ -106,8 +115,9 @@ def test_wheel(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "venv/bin"))
     monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
     succeed(python, "-m", "venv", "venv")
-    succeed("pip", "install", "--only-binary=:all:", "--no-compile", wheel, seconds=AN_HOUR)
+    succeed("pip", "install", "--only-binary=:all:", "--no-compile", f"{wheel}[transformers]", seconds=AN_HOUR)
     assert_program_learns()
+    assert_one_command_fine_tunes()
     assert "NCCL" in succeed("pipewright", "env").out
     assert_wheel_stands_alone(tmp_path / "venv")
     assert_another_torch_is_named(tmp_path / "venv")

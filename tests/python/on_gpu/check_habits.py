@@ -8,12 +8,13 @@ import transformers
 from torch import nn
 
 import pipewright as pw
+from pipewright.transformers import Trainer
 from tests.jobs import ROOT
 from tests.python.on_gpu.gpu import GPU, SIMULATED
 
 # isort: split
 from tests.python.on_ranks.architectures import OTHERS, REQUIRED
-from tests.python.on_ranks.twins import PIPELINE, REPLICAS, WORLD, Twins, assert_same, seeded
+from tests.python.on_ranks.twins import PIPELINE, REPLICAS, WORLD, Twins, assert_same, seeded, shared_folder
 
 CALLS = json.loads((ROOT / "tests/engine/autocast_calls.json").read_text())
 
@@ -250,3 +251,38 @@ def test_a_llama_layer_takes_few_launches_beside_its_products(is_padded):
     # There are two norms, two rotations and a gate each way, and two launches for each norm's weight. Beside a mask,
     # the keys are cast after they are repeated, and so not as part of their rotation, and one more tensor is copied.
     assert launches(3, 2) - launches(3, 1) - launches(2, 2) + launches(2, 1) <= (17 if is_padded else 14)
+
+
+def test_hooks_and_kept_activations_are_on_the_gpu():
+    twins, kept = Twins(lambda: llama().to(GPU)), {}
+
+    def watch(module, _, output):
+        kept.setdefault(module, []).append(output.detach())
+        output.register_hook(lambda gradient: gradient * -2)
+
+    for net in (twins.plain, twins.spread):
+        net.model.layers[0].mlp.register_forward_hook(watch)
+        net.lm_head.weight.register_hook(lambda gradient: gradient * 3)
+    assert_step_as_plain(twins, moved(chat()), lambda net, part: net(**part).loss)
+    ours, theirs = (torch.cat(kept[net.model.layers[0].mlp]) for net in (twins.spread, twins.plain))
+    assert ours.device == theirs.device
+    torch.testing.assert_close(ours.cpu(), theirs.cpu())
+
+
+@pytest.mark.parametrize("layout", [PIPELINE, {"ddp": True, "partitions": 1}], ids=str)
+def test_a_trainer_runs_on_the_gpu_in_fp16(layout):
+    rows = [{name: tensor[i] for name, tensor in chat().items()} for i in range(8)]
+    with shared_folder() as folder:
+        losses = []
+        for on_gpu in (False, True):
+            args = transformers.TrainingArguments(
+                str(folder), 2, learning_rate=1e-2, fp16=on_gpu, logging_steps=1, save_steps=2, disable_tqdm=True
+            )
+            config = layout | {"device": "gpu" if on_gpu else "cpu"}
+            trainer = Trainer(seeded(llama), args, train_dataset=rows, eval_dataset=rows, pipewright=config)
+            trainer.train()
+            trainer.evaluate()
+            losses.append([one[key] for one in trainer.state.log_history for key in one.keys() & {"loss", "eval_loss"}])
+        assert all(parameter.device.type == GPU for parameter in trainer.pipewright.local_parameters().values())
+    assert losses[1] != losses[0]
+    assert losses[1] == pytest.approx(losses[0], rel=2e-2)
