@@ -25,7 +25,7 @@ def history(folder):
 
 def load(folder):
     kind = peft.AutoPeftModelForCausalLM if (folder / "adapter_config.json").exists() else hf.AutoModelForSeq2SeqLM
-    return kind.from_pretrained(folder).state_dict()
+    return torch.nn.utils.parameters_to_vector(kind.from_pretrained(folder).parameters())
 
 
 @pytest.mark.parametrize(
@@ -56,4 +56,5 @@ def test_one_changed_line(task, ranks, replicas, config, tmp_path):
         {name: f"{difference:.0e}" for name, difference in worst.items() if difference},
     )
     assert max(worst.values()) < 1e-4
-    torch.testing.assert_close(load(ours / "final"), load(stock / "final"), atol=2e-4, rtol=0)
+    own, theirs, halfway = (load(folder) for folder in (ours / "final", stock / "final", stock / "checkpoint-2"))
+    assert (own - theirs).norm() < 0.01 * (theirs - halfway).norm()

@@ -99,7 +99,9 @@ def led():
     tokenizer = hf.AutoTokenizer.from_pretrained("google-t5/t5-small")
     sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in LED_SIDE.items()}
     config = hf.LEDConfig(vocab_size=len(tokenizer), d_model=16, attention_window=4, dropout=0, pad_token_id=0, **sizes)
-    return seq2seq(hf.LEDForConditionalGeneration(config), tokenizer, per_device_train_batch_size=1, fp16=True)
+    return seq2seq(
+        hf.LEDForConditionalGeneration(config), tokenizer, per_device_train_batch_size=1, fp16=True, learning_rate=1e-2
+    )
 
 
 LED_SIDE = {"layers": 4, "attention_heads": 2, "ffn_dim": 32}

@@ -4,6 +4,7 @@ import argparse
 import itertools
 import json
 import math
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ _PROMPT_TOKENS, _SAMPLE_TOKENS = 16, 48
 
 def _say(line: object) -> None:
     if pw.World.join().rank() == 0:
-        print(line, flush=True)
+        print(str(line).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
 
 
 def find_model(name: str) -> Path:

@@ -8,7 +8,6 @@ import transformers
 from torch import nn
 
 import pipewright as pw
-from pipewright.transformers import Trainer
 from tests.jobs import ROOT
 from tests.python.on_gpu.gpu import GPU, SIMULATED
 
@@ -271,6 +270,8 @@ def test_hooks_and_kept_activations_are_on_the_gpu():
 
 @pytest.mark.parametrize("layout", [PIPELINE, {"ddp": True, "partitions": 1}], ids=str)
 def test_a_trainer_runs_on_the_gpu_in_fp16(layout):
+    from pipewright.transformers import Trainer
+
     rows = [{name: tensor[i] for name, tensor in chat().items()} for i in range(8)]
     with shared_folder() as folder:
         losses = []
