@@ -91,6 +91,7 @@ DerivedLoss LossDeriver::derive(std::span<Recording* const> microbatches, const 
       for (const auto& [buffer, kind] : *kinds) writes[buffer] = std::max(writes[buffer], kind);
     }
   }
+  if (first.shared_hook) warn_of_shared_hook(*first.shared_hook, request, loss.warnings);
   const bool is_cut = microbatches.size() > 1;
   const bool has_parts = request.has_replicas || request.accumulates;
   const bool has_weight =
@@ -209,6 +210,11 @@ LossDeriver::Verdict LossDeriver::verdict_on(const Recording& recording) {
                   .means = analysis.means};
   for (const auto& [buffer, contents] : recording.graph.states)
     verdict.writes[buffer] = kind_of_write(recording.graph, analysis, contents);
+  for (const RequestedHook& hook : recording.hooks) {
+    const ValueId value = hook.values.front();
+    if (!spread.is_same() && analysis.values[value].spread.is_same())
+      verdict.shared_hook = recording.graph.values[value].anchor;
+  }
   return verdicts_.insert(key, std::move(verdict), 1);
 }
 

@@ -56,6 +56,7 @@ class LossDeriver {
     uint64_t numbers_digest;
     std::vector<RowAnalysis::Mean> means;
     std::map<int, BufferWrite> writes;  // The key is a buffer that the graph writes to.
+    std::optional<int> shared_hook{};   // This is the anchor of a hooked value that has no rows.
   };
   static constexpr size_t kMostVerdicts = 256;
 

@@ -66,6 +66,14 @@ void warn_of_uneven_mean(const Cause& mean, const LossRequest& request, Warnings
                                            kAccept));
 }
 
+void warn_of_shared_hook(int anchor, const LossRequest& request, WarningsByTopic& warnings) {
+  warnings.try_emplace(
+      "hook", absl::StrCat("a value ", request.model.describe_place(anchor),
+                           " has a hook, and is the same for all rows. The hook sees each microbatch's part of "
+                           "its gradient, so unless it is linear, the result differs from the whole batch's. Hook the "
+                           "parameter instead."));
+}
+
 void warn_of_unseen_batch(WarningsByTopic& warnings) {
   warnings.try_emplace(
       kRows,

@@ -14,6 +14,7 @@ void warn_of_large_tail(const Cause& cause, int64_t bytes, const LossRequest& re
 // A mean is over an axis whose length differs between microbatches.
 void warn_of_uneven_mean(const Cause& mean, const LossRequest& request, WarningsByTopic& warnings);
 // The whole batch could not be recorded.
+void warn_of_shared_hook(int anchor, const LossRequest& request, WarningsByTopic& warnings);
 void warn_of_unseen_batch(WarningsByTopic& warnings);
 // The key is a buffer that the step changes. `is_repeated` says whether a replica calls the step function several times
 // for one batch.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -24,6 +25,8 @@ struct Microbatch {
   std::set<std::string> gpu_outputs;  // See Recording.
   std::vector<KeptTensor> kept;
   std::vector<GradientHook> hooks;
+  // If this is set, it gets each output as soon as this rank has computed it.
+  std::function<void(const std::string& name, const at::Tensor& contents)> on_output;
   LiveRows live_rows;
   std::shared_ptr<const Executable> executable;  // It is null until Compiler::place.
   SumOverReplicas sum_over_replicas;             // See Kernel::Call.

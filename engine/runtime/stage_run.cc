@@ -185,7 +185,9 @@ void StageRun::collect(int microbatch_index, BatchResults& results) {
         term.has_storage() && term.storage().nbytes() > term.nbytes() ? term.clone() : term;
   }
   for (const auto& [name, value] : graph_.outputs) {
-    if (here(value)) results.outputs[microbatch_index][name] = interpreter_.fetch(value).detach();
+    if (!here(value)) continue;
+    const at::Tensor& contents = results.outputs[microbatch_index][name] = interpreter_.fetch(value).detach();
+    if (microbatch_.on_output) microbatch_.on_output(name, contents);
   }
   for (const auto& [buffer, value] : graph_.states) {
     if (here(value)) results.states[buffer] = interpreter_.fetch(value).detach();

@@ -53,20 +53,29 @@ void add_kept_outputs(Group& replica, std::deque<Recording>& recordings) {
 bool is_kept_output(const std::string& name) { return name.starts_with(kPrefix); }
 
 void fill_kept(std::span<const KeptTensor> kept, const std::string& output, const TensorType& type,
-               const at::Tensor& contents) {
+               const at::Tensor& contents, std::optional<at::Device> device) {
   // A pass may give the output another value, so only its name says which one was recorded.
   const ValueId value = std::stoi(output.substr(kPrefix.size()));
   for (const auto& [weak, its_value, view] : kept) {
     auto held = its_value == value ? weak.lock() : nullptr;
     if (!held) continue;
     const at::Tensor placeholder(std::move(held));
-    at::Tensor own = upload(contents, placeholder.device());
+    at::Tensor own = upload(contents, device.value_or(placeholder.device()));
     if (view)
       own = at::empty_strided(type.sizes, type.strides, own.options())
                 .copy_(own)
                 .as_strided(view->sizes, view->strides, view->offset);
     Placeholder::fill(placeholder, own);
   }
+}
+
+void fill_kept_for_hooks(Microbatch& microbatch) {
+  if (microbatch.hooks.empty()) return;
+  microbatch.on_output = [kept = microbatch.kept, graph = microbatch.graph](const std::string& name,
+                                                                            const at::Tensor& contents) {
+    if (is_kept_output(name))
+      fill_kept(kept, name, graph->type(graph->outputs.at(name)), contents.clone(), contents.device());
+  };
 }
 
 }  // namespace pipewright

@@ -3,9 +3,11 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <span>
 #include <string>
 
+#include "engine/runtime/microbatch.h"
 #include "engine/transport/group.h"
 #include "tracer/recording.h"
 
@@ -22,8 +24,12 @@ void add_kept_outputs(Group& replica, std::deque<Recording>& recordings);
 
 bool is_kept_output(const std::string& name);
 
-// Gives the contents of such an output, which has that type in its graph, to the tensors that await them.
+// Gives the contents of such an output, which has that type in its graph, to the tensors that await them. They go to
+// `device`, or else stay on the device that the program saw them on.
 void fill_kept(std::span<const KeptTensor> kept, const std::string& output, const TensorType& type,
-               const at::Tensor& contents);
+               const at::Tensor& contents, std::optional<at::Device> device);
+
+// A hook may use an activation that it has kept, so this has the rank that computes one fill it before the backward.
+void fill_kept_for_hooks(Microbatch& microbatch);
 
 }  // namespace pipewright

@@ -380,7 +380,7 @@ NamedTensors record_and_run(ParameterStore& store, StepContext& context, const C
   NamedTensors outputs;
   for (const auto& [name, value] : graph.outputs) {
     if (is_kept_output(name)) {
-      fill_kept(recording.kept, name, graph.type(value), *next++);
+      fill_kept(recording.kept, name, graph.type(value), *next++, std::nullopt);
     } else {
       outputs[name] = upload(*next++, recording.gpu_outputs.contains(name) ? context.device : at::kCPU);
     }

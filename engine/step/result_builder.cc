@@ -32,8 +32,10 @@ void StepResultBuilder::share_tensors(const ReadyBatch& batch, BatchResults& res
     shared.push_back({tensor, owner});
   }
   broadcast_all(store_.mesh().pipeline(), shared);
+  // A program that stays on the CPU gets all of them there, also those that were filled for a hook.
+  const auto device = store_.tensors()->device().is_cpu() ? std::optional<at::Device>(at::kCPU) : std::nullopt;
   for (const auto& [microbatch, name, contents] : kept)
-    fill_kept(microbatch->kept, name, microbatch->graph->type(microbatch->graph->outputs.at(name)), contents);
+    fill_kept(microbatch->kept, name, microbatch->graph->type(microbatch->graph->outputs.at(name)), contents, device);
   std::set<std::string> on_gpu;
   for (const Microbatch& microbatch : batch.microbatches)
     on_gpu.insert(microbatch.gpu_outputs.begin(), microbatch.gpu_outputs.end());

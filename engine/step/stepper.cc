@@ -6,6 +6,7 @@
 #include "engine/parameters/relocation.h"
 #include "engine/planning/planning.h"
 #include "engine/step/advice.h"
+#include "engine/step/kept_tensors.h"
 #include "engine/step/plan_request.h"
 #include "engine/step/surveyor.h"
 #include "engine/step/verification.h"
@@ -230,6 +231,7 @@ ReadyBatch Stepper::make_ready(std::vector<Microbatch> microbatches, Compiler& c
                                const std::set<int>& states) {
   ReadyBatch batch{std::move(microbatches)};
   compiler.place(batch.microbatches, store_.placement());
+  std::ranges::for_each(batch.microbatches, fill_kept_for_hooks);
   if (totals.synchronizes_norms)
     batch.microbatches.front().sum_over_replicas = [this](const at::Tensor& sums) {
       mesh_.replicas().all_reduce(sums)();

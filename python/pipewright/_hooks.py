@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import hooks
+from torch.utils import _pytree, hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipewright import _C
@@ -32,17 +32,23 @@ class _RowWatch(TorchDispatchMode):
 
 def _watching_rows(hook: Callable[..., Any], *arguments: Any) -> Any:
     """The recorder cannot see into a hook, so the first call of each is watched."""
-    code = getattr(hook, "__code__", type(hook))
+    inner: Any = hook
+    while isinstance(inner, functools.partial):
+        inner = inner.func
+    code = getattr(inner, "__code__", type(inner))
     if code in _watched:
         return hook(*arguments)
     _watched.add(code)
+    gradients = [leaf for leaf in _pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    versions = [gradient._version for gradient in gradients]
     with _RowWatch() as watch:  # type: ignore[no-untyped-call]
         result = hook(*arguments)
-    if result is not None and result is not arguments[-1] and watch.found is not None:
+    is_new = result is not None and not any(result is argument for argument in arguments)
+    if watch.found is not None and (is_new or versions != [gradient._version for gradient in gradients]):
         warnings.warn(
-            f"Pipewright: the hook {getattr(hook, '__qualname__', hook)} changes a gradient, and calls {watch.found}. "
-            "It sees one microbatch of one replica at a time, so if it mixes rows, the result differs from the whole "
-            "batch's. A hook on a parameter sees the whole batch's gradient.",
+            f"Pipewright: the hook {getattr(inner, '__qualname__', inner)} changes a gradient, and calls "
+            f"{watch.found}. It sees one microbatch of one replica at a time, so if it mixes rows, the result differs "
+            "from the whole batch's. A hook on a parameter sees the whole batch's gradient.",
             stacklevel=1,
         )
     return result

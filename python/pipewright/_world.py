@@ -2,6 +2,7 @@ import functools
 import json
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any
@@ -24,6 +25,12 @@ class World(_C.World):
         _C.World.__init__(world)
         sys.excepthook = functools.partial(_on_uncaught, world.rank(), sys.excepthook)
         return world
+
+
+def warn(message: str) -> None:
+    """For what all ranks notice alike, so only rank 0 says it."""
+    if World.join().rank() == 0:
+        warnings.warn(f"Pipewright: {message}", stacklevel=2)
 
 
 def on_rank_0(work: Callable[[], Any]) -> Any:

@@ -6,6 +6,7 @@ import json
 import math
 import sys
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -215,6 +216,7 @@ class _Job:
 
 
 def fine_tune(args: argparse.Namespace, folder: Path) -> None:
+    warnings.filterwarnings("ignore", "Pipewright: the adapter .* starts as a new one")
     job = _Job(args, folder)
     if not job.train():
         return

@@ -4,13 +4,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from peft import get_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
-from pipewright._hub import base_model
+from pipewright._hub import base_model, is_peft_model
 from pipewright._hub.copies import copy_with
 
 _WRAPPING = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)(?=\.)")
@@ -33,8 +34,12 @@ def name_in_base(module: nn.Module, prefix: str, name: str) -> str | None:
 def stored_names(module: Any, types: Mapping[str, Tensor], adapter: str, *, embeddings: bool | str) -> dict[str, str]:
     """Maps the names in an adapter's file to the module's."""
     names = {id(meta): name for name, meta in types.items()}
-    stored = get_peft_model_state_dict(copy_with(module, types), dict(types), adapter, save_embedding_layers=embeddings)
-    found = {key: names[id(meta)] for key, meta in stored.items() if id(meta) in names}
+    # PEFT runs a prompt encoder to see what it would store.
+    zeros = {name: torch.zeros_like(meta, device="cpu") for name, meta in types.items() if "prompt_encoder." in name}
+    twin = copy_with(module, {**types, **zeros})
+    stored = get_peft_model_state_dict(twin, dict(types), adapter, save_embedding_layers=embeddings)
+    prefix = "" if is_peft_model(module) else "base_model.model."
+    found = {prefix + key: names[id(meta)] for key, meta in stored.items() if id(meta) in names}
     # What a prompt encoder gives is stored, and is loaded as its table.
     return found | dict.fromkeys(stored.keys() & {"prompt_embeddings"}, f"prompt_encoder.{adapter}.embedding.weight")
 

@@ -17,6 +17,7 @@ from transformers.core_model_loading import WeightConverter, dot_natural_key, re
 from pipewright import _C
 from pipewright._error import Error
 from pipewright._hub import base_model, has_adapters
+from pipewright._world import warn
 
 Rename: TypeAlias = Callable[[str], str | None]
 Converted: TypeAlias = dict[str, Callable[[], Tensor] | None]
@@ -188,13 +189,24 @@ def initialize_unsaved(module: nn.Module) -> None:
     unsaved = base._keys_to_ignore_on_save or ()
     _initialize(base, [p for name, p in base.named_parameters() if p.is_meta and name in unsaved])
     if has_adapters(module):
-        from pipewright._hub import adapters
+        _initialize_lora(module)
 
-        for layer, adapter in adapters.new_lora_layers(module):
-            own = [p for name, p in layer.named_parameters() if p.is_meta and adapter in name.split(".")]
+
+def _initialize_lora(module: Any) -> None:
+    from pipewright._hub import adapters
+
+    drawn = set()
+    for layer, adapter in adapters.new_lora_layers(module):
+        if own := [p for name, p in layer.named_parameters() if p.is_meta and adapter in name.split(".")]:
             _give_memory(own)
-            if own:
-                layer.reset_lora_parameters(adapter, getattr(module, "peft_config")[adapter].init_lora_weights)  # noqa: B009
+            layer.reset_lora_parameters(adapter, module.peft_config[adapter].init_lora_weights)
+            drawn.add(adapter)
+    # Nothing tells a new adapter from one that PEFT has tried to load into the meta device.
+    if drawn:
+        warn(
+            f"the adapter '{min(drawn)}' is on the meta device, so it starts as a new one. To go on from a saved "
+            "adapter, give its folder to the DistributedModel's load_weights."
+        )
 
 
 def initialize_missing(module: nn.Module, folder: Path) -> list[str]:

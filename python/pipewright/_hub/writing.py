@@ -21,7 +21,7 @@ from pipewright import _C
 from pipewright._error import Error
 from pipewright._hub import base_model, has_adapters
 from pipewright._hub.copies import copy_with
-from pipewright._world import on_rank_0
+from pipewright._world import on_rank_0, warn
 
 if TYPE_CHECKING:
     from pipewright._model import DistributedModel
@@ -184,6 +184,10 @@ def save_pretrained(
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=max_shard_size,
     )
+    if (folder / "adapter_config.json").exists():
+        warn(
+            f"{folder} holds an adapter, which from_pretrained will put on the model that is saved there. Move it away."
+        )
     on_rank_0(lambda: _write_configs(plain, folder))
     for name, keys in shards.filename_to_tensors.items():
         _write_file(model, folder / name, {key: metas[key] for key in keys}, recipes)

@@ -78,6 +78,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._models.append(model)
         return model
 
+    def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
+        """What loads data goes on to run the model, as TRL does in its constructor, and the ranks do that together."""
+        self._distributed()
+        return super().prepare_data_loader(*args, **kwargs)
+
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         prepared = optimizer if isinstance(optimizer, Optimizer) else Optimizer(optimizer, self._distributed())
         self._optimizers.append(prepared)

@@ -23,6 +23,7 @@ _REFUSED = {
     "fsdp": "Set sharded_data_parallel_degree in Pipewright's config instead",
     "parallelism_config": "Set tensor_parallel_degree and partitions in Pipewright's config instead",
     "save_on_each_node": "All machines must see one output_dir",
+    "sync_ref_model": "It reads every parameter on every rank",
     "torch_compile": _NO_COMPILER,
     "use_liger_kernel": _NO_COMPILER,
 }

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,7 @@ from pipewright._hub import base_model, is_transformers_model
 from pipewright._hub.copies import copy_with
 from pipewright._hub.reading import folder_of, initialize_missing
 from pipewright._model import DistributedModel
-from pipewright._world import World
+from pipewright._world import World, warn
 from pipewright.transformers._arguments import Setup
 
 _ATTRIBUTE = "_pipewright"
@@ -27,7 +26,7 @@ _ATTRIBUTE = "_pipewright"
 @dataclasses.dataclass
 class _Spread:
     model: DistributedModel
-    given: str
+    settings: str
 
     def __deepcopy__(self, _: object) -> None:
         return None
@@ -114,8 +113,11 @@ def _from_meta_device(module: Any, config: Config) -> DistributedModel:
             "device_map='meta'), or, to train from scratch, inside pipewright.deferred."
         )
     folder = folder_of(base.name_or_path, getattr(base.config, "_commit_hash", None))
-    if (missing := initialize_missing(module, folder)) and World.join().rank() == 0:
-        warnings.warn(f"Pipewright: {base.name_or_path} lacks {missing}, which start from new values.", stacklevel=1)
+    others = sorted({*folder.glob("model.*.safetensors"), *folder.glob("*/model*.safetensors")})
+    if others:
+        warn(f"the weights are read from {folder}, and not from {others[0]}: a subfolder or a variant is not followed.")
+    if missing := initialize_missing(module, folder):
+        warn(f"{base.name_or_path} lacks {missing}, which start from new values.")
     model = DistributedModel(World.join(), module, config)
     model.load_weights(folder, strict=False)
     return model
@@ -123,6 +125,7 @@ def _from_meta_device(module: Any, config: Config) -> DistributedModel:
 
 def spread(module: Any, given: Config, setup: Setup) -> DistributedModel:
     """A module is spread once. A later Trainer of it takes over the first one's layout."""
+    settings = f"the config '{given._settings()}' and a precision of {setup.autocast or torch.float32}"
     if (earlier := vars(module).get(_ATTRIBUTE)) is None:
         _check(module)
         if any(parameter.is_meta for parameter in module.parameters()):
@@ -130,10 +133,11 @@ def spread(module: Any, given: Config, setup: Setup) -> DistributedModel:
         else:
             model = DistributedModel(World.join(), module.cpu() if _C.has_gpu() else module, setup.config)
         _replace_methods(model, setup)
-        earlier = vars(module)[_ATTRIBUTE] = _Spread(model, given.to_string())
-    if earlier.given != given.to_string():
+        earlier = vars(module)[_ATTRIBUTE] = _Spread(model, settings)
+    if earlier.settings != settings:
         raise Error(
-            "another Trainer has spread this model under another config. Use that config, or load the model again."
+            f"another Trainer has spread this model with {earlier.settings}, and this one has {settings}. Use the "
+            "same, or save the model and load it again."
         )
     assert isinstance(earlier, _Spread)
     return earlier.model

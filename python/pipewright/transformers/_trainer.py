@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +18,7 @@ from pipewright._config import Config
 from pipewright._error import Error
 from pipewright._hub import has_adapters, is_transformers_model
 from pipewright._model import DistributedModel, StepOutput
-from pipewright._world import World, on_rank_0
+from pipewright._world import World, on_rank_0, warn
 from pipewright.transformers._accelerator import Accelerator, NeedsWholeBatchError
 from pipewright.transformers._arguments import given_config, set_up
 from pipewright.transformers._spreading import has_plan, outside_forward, spread
@@ -172,13 +171,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         else:
             return sum(losses) / scale
         self._cuts_batches = False
-        if self._world.rank() == 0:
-            warnings.warn(
-                "Pipewright: compute_loss gathers values of its whole batch, so batches are not cut, and each is one "
-                "microbatch. To keep the pipeline busy, lower per_device_train_batch_size and raise "
-                "gradient_accumulation_steps.",
-                stacklevel=1,
-            )
+        warn(
+            "compute_loss gathers values of its whole batch, so batches are not cut, and each is one microbatch. "
+            "To keep the pipeline busy, lower per_device_train_batch_size and raise gradient_accumulation_steps."
+        )
         return self._train_whole(stock, batches)
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
@@ -194,16 +190,21 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 self.args.average_tokens_across_devices = was_averaging
 
         # Only a step makes a plan, and without one the whole model would run on one rank.
-        if not has_plan(self.pipewright) and any(name in inputs for name in ("labels", "input_ids", *self.label_names)):
-            loss = self._loss_while_planning(lambda: predict(True)[0])
+        if not has_plan(self.pipewright):
+            may_have_loss = prediction_loss_only or any(name in inputs for name in ("labels", *self.label_names))
+            loss = self._plan(predict, may_have_loss=may_have_loss)
             if prediction_loss_only:
                 return loss, None, None
         return self.pipewright.run(lambda: predict(prediction_loss_only))
 
-    def _loss_while_planning(self, predict: Callable[[], Tensor | None]) -> Tensor | None:
+    def _plan(self, predict: Callable[[bool], Any], *, may_have_loss: bool) -> Tensor | None:
+        """Plans for the loss, which it returns, or else for the predictions."""
+
         def step(_: object) -> StepOutput:
-            loss = predict()
-            return StepOutput(tensors={"loss": torch.empty(0) if loss is None else loss})
+            loss = predict(True)[0] if may_have_loss else None
+            others = _pytree.tree_leaves(predict(False)[1]) if loss is None else []
+            tensors = {str(i): one for i, one in enumerate(others) if isinstance(one, Tensor)}
+            return StepOutput(tensors=tensors | {"loss": torch.empty(0) if loss is None else loss})
 
         loss = self.pipewright.eval_step(_uncut([None]), step).each("loss")[0]
         return loss if loss.numel() > 0 else None

@@ -1,5 +1,6 @@
 """What training scripts do beside the step: hooks, kept activations, averages of weights and norms."""
 
+import functools
 import gc
 
 import pytest
@@ -94,15 +95,44 @@ def test_a_hook_that_logs_runs_once_for_each_microbatch_on_one_rank():
     assert sum(logged) == pytest.approx(seen[twins.plain[1]][0], rel=1e-9)
 
 
-def test_a_hook_that_may_mix_rows_is_warned_of(recwarn):
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda gradient: gradient / gradient.norm(),
+        lambda gradient: gradient.div_(gradient.norm()),
+        functools.partial(lambda gradient, least: gradient / (gradient.norm() + least), least=1),
+    ],
+)
+def test_a_hook_that_may_mix_rows_is_warned_of(hook, recwarn):
     def hooked(rows):
         hidden = twins.spread[:1](rows["x"])
-        hidden.register_hook(lambda gradient: gradient / gradient.norm())
+        hidden.register_hook(hook)
         return functional.cross_entropy(twins.spread[1:](hidden), rows["y"])
 
     twins = Twins(mlp)
     twins.model.train_step(batch(), hooked)
     assert "linalg_vector_norm" in "".join(WORLD.all_gather("".join(str(one.message) for one in recwarn)))
+
+
+def test_a_hook_on_a_value_without_rows_is_warned_of():
+    def hooked(rows):
+        shift = twins.spread[0][2].bias * 2
+        shift.register_hook(clipped)
+        return functional.cross_entropy(twins.spread(rows["x"]) + shift, rows["y"])
+
+    twins = Twins(mlp)
+    with expect_warnings("has a hook, and is the same for all rows"):
+        twins.model.train_step(batch(), hooked)
+
+
+@each_layout
+def test_a_hook_may_use_its_own_activation(layout):
+    def hooked(net, rows):
+        hidden = net[:2](rows["x"])
+        hidden.register_hook(lambda gradient: gradient * (hidden > 0))
+        return functional.cross_entropy(net[2:](hidden), rows["y"])
+
+    Twins(mlp, layout).step(batch(), hooked)
 
 
 def test_a_hook_that_no_microbatch_reaches_is_refused():

@@ -148,3 +148,28 @@ def test_an_adapter_on_a_base_that_no_rank_holds(adapter):
         again = adapted()
         again.resume(folder / "run", ())
         torch.testing.assert_close(logits_of(again, batch), logits)
+
+
+def with_prompt():
+    return peft.get_peft_model(build("tied"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+
+
+def with_own_adapter():
+    pytest.importorskip("peft", minversion="0.18.2", reason="transformers needs that for add_adapter")
+    net = build("tied")
+    net.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
+    return net
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("make", [with_prompt, with_own_adapter])
+def test_other_kinds_of_adapter_are_saved_and_loaded(make):
+    model, again = (pw.DistributedModel(WORLD, make(), PIPELINE) for _ in range(2))
+    batch = seeded(language)
+    train(model, batch)
+    with shared_folder() as folder:
+        model.save_pretrained(folder)
+        again.load_weights(folder)
+        loaded = peft.PeftModel.from_pretrained(build("tied"), folder)
+    for logits in (logits_of(again, batch), loaded(**batch).logits):
+        torch.testing.assert_close(logits, logits_of(model, batch))

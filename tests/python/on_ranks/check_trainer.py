@@ -1,5 +1,6 @@
 """Our Trainer against the stock one in one process, which accumulates the batches of all replicas."""
 
+import dataclasses
 import tempfile
 from pathlib import Path
 
@@ -137,6 +138,26 @@ def test_a_last_evaluation_batch_that_does_not_fill_the_replicas(folder):
     assert predicted.predictions.shape == expected.predictions.shape
     np.testing.assert_array_equal(predicted.label_ids, expected.label_ids)
     np.testing.assert_allclose(predicted.predictions[:, :4], expected.predictions[:, :4], atol=1e-5)
+
+
+@pytest.mark.parametrize(("model", "generates"), [(llama, False), (bart, True)])
+def test_predicting_without_labels_before_any_training(model, generates, folder):
+    predicted = []
+    for kind in (ours.Seq2SeqTrainer, hf.Seq2SeqTrainer):
+        trainer = make(kind, folder, model, PIPELINE, predict_with_generate=generates, generation_max_length=4)
+        trainer.data_collator = lambda rows: {"input_ids": collate(rows)["input_ids"]}
+        predicted.append(trainer.predict(rows(4)).predictions)
+    np.testing.assert_allclose(*predicted, atol=1e-5)
+
+
+def test_a_second_trainer_must_keep_the_precision(folder):
+    first = make(ours.Trainer, folder, layout=PIPELINE)
+    loss = first.evaluate()["eval_loss"]
+    assert make(ours.Trainer, folder, lambda: first.model, PIPELINE).evaluate()["eval_loss"] == pytest.approx(loss)
+    second = make(ours.Trainer, folder, lambda: first.model, PIPELINE)
+    second._setup = dataclasses.replace(second._setup, autocast=torch.bfloat16)
+    with pytest.raises(pw.Error, match=r"torch\.float32, and this one has .*torch\.bfloat16"):
+        second.evaluate()
 
 
 class Contrasting(hf.Trainer):
