@@ -232,7 +232,9 @@ def test_a_model_on_the_meta_device_loads_its_weights_and_gets_a_new_head(folder
     WORLD.barrier()
 
     def classifier():
-        return hf.AutoModelForSequenceClassification.from_pretrained(folder / "base", device_map="meta")
+        return hf.AutoModelForSequenceClassification.from_pretrained(
+            folder / "base", device_map="meta", use_kernels=False
+        )
 
     state = make(ours.Trainer, folder, model=classifier, layout=PIPELINE).pipewright.gather_state()
     assert 0.01 < state.pop("score.weight").std() < 0.04
