@@ -10,7 +10,7 @@ from pipewright._hub import is_transformers_model
 
 def await_weights(root: nn.Module) -> set[str]:
     """Makes its parameters deferred ones, and gives its buffers memory. Returns the names that must be loaded."""
-    if is_transformers_model(root):
+    if is_transformers_model(root) and any(parameter.is_meta for parameter in root.parameters()):
         from pipewright._hub.reading import initialize_unsaved
 
         initialize_unsaved(root)
@@ -37,7 +37,7 @@ def await_weights(root: nn.Module) -> set[str]:
 
 def _owner_of(root: nn.Module, module: nn.Module) -> nn.Module:
     """The innermost transformers model around the module, which knows how to initialize it."""
-    owners = (one for one in root.modules() if "_init_weights" in dir(type(one)) and module in one.modules())
+    owners = (one for one in root.modules() if is_transformers_model(one) and module in one.modules())
     return [root, *owners][-1]
 
 

@@ -269,7 +269,7 @@ class DistributedModel:
     def save_pretrained(self, folder: Path, /, *, max_shard_size: int | str = "5GB", merge: bool = False) -> None:
         """Writes what from_pretrained loads. Of a PEFT model that is the adapter, or with `merge` a plain model."""
         if not is_transformers_model(self._module):
-            raise Error(f"a {type(self._module).__name__} is no transformers or PEFT model. Use save_weights.")
+            raise Error(f"a {type(self._module).__name__} is no model of transformers 5.9 or later. Use save_weights.")
         from pipewright._hub.writing import save_pretrained
 
         self._check_loaded()

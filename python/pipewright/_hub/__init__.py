@@ -20,7 +20,10 @@ def base_model(module: Any) -> Any:
 
 
 def is_transformers_model(module: nn.Module) -> bool:
-    return _is_instance(base_model(module), "transformers.modeling_utils", "PreTrainedModel")
+    """Under a release before 5.9, whose conversions work otherwise, a model counts as any other module."""
+    if not _is_instance(base_model(module), "transformers.modeling_utils", "PreTrainedModel"):
+        return False
+    return [int(number) for number in sys.modules["transformers"].__version__.split(".")[:2]] >= [5, 9]
 
 
 def has_adapters(module: nn.Module) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
 from accelerate.utils import convert_to_fp32
 
 from pipewright import _C
@@ -98,6 +99,10 @@ def _replace_methods(model: DistributedModel, setup: Setup) -> None:
 
 def _check(module: Any) -> None:
     base = base_model(module)
+    if isinstance(base, transformers.PreTrainedModel) and not is_transformers_model(module):
+        raise Error(
+            f"Pipewright's Trainer needs transformers 5.9 or later, not {transformers.__version__}. Upgrade it."
+        )
     if getattr(base, "hf_quantizer", None) is not None:
         raise Error("Pipewright cannot train a quantized model. Remove quantization_config, and use more partitions.")
     if len(set(getattr(base, "hf_device_map", {}).values())) > 1:
