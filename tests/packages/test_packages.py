@@ -68,7 +68,7 @@ def assert_wheel_stands_alone(venv):
 
 
 def assert_one_command_fine_tunes():
-    flags = ["-n=2", "--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--steps=10", "--batch-size=4", "--output=tuned"]
+    flags = ["-n=2", "--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--steps=15", "--batch-size=4", "--output=tuned"]
     out = succeed("pipewright", "train", *flags, "--data", shutil.copy(ROOT / "README.md", "."), seconds=AN_HOUR).out
     first, last = map(float, re.search(r"first loss (\S+), last loss (\S+)", out).groups())
     assert last < first

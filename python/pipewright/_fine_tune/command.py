@@ -94,6 +94,7 @@ def _run(args: argparse.Namespace) -> None:
     if args.n in (None, world.size()):
         training.fine_tune(args, folder)
         return
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # The ranks have nothing left to download.
     launcher = os.environ["PIPEWRIGHT_COMMAND"]
     os.execv(launcher, [launcher, "launch", f"-n={args.n}", "--", sys.executable, *sys.orig_argv[1:]])
 

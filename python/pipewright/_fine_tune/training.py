@@ -30,19 +30,23 @@ def _say(line: object) -> None:
         print(str(line).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
 
 
+def _is_causal(described: Any) -> bool:
+    is_encoder = type(described) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    is_decoder = getattr(described, "is_decoder", False) or not is_encoder
+    return (
+        type(described) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and is_decoder and not described.is_encoder_decoder
+    )
+
+
 def find_model(name: str) -> Path:
     """Returns the folder of a causal model that has weights, and downloads that if need be."""
     try:
-        folder = folder_of(name)
-        described = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        described = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        folder = folder_of(name) if _is_causal(described) else None
     except Exception as error:  # the hub and transformers refuse a name in many ways, and none needs a traceback
         cause = str(error).strip().partition("\n")[0]
         raise pw.Error(f"--model {name} is no folder or hub name of a model that transformers knows: {cause}") from None
-    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(described), None)
-    is_encoder = type(described) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        described, "is_decoder", False
-    )
-    if kind is None or is_encoder or described.is_encoder_decoder:
+    if folder is None:
         raise pw.Error(f"{name} is a {described.model_type} model, and not a causal one. Use pipewright.transformers.")
     _C.open_weights(folder)
     return folder
