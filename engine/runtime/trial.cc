@@ -159,7 +159,8 @@ void Trial::forward() {
     root_types_.push_back(&graph_.type(node_.outputs[i]));
   }
   interpreter_.release_all();
-  cost_.kept = {.inputs = held_inputs(), .bytes = meter.bytes()};
+  // The meter falls below zero if autograd's thread frees what an earlier trial left only now.
+  cost_.kept = {.inputs = held_inputs(), .bytes = std::max<int64_t>(meter.bytes(), 0)};
   cost_.forward_scratch = meter.peak() - meter.bytes();
   for (const auto& [position, output] : made) {
     if (output.held()) cost_.kept.outputs.push_back(position);

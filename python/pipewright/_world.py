@@ -1,14 +1,42 @@
+import contextlib
 import functools
 import json
+import os
+import socket
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
 
+from torch import distributed
+
 from pipewright import _C
 from pipewright._error import Error
+
+
+@contextlib.contextmanager
+def _on_a_port_of_its_own() -> Iterator[None]:
+    """torch.distributed has taken MASTER_PORT if it came first, as it does in a Trainer's arguments.
+
+    Under torchrun the launcher serves that port, and the two share it.
+    """
+    taken = os.environ.get("MASTER_PORT")
+    is_shared = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if taken is None or is_shared or not (distributed.is_available() and distributed.is_initialized()):
+        yield
+        return
+    store = distributed.distributed_c10d._get_default_store()
+    if distributed.get_rank() == 0:
+        with socket.create_server(("", 0)) as probe:
+            port = probe.getsockname()[1]
+        store.set("pipewright/port", str(port))
+    os.environ["MASTER_PORT"] = store.get("pipewright/port").decode()
+    try:
+        yield
+    finally:
+        os.environ["MASTER_PORT"] = taken
 
 
 class World(_C.World):
@@ -22,7 +50,8 @@ class World(_C.World):
     def join() -> "World":
         """A world of one unless a launcher started this process. Every call gives the same world."""
         world = World.__new__(World)
-        _C.World.__init__(world)
+        with _on_a_port_of_its_own():
+            _C.World.__init__(world)
         sys.excepthook = functools.partial(_on_uncaught, world.rank(), sys.excepthook)
         return world
 

@@ -13,7 +13,16 @@ from tests.python.on_gpu.gpu import GPU, SIMULATED
 
 # isort: split
 from tests.python.on_ranks.architectures import OTHERS, REQUIRED
-from tests.python.on_ranks.twins import PIPELINE, REPLICAS, WORLD, Twins, assert_same, seeded, shared_folder
+from tests.python.on_ranks.twins import (
+    PIPELINE,
+    REPLICAS,
+    WORLD,
+    Twins,
+    assert_same,
+    hide_launcher,
+    seeded,
+    shared_folder,
+)
 
 CALLS = json.loads((ROOT / "tests/engine/autocast_calls.json").read_text())
 
@@ -269,9 +278,10 @@ def test_hooks_and_kept_activations_are_on_the_gpu():
 
 
 @pytest.mark.parametrize("layout", [PIPELINE, {"ddp": True, "partitions": 1}], ids=str)
-def test_a_trainer_runs_on_the_gpu_in_fp16(layout):
+def test_a_trainer_runs_on_the_gpu_in_fp16(layout, monkeypatch):
     from pipewright.transformers import Trainer
 
+    hide_launcher(monkeypatch)
     rows = [{name: tensor[i] for name, tensor in chat().items()} for i in range(8)]
     with shared_folder() as folder:
         losses = []

@@ -13,7 +13,15 @@ import transformers as hf
 import pipewright as pw
 from pipewright import transformers as ours
 from tests.python.on_ranks.architectures import BART, TEXT, VOCABULARY
-from tests.python.on_ranks.twins import WORLD, assert_same, expect_warnings, seeded, shared_folder, state_of
+from tests.python.on_ranks.twins import (
+    WORLD,
+    assert_same,
+    expect_warnings,
+    hide_launcher,
+    seeded,
+    shared_folder,
+    state_of,
+)
 
 PIPELINE = {"partitions": WORLD.size()}
 REPLICAS = {"partitions": WORLD.size() // 2, "ddp": True}
@@ -103,7 +111,8 @@ def compare(kind, mixed, folder, **arguments):
 
 
 @pytest.fixture
-def folder():
+def folder(monkeypatch):
+    hide_launcher(monkeypatch)
     with shared_folder() as shared:
         yield shared
 

@@ -16,6 +16,12 @@ PIPELINE = {"microbatches": 2}
 REPLICAS = {"microbatches": 2, "ddp": True, "partitions": max(WORLD.size() // 2, 1)}
 
 
+def hide_launcher(monkeypatch):
+    """Accelerate then takes each rank for a process on its own, as the stock Trainer must be to serve as the oracle."""
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)
+
+
 def seeded(make):
     torch.manual_seed(7)
     return make()
