@@ -22,9 +22,12 @@ def _on_a_port_of_its_own() -> Iterator[None]:
 
     Under torchrun the launcher serves that port, and the two share it.
     """
-    taken = os.environ.get("MASTER_PORT")
     is_shared = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if taken is None or is_shared or not (distributed.is_available() and distributed.is_initialized()):
+    if (
+        "MASTER_PORT" not in os.environ
+        or is_shared
+        or not (distributed.is_available() and distributed.is_initialized())
+    ):
         yield
         return
     store = distributed.distributed_c10d._get_default_store()
@@ -32,11 +35,15 @@ def _on_a_port_of_its_own() -> Iterator[None]:
         with socket.create_server(("", 0)) as probe:
             port = probe.getsockname()[1]
         store.set("pipewright/port", str(port))
+    before = dict(os.environ)
     os.environ["MASTER_PORT"] = store.get("pipewright/port").decode()
+    # Accelerate sets this to 1 where the launcher has not set it, and the engine can do without it.
+    if before.get("LOCAL_WORLD_SIZE") == "1":
+        del os.environ["LOCAL_WORLD_SIZE"]
     try:
         yield
     finally:
-        os.environ["MASTER_PORT"] = taken
+        os.environ.update(before)
 
 
 class World(_C.World):
